@@ -1,0 +1,109 @@
+"""Side-effect-free functions over tensors and dicts of tensors, for ``torch.compile`` and ``torch.func``."""
+
+from .algorithms import GMP, RIGL, SET, Algorithm, ScoreInput, gradient_score, magnitude_score, random_score
+from .linear import SparseLayout, sparse_layout, sparse_linear
+from .masks.budgets import erk_budget
+from .masks.make import (
+    apply_mask,
+    make_mask_drop_minimum,
+    make_mask_grow_maximum,
+    make_mask_n_of_m,
+    make_mask_random,
+    make_mask_topk_sparsity,
+)
+from .masks.patterns import Blocks, Channels, InputGroups, NOfM, OutputGroups, Pattern, Transposed, Unstructured
+from .masks.shapers import InputGroupScoreShaper, OutputGroupScoreShaper, ScoreFlattener, ScoreShaper
+from .optimizers.adagrad import ADAGRAD, adagrad_init, adagrad_update
+from .optimizers.adam import ADAM, ADAMW, adam_init, adam_update, adamw_init, adamw_update
+from .optimizers.lamb import LAMB, lamb_init, lamb_update
+from .optimizers.lion import LION, lion_init, lion_update
+from .optimizers.rmsprop import RMSPROP, rmsprop_init, rmsprop_update
+from .optimizers.rule import Rule
+from .optimizers.sgd import SGD, sgd_init, sgd_update
+from .predicates import is_freq_update_step, is_gmp_update_step, is_list_update_step
+from .schedules import (
+    constant_schedule,
+    cosine_schedule,
+    cycling_schedule,
+    exp_schedule,
+    linear_schedule,
+    polynomial_schedule,
+    power_schedule,
+    sequential_schedule,
+)
+from .step import STATE_DIMS, Recipe, sparse_init, sparse_update
+from .updates import make_mask_gmp, make_mask_rigl, make_mask_set, rescale_kept
+
+__all__ = [
+    "ADAGRAD",
+    "ADAM",
+    "ADAMW",
+    "GMP",
+    "LAMB",
+    "LION",
+    "RIGL",
+    "RMSPROP",
+    "SET",
+    "SGD",
+    "STATE_DIMS",
+    "Algorithm",
+    "Blocks",
+    "Channels",
+    "InputGroupScoreShaper",
+    "InputGroups",
+    "NOfM",
+    "OutputGroupScoreShaper",
+    "OutputGroups",
+    "Pattern",
+    "Recipe",
+    "Rule",
+    "ScoreFlattener",
+    "ScoreInput",
+    "ScoreShaper",
+    "SparseLayout",
+    "Transposed",
+    "Unstructured",
+    "adagrad_init",
+    "adagrad_update",
+    "adam_init",
+    "adam_update",
+    "adamw_init",
+    "adamw_update",
+    "apply_mask",
+    "constant_schedule",
+    "cosine_schedule",
+    "cycling_schedule",
+    "erk_budget",
+    "exp_schedule",
+    "gradient_score",
+    "is_freq_update_step",
+    "is_gmp_update_step",
+    "is_list_update_step",
+    "lamb_init",
+    "lamb_update",
+    "linear_schedule",
+    "lion_init",
+    "lion_update",
+    "magnitude_score",
+    "make_mask_drop_minimum",
+    "make_mask_gmp",
+    "make_mask_grow_maximum",
+    "make_mask_n_of_m",
+    "make_mask_random",
+    "make_mask_rigl",
+    "make_mask_set",
+    "make_mask_topk_sparsity",
+    "polynomial_schedule",
+    "power_schedule",
+    "random_score",
+    "rescale_kept",
+    "rmsprop_init",
+    "rmsprop_update",
+    "sequential_schedule",
+    "sgd_init",
+    "sgd_update",
+    "sparse_init",
+    "sparse_layout",
+    "sparse_linear",
+    "sparse_update",
+]

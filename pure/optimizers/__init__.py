@@ -1,0 +1,1 @@
+"""One file a rule: an ``init`` and an ``update``."""

@@ -1,0 +1,133 @@
+"""A linear layer that stores and computes only its kept weights."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_BATCH_TILE = 128
+
+
+class SparseLayout(NamedTuple):
+    """Where the kept weights of an ``(outputs, inputs)`` matrix lie: by rows, and again by columns. All int32."""
+
+    row_starts: Tensor
+    columns: Tensor
+    column_starts: Tensor
+    rows: Tensor
+    by_column: Tensor
+
+
+def sparse_layout(positions: Tensor, outputs: int, inputs: int) -> SparseLayout:
+    """Return the layout of the kept weights at the rising flat ``positions``: ``mask.flatten().nonzero()[:, 0]``."""
+    rows, columns = (positions // inputs).int(), (positions % inputs).int()
+    by_column = torch.argsort(columns, stable=True)
+
+    def starts(indices: Tensor, size: int) -> Tensor:
+        return indices.new_zeros(size + 1).scatter_add(0, indices.long() + 1, torch.ones_like(indices)).cumsum(0).int()
+
+    return SparseLayout(starts(rows, outputs), columns, starts(columns, inputs), rows[by_column], by_column.int())
+
+
+def layout_positions(row_starts: Tensor, columns: Tensor, inputs: int) -> Tensor:
+    """Undo :func:`sparse_layout`."""
+    return torch.repeat_interleave(row_starts.diff().long(), output_size=len(columns)) * inputs + columns
+
+
+def _flipped(matrix: Tensor) -> Tensor:
+    """The transpose, laid out anew."""
+    return matrix.T.contiguous()
+
+
+def _product(features: Tensor, starts: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    """A sparse matrix times ``features``: each row of the result is a weighted sum of rows of ``features``."""
+    return torch.embedding_bag(features, indices, starts, False, 0, False, values, True)[0]
+
+
+@torch.library.custom_op("regrow::sparse_linear", mutates_args=())
+def _forward(x: Tensor, values: Tensor, layout: list[Tensor]) -> Tensor:
+    row_starts, columns = layout[:2]
+    out = _forward_fake(x, values, layout)
+    x, values = x.detach(), values.detach()
+    for start in range(0, len(x), _BATCH_TILE):
+        tile = slice(start, start + _BATCH_TILE)
+        out[tile] = _product(_flipped(x[tile]), row_starts, columns, values).T
+    return out
+
+
+@_forward.register_fake
+def _forward_fake(x: Tensor, values: Tensor, layout: list[Tensor]) -> Tensor:
+    return x.new_empty(x.shape[0], layout[0].shape[0] - 1)
+
+
+@torch.library.custom_op("regrow::sparse_linear_backward", mutates_args=())
+def _backward(
+    grad: Tensor, x: Tensor, values: Tensor, layout: list[Tensor], for_x: bool, for_values: bool
+) -> tuple[Tensor, Tensor]:
+    row_starts, columns, column_starts, rows, by_column = layout
+    grad_x, grad_values = _backward_fake(grad, x, values, layout, for_x, for_values)
+    grad, x, values = grad.detach(), x.detach(), values.detach()
+    if for_x:
+        values_by_column = values.index_select(0, by_column)
+    if for_values:
+        with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
+            shape = (grad.shape[1], x.shape[1])
+            sampled = torch.sparse_csr_tensor(row_starts, columns, grad_values.zero_(), shape, check_invariants=False)
+    for start in range(0, len(x), _BATCH_TILE):
+        tile = slice(start, start + _BATCH_TILE)
+        flipped = _flipped(grad[tile])
+        if for_x:
+            grad_x[tile] = _product(flipped, column_starts, rows, values_by_column).T
+        if for_values and len(values):
+            torch.sparse.sampled_addmm(sampled, flipped, _flipped(x[tile]).T, out=sampled)
+    return grad_x, grad_values
+
+
+@_backward.register_fake
+def _backward_fake(
+    grad: Tensor, x: Tensor, values: Tensor, layout: list[Tensor], for_x: bool, for_values: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape if for_x else (0,)), values.new_empty(values.shape if for_values else (0,))
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, list[Tensor]], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1], *inputs[2])
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, list[None]]:
+    x, values, *layout = ctx.saved_tensors
+    for_x, for_values = ctx.needs_input_grad[:2]
+    grad_x, grad_values = _backward(grad, x, values, layout, for_x, for_values)
+    return grad_x if for_x else None, grad_values if for_values else None, [None] * len(layout)
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)
+
+
+def sparse_linear(x: Tensor, values: Tensor, layout: SparseLayout, bias: Tensor | None = None) -> Tensor:
+    """Return ``x @ weight.T + bias`` for the weight with ``values`` at ``layout``, with no dense weight or gradient.
+
+    It takes any leading dimensions, and float32 or float64 on the CPU. It compiles, and has a first derivative.
+
+    >>> layout = sparse_layout(torch.tensor([1, 3]), outputs=2, inputs=3)
+    >>> sparse_linear(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([10.0, 100.0]), layout)
+    tensor([ 20., 100.])
+    """
+    outputs, inputs = layout.row_starts.shape[0] - 1, layout.column_starts.shape[0] - 1
+    if x.dim() == 0 or x.shape[-1] != inputs:
+        raise ValueError(f"x has shape {tuple(x.shape)}, but the layout has {inputs} inputs.")
+    if values.shape != layout.columns.shape:
+        raise ValueError(f"values has shape {tuple(values.shape)}, but the layout keeps {len(layout.columns)} weights.")
+    if x.dtype != values.dtype or not serves(values):
+        raise ValueError(
+            f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} and the weights are "
+            f"{values.dtype} on {values.device}."
+        )
+    out = _forward(x.reshape(-1, inputs), values, list(layout)).reshape(*x.shape[:-1], outputs)
+    return out if bias is None else out + bias
+
+
+def serves(weight: Tensor) -> bool:
+    """Whether the kernel takes this dtype and device."""
+    return weight.device.type == "cpu" and weight.dtype in (torch.float32, torch.float64)

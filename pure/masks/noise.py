@@ -1,0 +1,61 @@
+"""Random scores without a generator: an integer hash of seed, step, layer name and flat index.
+
+Resumed runs depend on these numbers, so they are part of the checkpoint format and never change.
+"""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..scalars import Step, as_int
+
+_WORD = 0xFFFFFFFF
+_MULTIPLIER = 0x45D9F3B
+_TILE = 1 << 15
+
+_LIBRARY = torch.library.Library("regrow", "FRAGMENT")
+_LIBRARY.define("noise(Tensor seed_and_step, str name, SymInt start, SymInt size) -> Tensor")
+
+
+def _mix(word: Tensor) -> Tensor:
+    """Scramble 32-bit words, held in int64 so that nothing overflows. No two words give the same result."""
+    word = (((word >> 16) ^ word) * _MULTIPLIER) & _WORD
+    word = (((word >> 16) ^ word) * _MULTIPLIER) & _WORD
+    return (word >> 16) ^ word
+
+
+def _key(seed: Tensor, step: Tensor, name: str) -> Tensor:
+    key = _mix(_mix((seed & _WORD) ^ 0x9E3779B9) ^ ((seed >> 32) & _WORD))
+    return _mix(_mix(key ^ (step & _WORD)) ^ zlib.crc32(name.encode()))
+
+
+def _noise_fake(seed_and_step: Tensor, name: str, start: int, size: int) -> Tensor:
+    return seed_and_step.new_empty((*seed_and_step.shape[:-1], size), dtype=torch.int32)
+
+
+def _noise(seed_and_step: Tensor, name: str, start: int, size: int) -> Tensor:
+    out = _noise_fake(seed_and_step, name, start, size)
+    key = _key(seed_and_step[..., :1], seed_and_step[..., 1:], name)
+    stride = (_mix(key ^ 0x5BD1E995) >> 2) | 1  # so that two keys do not walk the same words, shifted
+    tile = max(_TILE // max(key.numel(), 1), 1) if key.is_cpu else _TILE << 8
+    for first in range(0, size, tile):
+        index = torch.arange(start + first, start + min(first + tile, size), device=key.device)
+        out[..., first : first + tile] = _mix((index * stride + key) & _WORD) >> 1
+    return out
+
+
+def _noise_batched(info: Any, dims: tuple[int, ...], seed_and_step: Tensor, *others: Any) -> tuple[Tensor, int]:
+    return torch.ops.regrow.noise(seed_and_step.movedim(dims[0], 0), *others), 0
+
+
+_LIBRARY.impl("noise", _noise, "CompositeExplicitAutograd")
+torch.library.register_fake("regrow::noise", _noise_fake, lib=_LIBRARY)
+torch.library.register_vmap("regrow::noise", _noise_batched, lib=_LIBRARY)
+
+
+def noise(like: Tensor, seed: Step, step: Step = 0, name: str = "", start: int = 0) -> Tensor:
+    """Return int32 scores from 0 up in the shape of ``like``, for the flat indices from ``start`` on."""
+    seed_and_step = torch.stack([as_int(seed).to(like.device), as_int(step).to(like.device)])
+    return torch.ops.regrow.noise(seed_and_step, name, start, like.numel()).reshape(like.shape)

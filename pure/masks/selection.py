@@ -1,0 +1,71 @@
+"""The one exact selection that every mask comes from, and the rounding of its counts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..scalars import Scalar, Step, as_float, as_int
+from .kernel import keep_best_rows
+
+# A Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import the compiler.
+_LIBRARY = torch.library.Library("regrow", "FRAGMENT")
+_LIBRARY.define("keep_best(Tensor score, Tensor count, Tensor? among) -> Tensor")
+
+
+def _keep_best(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
+    shape = (score.shape[:-1].numel(), score.shape[-1])
+    counts = count.to(score.device).clamp(0, shape[1]).reshape(shape[0], 1)
+    rivals = None if among is None else among.reshape(shape).contiguous()
+    return keep_best_rows(score.reshape(shape).contiguous(), counts, rivals).contiguous().view(score.shape)
+
+
+def _keep_best_fake(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
+    return torch.empty(score.shape, dtype=torch.bool, device=score.device)
+
+
+def _keep_best_batched(info: Any, dims: tuple[int | None, ...], *tensors: Tensor | None) -> tuple[Tensor, int]:
+    def leading(tensor: Tensor | None, dim: int | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    return torch.ops.regrow.keep_best(*map(leading, tensors, dims)), 0
+
+
+_LIBRARY.impl("keep_best", _keep_best, "CompositeExplicitAutograd")
+torch.library.register_fake("regrow::keep_best", _keep_best_fake, lib=_LIBRARY)
+torch.library.register_vmap("regrow::keep_best", _keep_best_batched, lib=_LIBRARY)
+
+
+def comparable(score: Tensor) -> Tensor:
+    """Return ``score`` without its gradient, in a dtype that torch can rank, and with the same order."""
+    if score.is_complex():
+        raise ValueError(f"score is {score.dtype}, but must be real: pass its abs().")
+    if score.dtype.itemsize == 1:
+        return score.detach().to(torch.float32)
+    return score.detach()
+
+
+def keep_best(score: Tensor, count: Step, among: Tensor | None = None) -> Tensor:
+    """Keep the best ``count`` scores along the last dimension, of those where ``among`` is true.
+
+    The lower index wins a tie, NaN ranks below everything, and ``-0.0`` equals ``0.0``. ``count`` is one number, or
+    one for each competition.
+    """
+    return torch.ops.regrow.keep_best(comparable(score), as_int(count).expand(score.shape[:-1]), among)
+
+
+def share_of(fraction: Scalar, total: Step, name: str) -> Tensor:
+    """Return ``floor(fraction * total + 0.5)``, worked out in float64. A tensor fraction is clamped to [0, 1]."""
+    if not isinstance(fraction, Tensor) and not 0 <= fraction <= 1:
+        raise ValueError(f"{name} is {fraction}, but must be a number in [0, 1].")
+    if isinstance(fraction, Tensor) and fraction.numel() != 1:
+        raise ValueError(f"{name} has shape {tuple(fraction.shape)}, but must be one number.")
+    clamped = as_float(fraction).detach().reshape(()).nan_to_num(0.0).clamp(0, 1)
+    return torch.floor(clamped * as_float(total) + 0.5).long()
+
+
+def kept_at(sparsity: Scalar, total: int) -> Tensor:
+    """How many of ``total`` candidates stay at ``sparsity``."""
+    return total - share_of(sparsity, total, "sparsity")

@@ -1,0 +1,46 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011)."""
+
+from torch import Tensor
+
+from ..scalars import Scalar, number
+from .rule import Rule, State
+from .terms import add_ratio, add_square, advance, descent, plus, root, zeros
+
+
+def adagrad_init(param: Tensor, initial_accumulator_value: Scalar = 0.0) -> State:
+    """Return the state ``{"step", "sum"}``."""
+    state = zeros(param, "sum")
+    return {**state, "sum": plus(state["sum"], initial_accumulator_value)}
+
+
+def adagrad_update(
+    param: Tensor,
+    grad: Tensor,
+    state: State,
+    *,
+    lr: Scalar = 1e-2,
+    lr_decay: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+    eps: Scalar = 1e-6,
+    maximize: bool = False,
+) -> tuple[Tensor, State]:
+    """Take one step: ``sum += g²;  p -= lr / (1 + (step - 1) * lr_decay) * g / (√sum + eps)``.
+
+    >>> param = torch.ones(2)
+    >>> adagrad_update(param, torch.tensor([3.0, -4.0]), adagrad_init(param), lr=0.1)[0]
+    tensor([0.9000, 1.1000])
+    """
+    state = advance(state, param, "sum")
+    grad = descent(param, grad, weight_decay, maximize)
+    state["sum"] = add_square(state["sum"], grad, 1)
+    rate = lr / (1 + (number(state["step"]) - 1) * lr_decay)
+    return add_ratio(param, grad, plus(root(state["sum"]), eps), -rate), state
+
+
+ADAGRAD = Rule(
+    adagrad_init,
+    adagrad_update,
+    sparsified=("sum",),
+    init_options=("initial_accumulator_value",),
+    init_only=("initial_accumulator_value",),
+)

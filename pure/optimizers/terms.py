@@ -1,0 +1,100 @@
+"""The terms that rules are written in.
+
+With a Python coefficient each is the one fused kernel that ``torch.optim`` calls. With a tensor it is plain
+arithmetic, which batches and differentiates.
+"""
+
+import torch
+from torch import Tensor
+
+from ..scalars import Scalar, is_traced, is_zero
+from .rule import State
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def times(x: Tensor, scale: Scalar) -> Tensor:
+    """``scale * x``, in the dtype of ``x``."""
+    if isinstance(scale, Tensor):
+        wide = _wide(x)
+        return (wide * scale.to(wide.dtype)).to(x.dtype)
+    return x * scale
+
+
+def plus(x: Tensor, offset: Scalar) -> Tensor:
+    """``x + offset``, in the dtype of ``x``."""
+    return x + (offset.to(x.dtype) if isinstance(offset, Tensor) else offset)
+
+
+def add_scaled(x: Tensor, y: Tensor, scale: Scalar) -> Tensor:
+    """``x + scale * y``."""
+    if isinstance(scale, Tensor):
+        return (x + times(_wide(y), scale)).to(x.dtype)
+    return torch.add(x, y, alpha=scale)
+
+
+def add_square(x: Tensor, y: Tensor, scale: Scalar) -> Tensor:
+    """``x + scale * y * y``."""
+    if isinstance(scale, Tensor):
+        return add_scaled(x, _wide(y) * y, scale)
+    return torch.addcmul(x, y, y, value=scale)
+
+
+def add_ratio(x: Tensor, y: Tensor, z: Tensor, scale: Scalar) -> Tensor:
+    """``x + scale * y / z``."""
+    if isinstance(scale, Tensor):
+        return add_scaled(x, _wide(y) / z, scale)
+    return torch.addcdiv(x, y, z, value=scale)
+
+
+def average(old: Tensor, new: Tensor, beta: Scalar) -> Tensor:
+    """``beta * old + (1 - beta) * new``."""
+    if isinstance(beta, Tensor):
+        return add_scaled(old, _wide(new) - old, 1 - beta)
+    return torch.lerp(old, new, 1 - beta)
+
+
+def average_square(old: Tensor, new: Tensor, beta: Scalar) -> Tensor:
+    """``beta * old + (1 - beta) * new * new``."""
+    return add_square(times(old, beta), new, 1 - beta)
+
+
+def root(x: Tensor) -> Tensor:
+    """``sqrt(x)``, whose derivative at zero is zero instead of NaN."""
+    if not is_traced(x):
+        return torch.sqrt(x)
+    zero = x == 0
+    return torch.where(zero, 0, torch.sqrt(torch.where(zero, 1, x)))
+
+
+def descent(param: Tensor, grad: Tensor, weight_decay: Scalar, maximize: bool) -> Tensor:
+    """The gradient of what is minimized: ``(-grad if maximize else grad) + weight_decay * param``."""
+    if grad.shape != param.shape:
+        raise ValueError(f"grad has shape {tuple(grad.shape)}, but param has shape {tuple(param.shape)}.")
+    grad = torch.neg(grad) if maximize else grad
+    return grad if is_zero(weight_decay) else add_scaled(grad, param, weight_decay)
+
+
+def decayed(param: Tensor, lr: Scalar, weight_decay: Scalar) -> Tensor:
+    """Decoupled weight decay: ``param * (1 - lr * weight_decay)``."""
+    return param if is_zero(weight_decay) else times(param, 1 - lr * weight_decay)
+
+
+def zeros(param: Tensor, *names: str) -> State:
+    """A state of zeros under ``names``, and a float32 ``"step"`` on the CPU, as in ``torch.optim``."""
+    step = torch.zeros((), dtype=torch.float32, device="cpu")
+    return {"step": step, **{name: torch.zeros_like(param) for name in names}}
+
+
+def advance(state: State, param: Tensor, *names: str) -> State:
+    """Return a copy of ``state`` one step on, after checking that it holds ``names`` in the shape of ``param``."""
+    for name in ("step", *names):
+        if name not in state:
+            raise ValueError(f"The state has no {name!r}: give init the same options as update.")
+        if name != "step" and state[name].shape != param.shape:
+            raise ValueError(
+                f"state[{name!r}] has shape {tuple(state[name].shape)}, but param has shape {tuple(param.shape)}."
+            )
+    return {**state, "step": state["step"] + 1}

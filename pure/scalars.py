@@ -1,0 +1,52 @@
+"""Values that may be Python numbers or rankless tensors."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Scalar: TypeAlias = float | Tensor
+Step: TypeAlias = int | Tensor
+
+
+def as_float(value: Scalar) -> Tensor:
+    """Return ``value`` as a float64 tensor."""
+    return value.double() if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64)
+
+
+def as_int(value: Step) -> Tensor:
+    """Return ``value`` as an int64 tensor."""
+    return value.long() if isinstance(value, Tensor) else torch.full((), value, dtype=torch.int64)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a compiler, a ``torch.func`` transform or autograd is following ``tensor``."""
+    return (
+        torch.compiler.is_compiling()
+        or tensor.requires_grad
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Outside a compiler, whether ``tensor`` has one value to branch on: it is neither batched nor recorded."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return False
+        tensor = functorch.get_unwrapped(tensor)
+    return torch._C._len_torch_dispatch_stack() == 0 and not tensor.is_meta
+
+
+def number(value: Scalar) -> Any:
+    """Return ``value`` as a Python number where that loses no trace and waits for no device, else in float64."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.double() if is_traced(value) or not value.is_cpu else value.item()
+
+
+def is_zero(value: Scalar | None) -> bool:
+    """Whether ``value`` is the Python number zero, so that a term it multiplies can be left out."""
+    return not isinstance(value, Tensor) and value == 0
