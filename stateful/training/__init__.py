@@ -1,0 +1,22 @@
+"""A small training loop whose optimizer, checkpoints, progress and logs are callbacks."""
+
+from .callback import Callback, Loop
+from .checkpoint import Checkpoint
+from .log_sparsity import LogSparsity
+from .loggers import MetricsFile, ProgressBar, TensorBoardLogger
+from .optimizer_callbacks import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback
+from .trainer import Trainer
+
+__all__ = [
+    "Callback",
+    "Checkpoint",
+    "LogOptimizerParamGroup",
+    "LogSparsity",
+    "Loop",
+    "MetricsFile",
+    "OptimizerCallback",
+    "ProgressBar",
+    "SchedulerCallback",
+    "TensorBoardLogger",
+    "Trainer",
+]

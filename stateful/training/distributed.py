@@ -1,0 +1,99 @@
+"""The few collectives that data-parallel training needs. Each also works in a process that is alone."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+_TIMEOUT = timedelta(minutes=10)
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+@contextlib.contextmanager
+def process_group() -> Iterator[None]:
+    """Join the other ranks for the length of the block, if ``torchrun`` started this process."""
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    if has_nccl:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_TIMEOUT)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def add_up(values: Sequence[float], device: torch.device) -> list[float]:
+    """Return each value's sum over the ranks."""
+    if world_size() == 1:
+        return list(values)
+    totals = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(totals)
+    return totals.tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Return every rank's value, in rank order."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first_rank(action: Callable[[], T]) -> T:
+    """Run ``action`` on rank 0 alone. Every rank gets its result, or its complaint about the input."""
+    if world_size() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = action()
+        except (ValueError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Give every rank the buffers of rank 0, such as batch statistics, which are the ones that get saved."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+class _WithSpareParameter(nn.Module):
+    """Holds a parameter that is never used, without which DDP warns that its search for such ones is in vain."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.spare = model, nn.Parameter(torch.zeros(1, device=device))
+
+    def forward(self, inputs: Any) -> Any:
+        return self.model(inputs)
+
+
+def replicate(model: nn.Module, device: torch.device) -> nn.Module:
+    """Return the module to call for training: ``model``, inside DDP where there are several ranks."""
+    if world_size() == 1:
+        return model
+    # DDP regroups its buckets after a process's first step unless it searches for unused parameters. From three
+    # ranks up that changes the order of the sums, and a resumed run would differ from an unbroken one.
+    return DistributedDataParallel(_WithSpareParameter(model, device), find_unused_parameters=True)

@@ -1,0 +1,151 @@
+"""Callbacks that show or store logged metrics. Only rank 0 writes."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .callback import Callback, Loop
+from .extras import require
+from .trainer import Trainer
+
+
+class ProgressBar(Callback):
+    """Show the steps, the loss and the latest validation on standard error."""
+
+    def __init__(self) -> None:
+        require("ProgressBar", "tqdm")
+        self._bar: Any = None
+
+    def on_fit_start(
+        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
+    ) -> None:
+        from tqdm.auto import tqdm
+
+        if trainer.rank == 0 and trainer.step < loop.steps:
+            interval = 0.1 if sys.stderr.isatty() else 10.0  # a log file keeps every redraw
+            self._bar = tqdm(
+                total=loop.steps, initial=trainer.step, unit="step", mininterval=interval, dynamic_ncols=True
+            )
+
+    def on_step_end(self, trainer: Trainer) -> None:
+        if self._bar is not None:
+            keys = "loss", "val_accuracy" if "val_accuracy" in trainer.metrics else "val_loss"
+            self._bar.set_postfix({key: trainer.metrics[key] for key in keys if key in trainer.metrics}, refresh=False)
+            self._bar.update()
+
+    def teardown(self, trainer: Trainer) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class MetricsFile(Callback):
+    """Write one line of JSON for each step: ``"step"`` and all that was logged in it. NaN and infinity are ``null``.
+
+    A resumed run first drops the lines after its checkpoint. A run from step 0 refuses another run's file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._is_ours = False
+
+    def on_fit_start(
+        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
+    ) -> None:
+        if trainer.rank != 0 or not self.path.exists():
+            return
+        if trainer.step == 0 and not self._is_ours and self.path.stat().st_size:
+            raise FileExistsError(f"{self.path} holds another run's metrics. Resume that run, or choose another path.")
+        with self.path.open("r+b") as file:
+            end = 0
+            for line in file:
+                row = _parse(line)
+                if row is None or row["step"] > trainer.step:
+                    break
+                end += len(line)
+            file.truncate(end)
+
+    def on_log_metrics(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
+        if trainer.rank != 0:
+            return
+        if not self.path.exists():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._is_ours = True
+        row = {"step": trainer.step} | {name: _finite(value) for name, value in values.items()}
+        with self.path.open("ab") as file:
+            file.write(json.dumps(row).encode() + b"\n")
+
+    def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
+        if trainer.rank == 0 and self.path.exists():  # after a power cut, the file must still reach the checkpoint
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+
+
+class TensorBoardLogger(Callback):
+    """Write every logged number as a TensorBoard scalar. A resumed run hides the points after its checkpoint."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        require("Logging to TensorBoard", "tensorboard", extra="tensorboard")
+        self.folder = Path(folder)
+        self._writer: Any = None
+
+    def on_fit_start(
+        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
+    ) -> None:
+        if trainer.rank == 0:
+            self._writer = self._open(purge_step=trainer.step + 1 if trainer.step else None)
+
+    def on_log_metrics(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
+        if trainer.rank != 0:
+            return
+        writer = self._writer or self._open()
+        for name, value in values.items():
+            scalars = (
+                {f"{name}/{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
+            )
+            for tag, scalar in scalars.items():
+                if isinstance(scalar, int | float):
+                    writer.add_scalar(tag, scalar, trainer.step)
+        if writer is not self._writer:
+            writer.close()
+
+    def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def teardown(self, trainer: Trainer) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _open(self, purge_step: int | None = None) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(os.fspath(self.folder), purge_step=purge_step)
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Return the rows of a `MetricsFile`."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        return [row for row in map(_parse, file) if row is not None]
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    """Return a line's row, or ``None`` if a kill cut it short."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,63 @@
+"""A place in the training data that a later process can find again."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from . import random_state
+
+
+@dataclass
+class Position:
+    """Resumes any loader whose order follows from the random generators: it replays the epoch's start."""
+
+    epoch: int = 0
+    batch: int = 0
+    """How many batches of this epoch were handed out."""
+    epoch_start: dict[str, Any] | None = None
+    """The global generators, and under ``"loader"`` the loader's own, as this epoch began."""
+    random: dict[str, Any] | None = None
+    """The global generators at a checkpoint that was loaded, until training goes on from it."""
+
+    def batches(self, loader: Iterable[Any], device: torch.device) -> Iterator[Any]:
+        """Yield batches from here on, epoch after epoch."""
+        while True:
+            for batch in self._rest_of_epoch(loader, device):
+                self.batch += 1
+                yield batch
+            if self.batch == 0:
+                raise ValueError(
+                    f"train_dataloader gave no batch in epoch {self.epoch + 1}. "
+                    "It must hold data, and start again each time it is iterated."
+                )
+            self.epoch, self.batch, self.epoch_start = self.epoch + 1, 0, None
+
+    def _rest_of_epoch(self, loader: Iterable[Any], device: torch.device) -> Iterator[Any]:
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        parts = [loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+        generators = []
+        for part in {id(part): part for part in parts if part is not None}.values():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self.epoch)
+            if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+                generators.append(generator)
+        if self.random is not None:
+            random_state.restore(self.random, device)
+            self.random = None
+        if self.epoch_start is None:
+            self.epoch_start = {**random_state.capture(device), "loader": [g.get_state() for g in generators]}
+            return iter(loader)
+        with random_state.preserved(device):
+            random_state.restore(self.epoch_start, device)
+            for generator, state in zip(generators, self.epoch_start["loader"], strict=False):
+                generator.set_state(state)
+            rest = iter(loader)
+            self.batch = sum(1 for _ in islice(rest, self.batch))
+        # Some loaders start over when their iterator is iterated again, which a for loop would do.
+        return iter(rest.__next__, object())
+
+    def state_dict(self, device: torch.device) -> dict[str, Any]:
+        return {**vars(self), "random": self.random or random_state.capture(device)}
