@@ -58,7 +58,9 @@ def build_experiment(config: Config) -> Experiment:
         check_fit(model.state_dict(), weights, config["weights"])
         model.load_state_dict(weights)
 
-    conversion = str(to_sparse_layers(model, settings["sparsity"])) if config["sparse_layers"] else None
+    conversion = None
+    if config["sparse_layers"]:
+        conversion = str(to_sparse_layers(model, settings["sparsity"], batch_size=config["batch_size"]))
     optimizer = make_optimizer(model.parameters(), settings["optimizer"])
     if settings["sparsity"] is not None:
         optimizer = sparsify(model, optimizer, settings["sparsity"])

@@ -1,5 +1,6 @@
 """``regrow inspect`` and ``regrow export``, which work on saved files and need none of the model's code."""
 
+import re
 from pathlib import Path
 
 from torch import Tensor
@@ -8,12 +9,15 @@ from ..compact import save_compact
 from ..sparsity.report import Report
 from .checkpoint_file import read_weights
 
+# What DDP, torch.compile and activation checkpointing add to a weight's name, and the masks' names lack.
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+
 
 def inspect(source: Path) -> None:
     path = _file_of(source)
     weights, sparsity = read_weights(path)
-    tensors = _distinct(weights)
     if sparsity is None:
+        tensors = _distinct(weights)
         masks = {name: value != 0 for name, value in tensors.items() if value.ndim >= 2 and value.is_floating_point()}
         print(Report.from_tensors(tensors, masks))
         print(f"\n{path} holds no masks, so the zeros of its weight matrices count as pruned.")
@@ -21,6 +25,10 @@ def inspect(source: Path) -> None:
     masks = sparsity.get("masks") if isinstance(sparsity, dict) else None
     if not isinstance(masks, dict) or not all(isinstance(mask, Tensor) for mask in masks.values()):
         raise ValueError(f"Cannot load {path}: its masks are missing or damaged.")
+    tensors = {key if key in masks else _WRAPPERS.sub("", key): value for key, value in weights.items()}
+    for name, mask in masks.items():
+        if getattr(tensors.get(name), "shape", None) != mask.shape:
+            raise ValueError(f"Cannot load {path}: it has a mask for {name!r}, but no such weight of that shape.")
     print(Report.from_tensors(tensors, masks, sparsity.get("targets")))
 
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 Rows = Sequence[Mapping[str, Any]]
@@ -45,7 +45,7 @@ def draw_summary(rows: Rows, masks: tuple[str, Tensor, Tensor] | None, title: st
         before, after = bottom.subplots(1, 2)
         _draw_mask(before, f"{name} before", first, first)
         _draw_mask(after, f"{name} after", last, first)
-        labels = {"kept from the start": _KEPT, "grown": _GROWN, "pruned": _PRUNED}
+        labels = {"kept, as at the start": _KEPT, "grown": _GROWN, "pruned": _PRUNED}
         handles = [Patch(facecolor=color, edgecolor="0.6", label=label) for label, color in labels.items()]
         figure.legend(handles=handles, loc="outside lower center", ncols=3)
         return figure
@@ -94,7 +94,7 @@ def _draw_layers(sparsity: Axes, churn: Axes, rows: Rows) -> None:
         churn.plot(*_series(rows, f"churn/{name}"), color=color, marker=".", markersize=4, linewidth=1)
     draw_sparsity("sparsity", "all sparse layers", color="black", linestyle="--", linewidth=1)
     if lines:
-        sparsity.legend(lines.values(), lines.keys())  # by hand, or a name that starts with "_" is left out
+        sparsity.legend(lines.values(), lines.keys(), ncols=2)  # by hand, or a name that starts with "_" is left out
     sparsity.set(title="Sparsity", ylim=(-0.02, 1.02))
     churn.set(title="Churn: kept weights that an update grew")
     if not any(value for name in names for value in _series(rows, f"churn/{name}")[1]):
@@ -103,7 +103,7 @@ def _draw_layers(sparsity: Axes, churn: Axes, rows: Rows) -> None:
     churn.set_ylim(bottom=0)
     for axes in (sparsity, churn):
         axes.set_xlabel("step")
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
         axes.grid(alpha=0.25)
 
 

@@ -21,9 +21,7 @@ def call_target(key: str, section: Mapping[str, Any], folder: str) -> Any:
 def make_loss_target(section: Mapping[str, Any], folder: str) -> Any:
     """A loss target either makes the loss from its ``args``, or is the loss, and takes them after output and target."""
     target = _find("loss", section["target"], folder)
-    try:
-        parameters = inspect.signature(target).parameters.values()
-    except (TypeError, ValueError):
+    if (parameters := _parameters(target)) is None:
         return functools.partial(target, **section["args"])
     unfilled = [
         p
@@ -72,4 +70,14 @@ def _find(key: str, target: object, folder: str) -> Callable[..., Any]:
 
 def _call(key: str, target: Callable[..., Any], section: Mapping[str, Any]) -> Any:
     with blaming(f"{key}.target {section['target']!r} failed"):
+        if _parameters(target) is None:
+            return target(**section["args"])
         return construct(f"{key}.args", target, section["args"])
+
+
+def _parameters(target: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """``None`` for a callable written in C, which may have no signature."""
+    try:
+        return list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,80 @@
+"""A user's model, data and loss. They draw from every global generator, and can end the process at a set moment."""
+
+import io
+import os
+import random
+import signal
+
+import numpy
+import torch
+from torch import nn
+
+
+def is_due(moment):
+    """``STRIKE=write:2:SIGKILL:0`` kills rank 0 in its second write."""
+    name, count, _, rank = os.environ.get("STRIKE", ":::").split(":")
+    if name != moment or rank != os.environ.get("RANK", "0"):
+        return False
+    is_due.calls = getattr(is_due, "calls", 0) + 1
+    return is_due.calls == int(count)
+
+
+def strike():
+    os.kill(os.getpid(), getattr(signal, os.environ["STRIKE"].split(":")[2]))
+
+
+def save_in_two_halves(contents, file, save=torch.save):
+    buffer = io.BytesIO()
+    save(contents, buffer)
+    data = buffer.getvalue()
+    file.write(data[: len(data) // 2])
+    file.flush()
+    if is_due("write" if "step" in contents else "model"):
+        strike()
+    file.write(data[len(data) // 2 :])
+
+
+if os.environ.get("STRIKE", "").startswith(("write", "model")):
+    torch.save = save_in_two_halves
+
+
+class Net(nn.Module):
+    def __init__(self, width=16, noisy=True):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, width), nn.Linear(width, 3)
+        self.between = nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.2)) if noisy else nn.Identity()
+
+    def forward(self, inputs):
+        if self.training and is_due("step"):
+            strike()
+        return self.last(self.between(self.first(inputs).tanh()))
+
+
+class Jittered(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        inputs, target = super().__getitem__(index)
+        return inputs + 0.01 * (random.random() + numpy.random.rand() + torch.rand(8)), target
+
+
+def blobs(noisy=True):
+    inputs = torch.randn(85, 8, generator=torch.Generator().manual_seed(0))
+    targets = inputs[:, :3].argmax(1)
+    train = Jittered(inputs[:60], targets[:60]) if noisy else (inputs[:60], targets[:60])
+    return train, list(zip(inputs[60:], targets[60:].tolist(), strict=True))
+
+
+def line():
+    inputs = numpy.linspace(-1, 1, 80)[:, None]
+    return (inputs[::2], 3 * inputs[::2, 0]), (inputs[1::2], 3 * inputs[1::2, 0])
+
+
+def scaled_loss(outputs, targets, scale=1.0):
+    return scale * nn.functional.cross_entropy(outputs, targets)
+
+
+def make_loss(scale):
+    return lambda outputs, targets: scaled_loss(outputs, targets, scale)
+
+
+def broken():
+    return 1 / 0
