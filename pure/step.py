@@ -1,20 +1,22 @@
 """A whole model's sparse step, over dicts of tensors as ``torch.func`` has them."""
 
+from __future__ import annotations  # the compiler cannot evaluate those of nested functions
+
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from .algorithms import Algorithm, magnitude_score
+from .branch import masks_if
 from .masks.budgets import DISTRIBUTIONS
 from .masks.contest import Layer, check_fit
 from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
 from .masks.selection import share_of
 from .optimizers.rule import Rule, State
-from .scalars import Scalar, Step, as_float, as_int, is_readable
+from .scalars import Scalar, Step, as_float, as_int
 from .updates import INIT_METHODS, all_finite, default_init_method, first_mask_algorithm, update_masks
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -163,33 +165,6 @@ def sparse_init(
     return params, {"step": step, "updates": as_int(0), "seed": seed, "masks": first, "optimizer": states}
 
 
-def _masks_if(
-    due: Tensor | bool, compute: Callable[[], tuple[Tensor, Tensors]], masks: Tensors
-) -> tuple[Tensor | bool, Tensors]:
-    """Return whether the masks changed, and the masks. ``compute`` gives whether its masks count, and those.
-
-    Where ``due`` is false nothing is computed, unless ``vmap`` gives each member its own ``due``.
-    """
-    if isinstance(due, Tensor) and torch.compiler.is_compiling():
-        # Under vmap, torch.cond carries only one output, so everything goes through it as one row of flags.
-        sizes = [1] + [mask.numel() for mask in masks.values()]
-        device = next(iter(masks.values())).device
-
-        def joined() -> Tensor:
-            valid, new = compute()
-            return torch.cat([flags.reshape(-1).to(device) for flags in [valid, *new.values()]])
-
-        parts = torch.cond(due, joined, lambda: torch.zeros(sum(sizes), dtype=torch.bool, device=device)).split(sizes)
-        taken = parts[0].reshape(())
-        new = {name: part.reshape(masks[name].shape) for name, part in zip(masks, parts[1:], strict=True)}
-    elif (isinstance(due, Tensor) and not is_readable(due)) or due:
-        valid, new = compute()
-        taken = valid & due
-    else:
-        return False, masks
-    return taken, {name: torch.where(taken, new[name], mask) for name, mask in masks.items()}
-
-
 def sparse_update(
     params: Mapping[str, Tensor],
     grads: Mapping[str, Tensor],
@@ -239,17 +214,16 @@ def sparse_update(
         weights = {name: stepped[name].detach() for name in masks}
         seen = {name: (grads if algorithm.reads_grad else kept_grads)[name].detach() for name in masks}
 
-        level, share = (
-            as_float(value) if isinstance(value, int | float) else value for value in (sparsity, drop_fraction)
-        )
+        level, share = None if sparsity is None else as_float(_at(sparsity, step)), as_float(_at(drop_fraction, step))
 
         def compute() -> tuple[Tensor, Tensors]:
             pruned = {name: apply_mask(weights[name], mask) for name, mask in masks.items()}
             layers = _layers(pruned, seen, masks, recipe, state["seed"], step)
-            new = update_masks(layers, algorithm, _at(level, step), recipe.distribution, _at(share, step))
+            new = update_masks(layers, algorithm, level, recipe.distribution, share)
             return all_finite(seen.values()), new
 
-        taken, changed = _masks_if(True if update is None else _at(update, step), compute, masks)
+        reads = [*weights.values(), *seen.values(), state["seed"], step, share, share if level is None else level]
+        taken, changed = masks_if(True if update is None else _at(update, step), compute, masks, reads)
         updates = updates + taken
 
     # A grown weight starts at zero, so what stays is what both masks keep.

@@ -1,0 +1,88 @@
+"""In-place work on tensors that may be sharded, done at the speed of the memory bus."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TILE = 1 << 15
+"""Entries that one thread works on at a time: a few such float32 tiles fit a core's cache."""
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether ``tensor`` is a ``DTensor``. There can be none before its slow module is imported."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of ``tensor``, sharing its memory."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of ``tensor``. For a sharded one, every rank must ask."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def placed_like(tensor: Any, like: Any) -> Tensor:
+    """Put ``tensor`` where ``like`` is: on its device, and if that is sharded, only this rank's shard."""
+    if not is_sharded(like):
+        return whole(tensor).to(like.device)
+    if is_sharded(tensor) and (tensor.device_mesh, tensor.placements) == (like.device_mesh, like.placements):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    # The clone lets go of the whole tensor, of which the shard may be a view.
+    return distribute_tensor(
+        whole(tensor).to(like.device), like.device_mesh, like.placements, src_data_rank=None
+    ).clone()
+
+
+def tile_size(tensor: Tensor) -> int:
+    """How many entries to work on at a time. An accelerator wants few, large launches."""
+    return TILE * torch.get_num_threads() if tensor.is_cpu else TILE << 10
+
+
+def tiles(tensors: Sequence[Tensor], size: int) -> list[tuple[Tensor, ...]]:
+    """Cut tensors of one shape, in any layouts, into matching views of about ``size`` entries."""
+    first = tensors[0]
+    if first.numel() <= size:
+        return [tuple(tensors)]
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return list(zip(*(tensor.view(-1).split(size) for tensor in tensors), strict=True))
+    dim = max(range(first.dim()), key=lambda dim: first.stride(dim) * (first.shape[dim] > 1))
+    rows = max(size * first.shape[dim] // first.numel(), 1)
+    return list(zip(*(tensor.split(rows, dim) for tensor in tensors), strict=True))
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """View a real tensor as integers. Their product with 0 or 1 is an exact mask: fast as ``mul_``, yet clears NaN."""
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
+    """Zero each of ``tensors`` where ``mask`` is false, in place, reading the mask once."""
+    mask = local(mask)
+    targets = []
+    for tensor in tensors:
+        tensor = local(tensor).detach()
+        targets += map(bits, torch.view_as_real(tensor).unbind(-1)) if tensor.is_complex() else [bits(tensor)]
+    for flags, *parts in tiles([mask.view(torch.uint8), *targets], 2 * tile_size(mask)):
+        gate = flags
+        for part in parts:
+            gate = gate.to(part.dtype)
+            part.mul_(gate)
+
+
+def follow(param: Tensor, state: dict[str, Any]) -> None:
+    """Move an optimizer's moments after their parameter, which ``model.to`` may have given a new dtype or device."""
+    dtype, device = param.dtype, param.device
+    for key, value in state.items():
+        if isinstance(value, Tensor) and (value.dtype != dtype or value.device != device) and value.dim():
+            state[key] = value.to(device, dtype if value.is_floating_point() else None)

@@ -1,0 +1,258 @@
+import copy
+import itertools
+import pickle
+from functools import partial
+
+import pytest
+import torch
+
+from regrow import pure, stateful
+from regrow.stateful import SGD, Adagrad, Adam, Lamb, Lion, Optimizer, RuleOptimizer, make_optimizer
+from tests.helpers import assert_same, through_file
+
+OPTIONS = {
+    "SGD": [{"momentum": 0.9}, {"momentum": 0.8, "dampening": 0.3}, {"momentum": 0.9, "nesterov": True}],
+    "Adagrad": [{"lr_decay": 0.1}, {"initial_accumulator_value": 0.2}],
+    "Adam": [{"betas": (0.3, 0.9)}, {"amsgrad": True}, {"weight_decay": 0.1, "decoupled_weight_decay": True}],
+    "AdamW": [{"betas": (0.3, 0.9)}, {"amsgrad": True}],
+    "RMSprop": [{"alpha": 0.9}, {"momentum": 0.5}, {"centered": True}, {"centered": True, "momentum": 0.5}],
+}
+CASES = [
+    pytest.param(name, {**own, **shared}, id=f"{name}-{'-'.join({**own, **shared})}")
+    for name, options in OPTIONS.items()
+    for own, shared in itertools.product([{}, *options], [{}, {"weight_decay": 0.1, "maximize": True, "lr": 0.003}])
+]
+
+
+def twins(dtype=torch.float32):
+    weights = [torch.randn(5, 3, dtype=dtype), torch.randn(4, dtype=dtype), torch.randn((), dtype=dtype)]
+    return [[torch.nn.Parameter(weight.clone()) for weight in weights] for _ in range(2)]
+
+
+def namesakes(name, options, ours, theirs):
+    options = {"eps": 1e-7, **options} if name == "Adagrad" else options
+    return getattr(stateful, name)(ours, **options), getattr(torch.optim, name)(theirs, **options)
+
+
+def step_both(ours, theirs, optimizers, steps):
+    for step in range(steps):
+        for position, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+            one.grad = None if (step, position) in [(0, 1), (7, 0)] else torch.randn_like(one)
+            other.grad = copy.deepcopy(one.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_matches_its_namesake_over_100_steps(name, options):
+    ours, theirs = twins()
+    optimizers = namesakes(name, options, ours, theirs)
+    step_both(ours, theirs, optimizers, 100)
+    torch.testing.assert_close(ours, theirs)
+    for one, other in zip(ours, theirs, strict=True):
+        assert optimizers[0].state[one].keys() == {"step", *optimizers[1].state[other]}
+        for key, value in optimizers[1].state[other].items():
+            torch.testing.assert_close(optimizers[0].state[one][key], value)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+@pytest.mark.parametrize("before", [0, 3])
+def test_either_loads_the_others_state(name, options, before):
+    if "dampening" in options:  # torch takes a buffer that exists as proof of a first step, which is not damped
+        before += 2
+    ours, theirs = twins()
+    first = namesakes(name, options, ours, theirs)
+    step_both(ours, theirs, first, before)
+    second = namesakes(name, {}, ours, theirs)
+    second[0].load_state_dict(through_file(first[1].state_dict()))
+    second[1].load_state_dict(through_file(first[0].state_dict()))
+    step_both(ours, theirs, second, 4)
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64])
+def test_other_dtypes(name, dtype):
+    ours, theirs = twins(dtype)
+    step_both(ours, theirs, namesakes(name, {}, ours, theirs), 10)
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.transpose(0, 1), lambda x: x[:, ::2]])
+def test_a_tensor_of_many_tiles_in_any_layout(layout):
+    weight = torch.randn(300, 500)
+    ours, theirs = ([torch.nn.Parameter(layout(weight.clone()))] for _ in range(2))
+    step_both(ours, theirs, namesakes("AdamW", {}, ours, theirs), 3)
+    torch.testing.assert_close(ours, theirs)
+
+
+def stepped(make, weights, *grads):
+    param = torch.nn.Parameter(torch.tensor(weights, dtype=torch.float64))
+    optimizer = make([param])
+    for grad in grads:
+        param.grad = torch.tensor(grad, dtype=torch.float64)
+        optimizer.step()
+    return param.tolist()
+
+
+def test_lion_by_the_papers_equations():
+    # Step 1: p = 0.95 p - 0.1 sign(g) = (0.85, -1.8), m = (0.01, -0.01).
+    # Step 2: 0.9 m + 0.1 g = (0.004, 0.001), so both move down although the first gradient is negative.
+    make = partial(Lion, lr=0.1, weight_decay=0.5)
+    assert stepped(make, [1, -2], [1, -1], [-0.05, 0.1]) == pytest.approx([0.7075, -1.81])
+
+
+def test_lamb_by_the_papers_equations():
+    # Step 1: r = sign(g), u = r + 0.5 p = (2.5, 1), and p moves by 0.1 |p| u / |u|, with |p| = 5.
+    make = partial(Lamb, lr=0.1, betas=(0.5, 0.5), eps=0, weight_decay=0.5)
+    first = [3 - 0.5 * 2.5 / 7.25**0.5, 4 - 0.5 / 7.25**0.5]
+    assert stepped(make, [3, 4], [2, -1]) == pytest.approx(first)
+    # Step 2: m = (2.5, 0.25) / 0.75 and v = (9, 0.75) / 0.75.
+    u = [2.5 / 0.75 / 12**0.5 + 0.5 * first[0], 0.25 / 0.75 + 0.5 * first[1]]
+    rate = 0.1 * ((first[0] ** 2 + first[1] ** 2) / (u[0] ** 2 + u[1] ** 2)) ** 0.5
+    assert stepped(make, [3, 4], [2, -1], [4, 1]) == pytest.approx([first[0] - rate * u[0], first[1] - rate * u[1]])
+    assert stepped(make, [0, 0], [2, -1]) == pytest.approx([-0.1, 0.1])
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "Lamb", "Lion"])
+def test_state_exists_from_the_start_and_keeps_its_identity(name):
+    (weight, late, _), _ = twins()
+    optimizer = make_optimizer([weight], name)
+    optimizer.add_param_group({"params": [late]})
+    before = {(id(param), key): value for param, state in optimizer.state.items() for key, value in state.items()}
+    assert len(optimizer.state) == 2
+    weight.grad, late.grad = torch.ones_like(weight), torch.ones_like(late)
+    optimizer.step()
+    after = {(id(param), key): value for param, state in optimizer.state.items() for key, value in state.items()}
+    assert before.keys() == after.keys()
+    assert all(before[key] is after[key] for key in before)
+    assert (weight.grad == 1).all()
+
+
+def test_momentum_that_a_scheduler_turns_on():
+    ours, theirs = twins()
+    optimizers = namesakes("SGD", {}, ours, theirs)
+    step_both(ours, theirs, optimizers, 2)
+    for optimizer in optimizers:
+        optimizer.param_groups[0]["momentum"] = 0.9
+    step_both(ours, theirs, optimizers, 3)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_closure_may_call_backward():
+    param = torch.nn.Parameter(torch.ones(2))
+
+    def closure():
+        loss = param.sum()
+        loss.backward()
+        return loss
+
+    with torch.no_grad():
+        assert Adagrad([param], lr=0.5).step(closure) == 2
+    assert param.tolist() == pytest.approx([0.5, 0.5], abs=1e-5)
+
+
+def test_a_sparse_gradient_is_refused_before_anything_changes():
+    first, second = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))
+    first.grad, second.grad = torch.ones(2), torch.ones(2).to_sparse()
+    optimizer = Adagrad([{"params": [first]}, {"params": [second]}])
+    with pytest.raises(RuntimeError, match="sparse gradients"):
+        optimizer.step()
+    assert first.tolist() == [1, 1]
+    assert optimizer.state[first]["step"] == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"type": "adagrad", "lr_decay": -1}, "lr_decay is -1"),
+        ({"type": "adam", "betas": [0.9, 1.0]}, r"betas\[1\] is 1.0"),
+        ({"type": "adam", "lr": "1e-3"}, "lr is '1e-3'"),
+        ({"type": "adam", "weight_decy": 1}, "Did you mean 'weight_decay'"),
+        ({"type": "adamm"}, "Did you mean 'Adam'"),
+        ({"type": "sgd", "nesterov": True}, "nesterov needs a momentum"),
+        ({"type": "radam", "lr": "fast"}, "lr is 'fast'"),
+    ],
+)
+def test_bad_arguments(config, message):
+    with pytest.raises(ValueError, match=message):
+        make_optimizer(twins()[0], config)
+
+
+def test_a_group_is_checked_too():
+    with pytest.raises(ValueError, match="lr is -1"):
+        Adam([{"params": twins()[0], "lr": -1}])
+
+
+def test_names_resolve_to_ours_first():
+    assert type(make_optimizer(twins()[0], "SGD")) is SGD
+    assert type(make_optimizer(twins()[0], {"type": "nadam", "betas": [0.5, 0.6]})) is torch.optim.NAdam
+
+
+def test_another_optimizers_state_is_refused():
+    params = twins()[0]
+    optimizer = Adam(params)
+    before = through_file(optimizer.state_dict())
+    with pytest.raises(ValueError, match="not from a"):
+        optimizer.load_state_dict(SGD(params, momentum=0.9).state_dict())
+    with pytest.raises(ValueError, match=r"has shape \(\)"):
+        optimizer.load_state_dict(Adam(params[::-1]).state_dict())
+    assert_same(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_steps_alone(duplicate):
+    ours = twins()[0]
+    optimizer = Adam(ours)
+    torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    theirs, other = duplicate((ours, optimizer))
+    step_both(ours, theirs, [optimizer, other], 3)
+    assert_same(ours, theirs)
+
+
+def swap_update(param, grad, state, lr):
+    return param - lr * state["a"], {"a": state["b"] + grad, "b": state["a"]}
+
+
+def clipped_update(param, grad, state, lr):
+    return param - lr * grad.clamp(-0.5, 0.5) / (1 + param * param), {"a": grad, "b": param}
+
+
+@pytest.mark.parametrize("update", [swap_update, clipped_update])
+def test_a_users_rule_gives_the_same_in_place(update):
+    rule = pure.Rule(lambda param: {"a": torch.ones_like(param), "b": torch.zeros_like(param)}, update, ("a", "b"))
+    param = torch.nn.Parameter(torch.randn(200, 300))
+    expected, state = param.detach().clone(), rule.init(param.detach())
+    optimizer = RuleOptimizer([param], rule, lr=0.1)
+    for _ in range(3):
+        param.grad = torch.randn_like(param)
+        expected, state = update(expected, param.grad, state, 0.1)
+        optimizer.step()
+    assert_same((param.detach(), optimizer.state[param]), (expected, state))
+
+
+class Counting(Optimizer):
+    def preinitialize(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                self.state[param]["seen"] = torch.zeros_like(param)
+
+    def state_names_to_sparsify(self):
+        return ["seen"]
+
+    def step(self, closure=None):
+        return [self.increment_global_step(param) for group in self.param_groups for param in group["params"]]
+
+
+def test_the_base_class():
+    (weight, late, _), _ = twins()
+    with pytest.raises(TypeError, match="abstract"):
+        Optimizer([weight], {})
+    with pytest.raises(RuntimeError, match="enable_global_step"):
+        Counting([weight], {}).step()
+    optimizer = Counting([weight], {}, enable_global_step=True)
+    optimizer.step()
+    optimizer.visit_state(lambda value: value + 5 if value.dim() else None)
+    optimizer.add_param_group({"params": [late]})
+    assert_same(optimizer.step(), [torch.tensor(2.0), torch.tensor(1.0)])
+    assert (optimizer.state[weight]["seen"] == 5).all()
