@@ -1,6 +1,5 @@
 """Build all that a config describes, so that any mistake in it shows before training starts."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ..optimizers import make_optimizer
 from ..scheduler import HyperParameterScheduler
-from ..schedules import make_hyperparam_schedule
 from ..sparsity import sparsify, to_sparse_layers
 from . import distributed, random_state
 from .checkpoint_file import check_fit, read_weights
@@ -49,6 +47,9 @@ def build_experiment(config: Config) -> Experiment:
     train_loader, val_loader = make_loaders(train, val, config["batch_size"], config["seed"], config["workers"])
     steps = config["steps"] or config["epochs"] * len(train_loader)
     settings = resolve_shares(config | {"steps": steps}, steps)
+    _try_optimizer(settings["optimizer"], device)
+    for key, schedule in settings["schedules"].items():
+        _check_schedule(key, schedule, settings, device)
 
     random_state.seed_all(config["seed"])  # again, since a data target may draw only when its cache is cold
     model, loss = _model(settings, train, val).to(device), _loss(settings, device)
@@ -64,7 +65,7 @@ def build_experiment(config: Config) -> Experiment:
     optimizer = make_optimizer(model.parameters(), settings["optimizer"])
     if settings["sparsity"] is not None:
         optimizer = sparsify(model, optimizer, settings["sparsity"])
-    schedulers = [_scheduler(optimizer, key, schedule, steps) for key, schedule in settings["schedules"].items()]
+    schedulers = [HyperParameterScheduler(optimizer, value, key=key) for key, value in settings["schedules"].items()]
     random_state.seed_all(config["seed"] + 1 + distributed.rank())  # each rank has its own dropout
     return Experiment(settings, device, model, loss, optimizer, schedulers, train_loader, val_loader, conversion)
 
@@ -101,7 +102,10 @@ def _model(settings: Config, train: Any, val: Any) -> nn.Module:
         outputs = target.numel()
     else:
         outputs = max(_largest_label(train), _largest_label(val)) + 1
-    return _built_in(MODELS, settings["model"], inputs.shape, outputs)
+    try:
+        return _built_in(MODELS, settings["model"], inputs.shape, outputs)
+    except RuntimeError as error:
+        raise ValueError(f"model is {settings['model']}, which cannot be built: {error}") from error
 
 
 def _largest_label(dataset: Any) -> int:
@@ -140,11 +144,26 @@ def _describe(value: Any) -> str:
     return f"type {type(value).__name__}"
 
 
-def _scheduler(optimizer: Optimizer, key: str, config: Any, steps: int) -> HyperParameterScheduler:
-    with blaming(f"schedules.{key}"):
-        schedule = make_hyperparam_schedule(config)
-        probe = copy.deepcopy(schedule)
-        for step in (0, steps - 1):
-            if not (value := float(probe(step))) >= -1e-12 or value == float("inf"):
-                raise ValueError(f"it is {value:.3g} at step {step}, but must be a number of at least 0.")
-        return HyperParameterScheduler(optimizer, schedule, key=key)
+def _try_optimizer(config: Config, device: torch.device) -> torch.optim.Optimizer:
+    """Step the optimizer on a spare weight, since ``torch.optim`` refuses some settings only then."""
+    weight = nn.Parameter(torch.ones(2, 2, device=device))
+    optimizer = make_optimizer([weight], config)
+
+    def closure() -> float:
+        weight.grad = weight.detach().clone()
+        return 1.0
+
+    with blaming(f"optimizer is {config}, which cannot step"):
+        optimizer.step(closure)
+    return optimizer
+
+
+def _check_schedule(key: str, schedule: Any, settings: Config, device: torch.device) -> None:
+    """Have the optimizer's constructor judge the schedule's values at both ends of the run."""
+    for step in (0, settings["steps"] - 1):
+        spare = _try_optimizer(settings["optimizer"], device)
+        with blaming(f"schedules.{key}"):
+            HyperParameterScheduler(spare, schedule, key=key, last_epoch=step - 1)
+        name = key.partition(".")[0]
+        with blaming(f"schedules.{key} at step {step}"):
+            make_optimizer(spare.param_groups[0]["params"], settings["optimizer"] | {name: spare.param_groups[0][name]})

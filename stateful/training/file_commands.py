@@ -18,8 +18,8 @@ def inspect(source: Path) -> None:
     weights, sparsity = read_weights(path)
     if sparsity is None:
         tensors = _distinct(weights)
-        masks = {name: value != 0 for name, value in tensors.items() if value.ndim >= 2 and value.is_floating_point()}
-        print(Report.from_tensors(tensors, masks))
+        kept = {name: value != 0 for name, value in tensors.items() if value.ndim >= 2 and value.is_floating_point()}
+        print(Report.from_tensors(tensors, kept))
         print(f"\n{path} holds no masks, so the zeros of its weight matrices count as pruned.")
         return
     masks = sparsity.get("masks") if isinstance(sparsity, dict) else None

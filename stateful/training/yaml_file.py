@@ -54,11 +54,17 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(text: str, name: str) -> Any:
     text = re.sub(r"[ \t]+(?=\r|$)", "", text, flags=re.MULTILINE)  # PyYAML refuses a tab at the end of a line
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(^|(?<=[\r:,-]))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text, flags=re.MULTILINE)
     try:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hints = {"'\\t'": " Use spaces, not tabs.", "alias": " Put a value that starts with * in quotes."}
+        hints = {
+            "'\\t'": " Use spaces, not tabs.",
+            "'`'": " Remove the code fence.",
+            "alias": " Put a value that starts with * in quotes.",
+        }
         hint = "".join(hint for sign, hint in hints.items() if sign in f"{error.context} {error.problem}")
         raise ValueError(f"{name}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -23,7 +23,9 @@ def strike():
     os.kill(os.getpid(), getattr(signal, os.environ["STRIKE"].split(":")[2]))
 
 
-def save_in_two_halves(contents, file, save=torch.save):
+def save_in_two_halves(contents, file, save=torch.save, **options):
+    if isinstance(file, io.BytesIO):  # a tensor on its way to another rank
+        return save(contents, file, **options)
     buffer = io.BytesIO()
     save(contents, buffer)
     data = buffer.getvalue()
