@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -22,18 +22,19 @@ def write_checkpoint(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
     """Write atomically, and only what `read_checkpoint` can read: a bad state never replaces a good file."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        try:
-            torch.save({"format": FORMAT, "version": VERSION, **state}, file)
-        except RuntimeError as error:
-            if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own
-                raise error.__context__ from None
-            raise
+        _save({"format": FORMAT, "version": VERSION, **state}, file)
         file.flush()
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
             raise ValueError(
                 f"Cannot save {path}: it would hold {', '.join(sorted(unsafe))}, and so not load with "
                 "weights_only=True. Save only tensors, numbers, strings, and lists and dicts of them."
             )
+
+
+def write_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write a ``state_dict`` atomically."""
+    with replacing(path) as file:
+        _save(weights, file)
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def read_weights(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[
         if file.read(9)[8:] == b"{":
             return load_compact(path), None
     contents = _load(path)
-    if isinstance(contents, dict) and contents and all(isinstance(value, Tensor) for value in contents.values()):
+    if isinstance(contents, dict) and contents and all(_is_weight(*item) for item in contents.items()):
         return contents, None
     checkpoint = _check_checkpoint(contents, path)
     return checkpoint["model"], checkpoint.get("optimizer", {}).get("sparsity")
@@ -64,6 +65,19 @@ def check_fit(expected: Mapping[str, Any], found: Mapping[str, Any], path: str |
             shape = tuple(getattr(theirs, "shape", ()))
             if shape != ours.shape:
                 raise ValueError(f"{path} does not fit the model: its {name!r} is {shape}, not {tuple(ours.shape)}.")
+
+
+def _is_weight(name: object, value: object) -> bool:
+    return isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+
+
+def _save(contents: Mapping[str, Any], file: BinaryIO) -> None:
+    try:
+        torch.save(contents, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError | KeyboardInterrupt):  # torch hides these behind an error of its own
+            raise error.__context__ from None
+        raise
 
 
 def _load(path: str | os.PathLike[str]) -> Any:

@@ -64,6 +64,8 @@ class MetricsFile(Callback):
             end = 0
             for line in file:
                 row = _parse(line)
+                if row is None and end == 0 and not b'{"step": '.startswith(line[:9]):
+                    raise FileExistsError(f"{self.path} is not a metrics file. Choose another path.")
                 if row is None or row["step"] > trainer.step:
                     break
                 end += len(line)

@@ -41,7 +41,8 @@ def blaming(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+        ours = Path(__file__).parents[2]
+        libraries = (str(ours / "pure"), str(ours / "stateful"), sys.prefix, sys.base_prefix, "<")
         theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
         place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
         kind = "" if type(error) is ValueError else f"{type(error).__name__}: "

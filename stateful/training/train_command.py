@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..compact import replacing
@@ -13,6 +12,7 @@ from ..sparsity import SparsityWrapperOptimizer, dense_state_dict
 from . import distributed, run_folder
 from .callback import Callback
 from .checkpoint import Checkpoint
+from .checkpoint_file import write_weights
 from .config import Config, load_config
 from .experiment import Experiment, build_experiment
 from .extras import require
@@ -106,8 +106,7 @@ def _finish(trainer: Trainer, experiment: Experiment, folder: Path, first_masks:
     weights = dense_state_dict(trainer.model)
     if experiment.device.type != "cpu":
         weights = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in weights.items()}
-    with replacing(folder / MODEL) as file:
-        torch.save(weights, file)
+    write_weights(weights, folder / MODEL)
 
     held_out = "Validation" if "target" in experiment.settings["data"] else "Test"
     if "val_accuracy" in trainer.metrics:

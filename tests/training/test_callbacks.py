@@ -138,3 +138,15 @@ def test_tensorboard_shows_each_step_once_after_a_resume():
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4, 5]
     assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in metrics(".")])
     assert events.Scalars("betas/1/0")[0].value == pytest.approx(0.9)
+
+
+def test_a_resume_cuts_no_file_but_one_of_metrics(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    trainer = make_trainer()
+    trainer.fit(BATCHES, steps=1)
+    trainer.save_checkpoint("checkpoint.pt")
+    resumed = make_trainer(MetricsFile("notes.txt"))
+    resumed.load_checkpoint("checkpoint.pt")
+    with pytest.raises(FileExistsError, match="notes.txt is not a metrics file"):
+        resumed.fit(BATCHES, steps=2)
+    assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -22,7 +22,7 @@ from regrow.stateful.training import (
     Trainer,
 )
 
-from .runs import RIGL, assert_equal, metrics
+from .runs import RIGL, assert_equal, contents, metrics
 from .user_code import Net, blobs
 
 LOSS = nn.functional.cross_entropy
@@ -114,6 +114,7 @@ def test_accuracy_leaves_out_ignored_labels():
 LOADERS = {
     "shuffled": lambda: DataLoader(TRAIN, 12, shuffle=True),
     "own generator": lambda: DataLoader(TRAIN, 12, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "workers": lambda: DataLoader(TRAIN, 12, shuffle=True, num_workers=1),
     "no length": Stream,
 }
 
@@ -283,3 +284,20 @@ def test_inspect_reads_the_checkpoint_of_a_compiled_model(regrow):
     assert regrow("inspect", "compiled.pt").out == regrow("inspect", "plain.pt").out
     edited(model={})(Path("plain.pt"))
     assert "plain.pt: it has a mask for 'first.weight'" in regrow("inspect", "plain.pt", status=2).err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint():
+    import resource
+
+    trainer = make_trainer()
+    trainer.save_checkpoint("checkpoint.pt")
+    before = contents(".")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large: 'checkpoint.pt'"):
+            trainer.save_checkpoint("checkpoint.pt")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(".") == before
