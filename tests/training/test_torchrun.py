@@ -56,7 +56,7 @@ def test_two_ranks_match_one_process_with_one_bar_and_one_writer(regrow, project
     ("sparsity", "ranks", "strike"), [(RIGL, 3, "step:11:SIGKILL:1"), (GMP, 2, "write:3:SIGKILL:0")]
 )
 def test_when_a_rank_dies_the_run_resumes_bit_for_bit(project, sparsity, ranks, strike):
-    config = write_config(project, sparsity=sparsity)
+    config = write_config(project, sparsity=sparsity, model={"target": "user_code:Net", "args": {"width": 256}})
     done = torchrun(ranks, config, "--out", "unbroken")
     assert done.returncode == 0, done.stderr
     assert torchrun(ranks, config, "--out", "broken", STRIKE=strike).returncode != 0
