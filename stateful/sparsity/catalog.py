@@ -39,7 +39,7 @@ class Entry:
 
     def is_orphan(self) -> bool:
         """Whether the module has swapped this parameter for another."""
-        owner = self.owner and self.owner()
+        owner = None if self.owner is None else self.owner()
         return owner is not None and all(param is not self.param for param in owner.parameters())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,10 +85,12 @@ def _from_module(model: nn.Module) -> list[Entry]:
             module = module._modules[key]  # type: ignore[assignment]
         if type(module).__name__ == "FullyShardedDataParallel":
             raise ValueError("FullyShardedDataParallel flattens the weights: shard with fully_shard, then sparsify.")
+        if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+            module.reshard()  # type: ignore[operator]  # after a forward pass it may still show gathered stand-ins
         for key, param in module._parameters.items():
             if param is None:
                 continue
-            if isinstance(param, nn.parameter.UninitializedTensorMixin):
+            if nn.parameter.is_lazy(param):
                 raise ValueError(f"{join(clean, key)!r} has no shape yet: run the lazy model once, then sparsify.")
             layer = module if isinstance(module, SparseLinear) and key == "values" else None
             weight = (param.dim() > 1 or layer is not None) and not _is_lookup_or_norm(module, key)
@@ -132,7 +134,7 @@ def catalog(params: Any, first: int = 0) -> list[Entry]:
         raise TypeError("params is a set, whose order changes between runs: pass a list.")
     if isinstance(params, dict):
         params = params.items()
-    items = [params] if isinstance(params, Tensor) else list(params)
+    items: list[Any] = [params] if isinstance(params, Tensor) else list(params)
     if items and all(isinstance(item, Entry) for item in items):
         return items
     return _from_items(items, first)

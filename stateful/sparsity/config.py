@@ -13,7 +13,7 @@ from .algorithms import GMP, KEYWORDS, SET, RigL, Static
 from .bystanders import params_of
 from .catalog import Entry, catalog
 from .filters import check_names, nothing_selected, select
-from .link import check_packable, link_of
+from .link import check_owns_its_state, check_packable, link_of
 from .optimizer import SparsityOptimizer
 from .settings import check_settings
 from .wrapper import SparsityWrapperOptimizer
@@ -129,6 +129,7 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: Any) ->
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, SparsityOptimizer):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}, but must be the optimizer that trains.")
     inner = optimizer._link.inner if isinstance(optimizer, SparsityWrapperOptimizer) else optimizer
+    check_owns_its_state(inner)
     rules, shared = parse(config)
     if any(rule.get("packed") for rule in rules):
         check_packable(inner)

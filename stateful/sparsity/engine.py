@@ -13,6 +13,7 @@ from ..tensors import local, mask_, placed_like, whole
 from ..visit import cloned
 from .budget import Budget
 from .bystanders import params_of, unwatch, watch
+from .first_cut import FirstCut
 from .first_masks import check_no_harm, first_masks, init_method_of
 from .moments import Moments
 from .replicas import Replicas
@@ -34,6 +35,7 @@ class Engine:
         self.managed: list[Moments] = []
         self.unchecked = True
         self.ranks_agree = False
+        self.cut = FirstCut({})
         self._verdict: list[Slot] | None = None
         self._due: tuple[int, list[Budget]] | None = None
 
@@ -51,10 +53,14 @@ class Engine:
     @torch.no_grad()
     def add(self, budgets: list[Budget]) -> None:
         """Give new groups their first masks, and prune. Nothing changes until all of them are known to be good."""
+        for budget in budgets:
+            for slot in budget.slots:
+                self.replicas.check_holds_all_shards(slot.name, slot.param)
         masks = {slot: mask for budget in budgets for slot, mask in first_masks(budget, self.seed, self.step).items()}
         check_no_harm(budgets, masks)
         masks.update(self._first_ranks(masks))
         self.ranks_agree = self.replicas.several and (self.ranks_agree or not self.budgets)
+        self.cut = FirstCut(masks)
         for budget in budgets:
             for slot in budget.slots:
                 if slot in masks and budget.group["rescale"]:
@@ -64,6 +70,7 @@ class Engine:
                 slot.target = 1 - slot.kept() / max(slot.shape.numel(), 1)
             if not adopts(init_method_of(budget)):
                 self._note_targets(budget)
+        self.cut.seal()
         self.budgets += budgets
         self.check_again()
 
@@ -106,7 +113,7 @@ class Engine:
         """Zero every pruned weight, and its state."""
         for slot in self.mask_slots():
             mask_([slot.param, *(tensor for moments in self.managed for tensor in moments.of(slot.param))], slot.mask)
-        self._verdict = None
+        self._verdict, self.cut = None, FirstCut({})
 
     def agree(self) -> None:
         """Take the first rank's masks, seed and counter, if the process group came after construction."""
@@ -114,6 +121,12 @@ class Engine:
             self._agree()
 
     def _agree(self) -> None:
+        layers = {slot.name: slot.layer._positions() for slot in self.slots() if isinstance(slot, LayerSlot)}
+        if differing := self.replicas.differing(layers):
+            raise RuntimeError(
+                f"{differing[0]!r} is a SparseLinear whose positions differ between the ranks. Let "
+                "DistributedDataParallel broadcast buffers, or pass process_group=False for independent runs."
+            )
         self.seed, self.step = self.replicas.gather((self.seed, self.step))[0]
         for slot, mask in self._first_ranks({slot: slot.mask for slot in self.mask_slots()}).items():
             assert isinstance(slot, MaskSlot)
@@ -140,6 +153,13 @@ class Engine:
         for names in self.replicas.gather([slot.name for slot in misfits]):
             if names:
                 raise RuntimeError(f"{names[0]!r} has weights that are not zero where its mask prunes. {_WAYS_OUT}")
+        for names in self.replicas.gather(self.cut.losses()):
+            if names:
+                raise RuntimeError(
+                    f"sparsify pruned weights of {names[0]!r} that the loaded masks keep: the checkpoint is denser "
+                    "than step 0. Load the weights again after sparsify, or call apply_masks() to go on without them."
+                )
+        self.cut = FirstCut({})
         for slot in self.slots():
             if isinstance(slot, LayerSlot):
                 slot.expected = None

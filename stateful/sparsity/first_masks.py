@@ -9,9 +9,10 @@ from torch import Tensor
 from ... import pure
 from ...pure.masks.contest import layout
 from ...pure.updates import default_init_method, first_mask_algorithm
-from ..tensors import whole
+from ..tensors import is_sharded, whole
 from .budget import Budget
 from .settings import adopts
+from .sharded import cut_from_first_rank
 from .slots import LayerSlot, MaskSlot, Slot
 
 
@@ -59,6 +60,8 @@ def _given(slot: MaskSlot, method: Any, sparsity: float | None) -> Tensor:
     else:
         value = whole(slot.param) != 0
     mask = as_mask(value, slot, "init_method")
+    if is_sharded(slot.param):
+        mask = cut_from_first_rank(mask, slot.param)
     check_pattern(mask, slot, "init_method")
     return slot.placed(mask)
 

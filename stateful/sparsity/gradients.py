@@ -119,15 +119,18 @@ class Gradients:
         if not grads:
             return grads, True
         finite = self.engine.is_finite(grads)
-        for slot in self._wants_dense():
+        for slot in self.engine.wanting_dense_gradients():  # in the same order on every rank
             if isinstance(slot, MaskSlot):
                 grads[slot] = grads[slot].detach().clone() if copy and grads[slot] is not None else grads[slot]
             elif grads[slot] is not None:
-                grads[slot] = self._rows_of(slot) if slot.layer._factors else None
+                used = any(self.engine.replicas.gather(bool(slot.layer._factors)))
+                grads[slot] = self._rows_of(slot) if used else None
         return grads, finite
 
     def _rows_of(self, slot: LayerSlot) -> Callable[[int, int], Tensor]:
-        factors = list(slot.layer._factors or ())
+        # A rank that has not used the layer still takes part in the sum, with a batch of no rows.
+        no_rows = slot.param.new_zeros(0, slot.shape[1]), slot.param.new_zeros(0, slot.shape[0])
+        factors = list(slot.layer._factors or [no_rows])
 
         def rows(start: int, stop: int) -> Tensor:
             total = factors[0][1][:, start:stop].T @ factors[0][0]

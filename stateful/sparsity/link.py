@@ -18,11 +18,24 @@ from .masking import Masking, masks_itself
 from .optimizer import SparsityOptimizer
 
 _LINKS: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_STAND_INS = {
+    "AcceleratedOptimizer": "call sparsify first, then prepare",
+    "LightningOptimizer": "call sparsify in configure_optimizers",
+    "_FabricOptimizer": "call sparsify first, then setup",
+    "ZeroRedundancyOptimizer": "shard with fully_shard, and give sparsify a plain optimizer",
+}
 
 
 def link_of(inner: torch.optim.Optimizer) -> "Link | None":
     """The link that ``inner`` steps through, if it has one."""
     return next((link for link in _LINKS if link.inner is inner), None)
+
+
+def check_owns_its_state(inner: torch.optim.Optimizer) -> None:
+    """Refuse another library's stand-in, which skips steps, or keeps moments and checkpoints out of our reach."""
+    for cls in type(inner).__mro__:
+        if way := _STAND_INS.get(cls.__name__):
+            raise ValueError(f"optimizer is a {cls.__name__}, which steps another optimizer in its own way: {way}.")
 
 
 def check_packable(inner: torch.optim.Optimizer) -> None:
@@ -41,6 +54,7 @@ class Link:
     """
 
     def __init__(self, inner: torch.optim.Optimizer, sparsity: SparsityOptimizer, rules: list[dict[str, Any]]) -> None:
+        check_owns_its_state(inner)
         if any(group["packed"] for group in sparsity.param_groups):
             check_packable(inner)
         self.inner, self.sparsity, self.rules = inner, sparsity, rules
@@ -176,7 +190,9 @@ class Link:
         if self.inner.state or any(group.get("lr", 1) != 0 for group in self.inner.param_groups):
             return False
         grads = [param.grad for param in params_of(self.inner) if param.grad is not None]
-        return not any(local(grad).any() for grad in grads)
+        moving = any(local(grad).any() for grad in grads)
+        # One rank's shards may be empty or zero. A replicated model may be saved by one rank alone, so it asks none.
+        return not (any(self.engine.replicas.gather(moving)) if any(map(is_sharded, grads)) else moving)
 
     @torch._disable_dynamo
     def _finish(self) -> None:

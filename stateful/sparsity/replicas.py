@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..tensors import is_sharded
+from ..tensors import is_sharded, whole
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Replicas:
     def __init__(self, group: Any = None) -> None:
         if not (group is None or group is False or (dist.is_available() and isinstance(group, dist.ProcessGroup))):
             raise ValueError(f"process_group is {group!r}, but must be a process group, None for all ranks, or False.")
-        self.group = group
+        self.group: Any = group
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Replicas":
         return self
@@ -38,6 +38,16 @@ class Replicas:
         """Whether there is another rank."""
         running = self.group is not False and dist.is_available() and dist.is_initialized()
         return running and dist.get_world_size(self.group) > 1
+
+    def check_holds_all_shards(self, name: str, param: Any) -> None:
+        """Refuse a weight with shards on other ranks, which would cut their masks by other seeds."""
+        if is_sharded(param):
+            mine = [dist.get_rank()] if self.group is False else dist.get_process_group_ranks(self.group)
+            if others := sorted(set(param.device_mesh.mesh.flatten().tolist()) - set(mine)):
+                raise ValueError(
+                    f"{name!r} is sharded over ranks {others} too, which process_group leaves out. Give a group that "
+                    "holds every shard, or none."
+                )
 
     def gather(self, value: T) -> list[T]:
         """Every rank's ``value``."""
@@ -54,10 +64,10 @@ class Replicas:
         return tensor
 
     def differing(self, masks: Mapping[str, Tensor]) -> list[str]:
-        """The names whose masks are not the same on every rank. Shards are cut from one mask, and are not compared."""
+        """The names whose masks are not the same on every rank. A sharded one may have replicas, so it counts too."""
         if not self.several:
             return []
-        digests = self.gather({name: 0 if is_sharded(mask) else _digest(mask) for name, mask in masks.items()})
+        digests = self.gather({name: _digest(whole(mask)) for name, mask in masks.items()})
         if any(other.keys() != masks.keys() for other in digests):
             raise RuntimeError(
                 "The ranks sparsify different parameters. Set process_group to those that share a model, or to False."
@@ -66,6 +76,7 @@ class Replicas:
 
     def first_ranks(self, mask: Tensor) -> Tensor:
         """The first rank's ``mask``, on the CPU."""
+        mask = whole(mask)
         box = [mask.cpu() if dist.get_rank(self.group) == 0 else None]
         dist.broadcast_object_list(box, group=self.group, group_src=0)
         assert box[0] is not None

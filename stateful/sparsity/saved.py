@@ -66,6 +66,7 @@ class Loaded:
             for key, schedule in budget.schedules().items():
                 if saved.get(key):
                     schedule.load_state_dict(cloned(saved[key]))
+        engine.cut.note_load()
         engine.check_again()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -14,6 +14,13 @@ from ...pure.masks.streaming import split_count
 from ...pure.scalars import as_int
 from ..tensors import whole
 from .slots import MaskSlot
+
+
+def cut_from_first_rank(mask: Tensor, like: Any) -> Tensor:
+    """Shard the first rank's ``mask`` as ``like`` is. Shards of several ranks' masks would have no exact count."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole(mask).to(like.device).contiguous(), like.device_mesh, like.placements)
 
 
 @dataclass(frozen=True)

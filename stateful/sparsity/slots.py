@@ -55,13 +55,12 @@ class MaskSlot(_Slot):
         return Layer(self.name, whole(self.param), grad, mask, self.pattern, seed, step)
 
     def fits(self) -> bool:
-        """Whether every pruned weight is zero."""
-        stray = (local(self.param) != 0) & ~local(self.mask)
-        if not is_sharded(self.param):
-            return not stray.any()
-        found = torch.empty_like(self.mask)
-        local(found).copy_(stray)
-        return not whole(found).any()
+        """Whether every pruned weight of this rank is zero."""
+        return not self.has_weights_outside(self.mask)
+
+    def has_weights_outside(self, mask: Tensor) -> bool:
+        """Whether ``mask`` prunes a weight that is not zero, in this rank's shard."""
+        return count_true((local(self.param) != 0) & ~local(mask)) > 0
 
 
 class LayerSlot(_Slot):

@@ -150,7 +150,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer):
         """Load a wrapper's dict, or a dense optimizer's, which leaves the masks as they are. No weight changes."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        link = self._link
+        link, state_dict = self._link, _with_state(state_dict)
         check_state_fits(link.inner, state_dict, _moment_names(link.inner, state_dict))
         sparsity = sparsity_of(state_dict)
         loaded = None if sparsity is None else saved.read(link.engine, sparsity)
@@ -189,6 +189,15 @@ def sparsity_of(state_dict: Mapping[str, Any]) -> Any:
             "withholds the masks. Load without that option; for a dense checkpoint, load before sparsify."
         )
     return sparsity
+
+
+def _with_state(state_dict: Any) -> Any:
+    """Gathering a distributed checkpoint drops ``"state"`` where it is empty. Such a dict names its parameters."""
+    if isinstance(state_dict, Mapping) and "state" not in state_dict:
+        keys = [key for group in state_dict.get("param_groups", ()) for key in group["params"]]
+        if keys and all(isinstance(key, str) for key in keys):
+            return {**state_dict, "state": {}}
+    return state_dict
 
 
 def _moment_names(inner: torch.optim.Optimizer, state_dict: Any) -> set[str]:
