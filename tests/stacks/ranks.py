@@ -1,0 +1,88 @@
+"""Run a function on several ranks. They fork from a server that has made the slow imports once."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 180
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.checkpoint.state_dict",
+        "torch.distributed.fsdp",
+        "lightning",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.trainer",
+        "regrow.stateful",
+        "pytest",
+    ]
+)
+
+
+def join_group():
+    """Start this rank's process group: gloo on the loopback interface, met through a file."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = dist.FileStore(os.environ["TEST_STORE"], size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT))
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def _work(function, args, number, size, folder, joined):
+    torch.set_num_threads(1)
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(number)))
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)))
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", TEST_STORE=str(folder / "store"))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    try:
+        if joined:
+            join_group()
+        torch.save(function(*args), folder / f"{number}.pt")
+        if dist.is_initialized():
+            dist.barrier()
+    except BaseException:
+        (folder / f"{number}.txt").write_text(f"Rank {number}: {traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)
+
+
+class RanksFailed(AssertionError):
+    def __init__(self, exit_codes, tracebacks):
+        super().__init__(f"The ranks ended with {exit_codes}.\n{tracebacks}")
+        self.exit_codes = exit_codes
+
+
+def on_ranks(size, function, *args, joined=True):
+    """Return ``function(*args)`` of each rank. Without ``joined``, the function calls :func:`join_group` itself."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [_CONTEXT.Process(target=_work, args=(function, args, n, size, folder, joined)) for n in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            deadline = time.monotonic() + TIMEOUT
+            while running := [process.sentinel for process in ranks if process.exitcode is None]:
+                if any(process.exitcode for process in ranks):
+                    deadline = min(deadline, time.monotonic() + 5)
+                if not wait(running, max(deadline - time.monotonic(), 0)):
+                    break
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        if any(codes := [process.exitcode for process in ranks]):
+            raise RanksFailed(codes, "\n".join(path.read_text() for path in sorted(folder.glob("*.txt"))))
+        return [torch.load(folder / f"{number}.pt", weights_only=False) for number in range(size)]
