@@ -1,17 +1,17 @@
 """Compact files: a ``state_dict`` as safetensors, with one bit in place of each zero."""
 
-import contextlib
 import json
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .atomic import replacing
 from .sparsity import dense_state_dict
 
 VERSION = 1
@@ -79,26 +79,6 @@ def load_compact(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         raise ValueError(f"Cannot load {path}: it is truncated, or is not a safetensors file ({error}).") from None
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of ``path`` once it is whole and on disk."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def _import_safetensors() -> Any:

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ..compact import load_compact, replacing
+from ..atomic import replacing
+from ..compact import load_compact
 
 FORMAT = "regrow.checkpoint"
 VERSION = 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..compact import replacing
+from ..atomic import replacing
 from .checkpoint_file import read_checkpoint
 from .config import Config, first_difference, load_config
 from .yaml_file import format_yaml, parse_yaml

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compact import replacing
+from ..atomic import replacing
 from ..sparsity import SparsityWrapperOptimizer, dense_state_dict
 from . import distributed, run_folder
 from .callback import Callback
