@@ -11,6 +11,11 @@ Masks = dict[str, Tensor]
 Compute = Callable[[], tuple[Tensor, Masks]]
 
 
+def unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies for a compiled ``compute``, since ``torch.cond`` refuses inputs that share memory."""
+    return {name: tensor.clone() for name, tensor in tensors.items()} if torch.compiler.is_compiling() else tensors
+
+
 def _compiled(due: Tensor, compute: Compute, masks: Masks, reads: Sequence[Tensor]) -> tuple[Tensor, Masks]:
     """Under ``vmap``, ``torch.cond`` carries one output, which both branches must batch alike.
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from .algorithms import Algorithm, magnitude_score
-from .branch import masks_if
+from .branch import masks_if, unaliased
 from .masks.budgets import DISTRIBUTIONS
 from .masks.contest import Layer, check_fit
 from .masks.make import apply_mask, check_mask
@@ -214,11 +214,15 @@ def sparse_update(
         weights = {name: stepped[name].detach() for name in masks}
         seen = {name: (grads if algorithm.reads_grad else kept_grads)[name].detach() for name in masks}
 
-        level, share = None if sparsity is None else as_float(_at(sparsity, step)), as_float(_at(drop_fraction, step))
+        # Adding zero makes tensors of their own, like those of unaliased.
+        level = None if sparsity is None else as_float(_at(sparsity, step)) + 0
+        share = as_float(_at(drop_fraction, step)) + 0
+
+        held, seen = unaliased(masks), unaliased(seen)
 
         def compute() -> tuple[Tensor, Tensors]:
-            pruned = {name: apply_mask(weights[name], mask) for name, mask in masks.items()}
-            layers = _layers(pruned, seen, masks, recipe, state["seed"], step)
+            pruned = {name: apply_mask(weights[name], mask) for name, mask in held.items()}
+            layers = _layers(pruned, seen, held, recipe, state["seed"], step)
             new = update_masks(layers, algorithm, level, recipe.distribution, share)
             return all_finite(seen.values()), new
 

@@ -69,7 +69,7 @@ def bits(tensor: Tensor) -> Tensor:
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place, reading the mask once."""
     mask = local(mask)
-    targets = []
+    targets: list[Tensor] = []
     for tensor in tensors:
         tensor = local(tensor).detach()
         targets += map(bits, torch.view_as_real(tensor).unbind(-1)) if tensor.is_complex() else [bits(tensor)]

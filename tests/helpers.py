@@ -101,3 +101,10 @@ def assert_invariant(model, optimizer):
         for key, value in saved.get(position, {}).items():
             if torch.is_tensor(value) and value.shape == mask.shape and key not in ("step_size", "row_var", "col_var"):
                 assert not value[~mask].any(), (name, key)
+
+
+def count_selections(function, *arguments):
+    """Return the result, and how often the selection kernel ran."""
+    with torch.profiler.profile() as profile:
+        result = function(*arguments)
+    return result, sum(event.name == "regrow::keep_best" for event in profile.events())

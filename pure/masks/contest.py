@@ -86,7 +86,9 @@ class Layers:
         rivals = None if among == "all" else torch.cat([flags.to(device) for _, flags in entries if flags is not None])
         parts = keep_best(scores, count, rivals).split([layer.mask.numel() for layer in self.layers])
         pairs = zip(self.layers, parts, strict=True)
-        return replace(self, layers=tuple(one.with_entries(part.to(one.mask.device), among) for one, part in pairs))
+        return replace(
+            self, layers=tuple(one.with_entries(part.to(one.mask.device, copy=True), among) for one, part in pairs)
+        )
 
 
 def _rivals(held: Tensor, among: Among) -> Tensor | None:

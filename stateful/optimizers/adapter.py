@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ...pure.optimizers.rule import Rule, State
 from ...pure.scalars import as_float, is_zero
-from ..tensors import follow, local
+from ..tensors import follow
 from .base import Optimizer
 from .loading import check_state_fits
 from .packing import Kept, kept_index, pack, unpack
-from .program import Program
-from .runners import operands_of, run_dense, run_masked, run_packed, run_whole
+from .runners import Job, run_in_place, run_whole
 
 _PROBE = torch.zeros(1, device="cpu")
 
@@ -60,60 +59,33 @@ class RuleOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work = self._prepare(torch.compiler.is_compiling())
+        compiling = torch.compiler.is_compiling()
+        work = self._prepare(compiling)
         with torch.no_grad():
-            for params, hyperparameters in work:
-                if self.rule.elementwise and not torch.compiler.is_compiling():
-                    self._step_in_place(params, hyperparameters)
-                else:
-                    for param in params:
-                        run_whole(self.rule, param, self.state[param], self._kept.get(param), hyperparameters)
+            for jobs, hyperparameters in work:
+                run = run_in_place if self.rule.elementwise and not compiling else run_whole
+                run(self.rule, jobs, hyperparameters)
         return loss
 
     @torch._disable_dynamo
-    def _prepare(self, compiling: bool) -> list[tuple[list[Tensor], dict[str, Any]]]:
-        """Return each group's parameters with a gradient, and its hyperparameters, after every check."""
+    def _prepare(self, compiling: bool) -> list[tuple[list[Job], dict[str, Any]]]:
+        """Return a job for each parameter with a gradient, by group with its hyperparameters, after every check."""
         work = []
         for group in self.param_groups:
-            params = [param for param in group["params"] if param.grad is not None]
-            if any(param.grad.layout != torch.strided for param in params):
-                raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
+            names = self._initial(_PROBE, group).keys()
+            jobs = []
+            for param in group["params"]:
+                if (grad := param.grad) is not None:
+                    if grad.layout != torch.strided:
+                        raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
+                    state = self.state[param]
+                    if not names <= state.keys():  # a scheduler has turned momentum on
+                        self.preinitialize()
+                    follow(param, state)
+                    jobs.append((param, grad, state, self._kept.get(param)))
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
-            work.append((params, {key: _coefficient(value, compiling) for key, value in chosen.items()}))
-        for group, (params, _) in zip(self.param_groups, work, strict=True):
-            # A scheduler may turn momentum on, and then its buffer has to appear.
-            if params and self.rule.init_options:
-                names = self._initial(_PROBE, group).keys()
-                if any(not names <= self.state[param].keys() for param in params):
-                    self.preinitialize()
-            for param in params:
-                follow(param, self.state[param])
+            work.append((jobs, {key: _coefficient(value, compiling) for key, value in chosen.items()}))
         return work
-
-    def _step_in_place(self, params: list[Tensor], hyperparameters: dict[str, Any]) -> None:
-        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        sparsified = self.rule.sparsified
-        for param in params:
-            state = self.state[param]
-            scalars = [value for key, value in state.items() if key not in sparsified]
-            if param.is_complex() or any(value.dim() for value in scalars):
-                run_whole(self.rule, param, state, self._kept.get(param), hyperparameters)
-            else:
-                alike[param.dtype, param.device, tuple(state), *map(float, scalars)].append(param)
-        for members in alike.values():
-            first = self.state[members[0]]
-            names = [key for key in first if key in sparsified]
-            scalars_before = {key: local(value).cpu() for key, value in first.items() if key not in sparsified}
-            program = Program(self.rule, hyperparameters, names, scalars_before, members[0].dtype)
-            rows: dict[Callable[..., None], list[list[Tensor]]] = defaultdict(list)
-            for param in members:
-                kept = self._kept.get(param)
-                runner = run_dense if kept is None else run_masked if kept.positions is None else run_packed
-                rows[runner].append(operands_of(param, self.state[param], names, kept))
-            for runner, operands in rows.items():
-                runner(program, operands)
-            for key, value in program.scalars.items():
-                torch._foreach_copy_([self.state[param][key] for param in members], [value] * len(members))
 
     def _keep(self, param: Tensor, mask: Tensor | None, packed: bool = False) -> None:
         """From now on step only the entries of ``param`` that ``mask`` keeps; with ``None``, all of them."""

@@ -14,13 +14,13 @@ def _optimizers() -> dict[str, type[torch.optim.Optimizer]]:
     theirs = [
         cls for cls in vars(torch.optim).values() if inspect.isclass(cls) and issubclass(cls, torch.optim.Optimizer)
     ]
-    classes = [*theirs, SGD, Adagrad, Adam, AdamW, RMSprop, Lamb, Lion]
+    classes: list[type[torch.optim.Optimizer]] = [*theirs, SGD, Adagrad, Adam, AdamW, RMSprop, Lamb, Lion]
     return {cls.__name__: cls for cls in classes if cls is not torch.optim.Optimizer}
 
 
 def make_optimizer(params: Any, config: str | Mapping[str, Any]) -> torch.optim.Optimizer:
     """Make an optimizer from a name or ``{"type": name, ...}``: ours where there is one, else ``torch.optim``'s."""
-    arguments = dict(config) if isinstance(config, Mapping) else {"type": config}
+    arguments: dict[str, Any] = dict(config) if isinstance(config, Mapping) else {"type": config}
     cls = choose("The optimizer's type", arguments.pop("type", None), _optimizers())
     parameters = inspect.signature(cls).parameters
     for key in arguments.keys() & parameters.keys():  # torch.optim checks ranges, but not types

@@ -1,16 +1,20 @@
 """The ways in which the adapter lays a rule over parameters: tile by tile, on the kept entries, or whole."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...pure import apply_mask
 from ...pure.optimizers.rule import Rule, State
 from ..tensors import bits, local, tile_size, tiles
 from .packing import Kept
 from .program import GRAD, PARAM, Program
+
+Job: TypeAlias = tuple[Tensor, Tensor, State, Kept | None]
+"""A parameter, its gradient, its live state, and which of its weights are kept."""
 
 
 def _batches(rows: Iterable[Sequence[Tensor]], size: int) -> Iterator[list[list[Tensor]]]:
@@ -32,13 +36,13 @@ def _batches(rows: Iterable[Sequence[Tensor]], size: int) -> Iterator[list[list[
         yield list(map(list, zip(*batch, strict=True)))
 
 
-def run_dense(program: Program, rows: list[list[Tensor]]) -> None:
+def _run_dense(program: Program, rows: list[list[Tensor]]) -> None:
     """Step each ``[param, grad, *moments]``."""
     for operands in _batches(rows, tile_size(rows[0][0])):
         program.run(operands)
 
 
-def run_masked(program: Program, rows: list[list[Tensor]]) -> None:
+def _run_masked(program: Program, rows: list[list[Tensor]]) -> None:
     """Step each ``[param, grad, *moments, mask]``, masking each tile while it is in the cache. Gradients stay."""
     dtype = rows[0][0].dtype
     integer = bits(rows[0][0]).dtype
@@ -56,7 +60,7 @@ def run_masked(program: Program, rows: list[list[Tensor]]) -> None:
             torch._foreach_mul_([tensor.view(integer) for tensor in tensors], gates)
 
 
-def run_packed(program: Program, rows: list[list[Tensor]]) -> None:
+def _run_packed(program: Program, rows: list[list[Tensor]]) -> None:
     """Step each ``[param, grad, *packed moments, index]``, reading and writing the kept entries alone."""
     size = tile_size(rows[0][0]) // 2
     pending: list[tuple[Tensor, ...]] = []
@@ -74,38 +78,58 @@ def run_packed(program: Program, rows: list[list[Tensor]]) -> None:
                 pending, entries = [], 0
 
 
-def run_whole(rule: Rule, param: Tensor, state: State, kept: Kept | None, hyperparameters: Mapping[str, Any]) -> None:
+def run_in_place(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]) -> None:
+    """Step an elementwise rule. Parameters that are alike in dtype, device and step count share one program."""
+    alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
+    for job in jobs:
+        param, _, state, _ = job
+        scalars = [value for key, value in state.items() if key not in rule.sparsified]
+        if param.is_complex() or any(value.dim() for value in scalars):
+            run_whole(rule, [job], hyperparameters)
+        else:
+            alike[param.dtype, param.device, *state, *[value.item() for value in scalars]].append(job)
+    for members in alike.values():
+        first, _, first_state, _ = members[0]
+        names = [key for key in first_state if key in rule.sparsified]
+        before = {key: local(value).cpu() for key, value in first_state.items() if key not in names}
+        program = Program(rule, hyperparameters, names, before, first.dtype)
+        rows: dict[Callable[..., None], list[list[Tensor]]] = defaultdict(list)
+        for param, grad, state, kept in members:
+            row = [param, grad, *[state[name] for name in names]]
+            runner = _run_dense if kept is None else _run_masked if kept.positions is None else _run_packed
+            if kept is not None:
+                row.append(kept.mask if kept.positions is None else kept.positions)
+            rows[runner].append(row if type(param) is nn.Parameter else list(map(local, row)))
+        for runner, operands in rows.items():
+            runner(program, operands)
+        for key, value in program.scalars.items():
+            torch._foreach_copy_([state[key] for _, _, state, _ in members], [value] * len(members))
+
+
+def run_whole(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]) -> None:
     """Call the rule as it is written: for a rule that mixes entries, and inside ``torch.compile``."""
-    assert param.grad is not None
-    weight, grad, before = param.detach(), param.grad, dict(state)
-    index = None if kept is None or kept.positions is None else kept.positions.long()
-    mask = None if kept is None or index is not None else kept.mask
-    if index is not None:
-        weight, grad = weight.reshape(-1)[index], grad.reshape(-1)[index]
-    elif mask is not None:
-        weight, grad = apply_mask(weight, mask), apply_mask(grad, mask)
-    weight, after = rule.update(real(weight), real(grad), {k: real(v) for k, v in before.items()}, **hyperparameters)
-
-    def store(home: Tensor, value: Tensor, masked: bool) -> None:
-        value = torch.view_as_complex(value) if home.is_complex() else value
-        home.copy_(apply_mask(value, mask) if masked and mask is not None else value)
-
-    for key, value in after.items():
-        store(before[key], value, key in rule.sparsified)
-    if index is None:
-        store(param, weight, True)
-    else:
-        param.index_put_(torch.unravel_index(index, param.shape), weight)
+    for param, grad, state, kept in jobs:
+        weight = param.detach()
+        mask, positions = (None, None) if kept is None else kept
+        if positions is not None:
+            weight, grad, mask = weight.reshape(-1)[positions], grad.reshape(-1)[positions], None
+        elif mask is not None:
+            weight, grad = apply_mask(weight, mask), apply_mask(grad, mask)
+        reals = {key: _real(value) for key, value in state.items()}
+        weight, after = rule.update(_real(weight), _real(grad), reals, **hyperparameters)
+        for key, value in after.items():
+            state[key].copy_(_stored(value, state[key], mask if key in rule.sparsified else None))
+        weight = _stored(weight, param, mask)
+        if positions is not None:
+            weight = param.reshape(-1).index_put((positions,), weight).reshape(param.shape)
+        param.copy_(weight)
 
 
-def real(tensor: Tensor) -> Tensor:
+def _real(tensor: Tensor) -> Tensor:
     """A complex tensor as pairs of reals, which is how ``torch.optim`` steps it."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def operands_of(param: Tensor, state: State, names: Sequence[str], kept: Kept | None) -> list[Tensor]:
-    """The row that the runners take for one parameter."""
-    row = [param, param.grad, *[state[name] for name in names]]
-    if kept is not None:
-        row.append(kept.mask if kept.positions is None else kept.positions)
-    return [local(tensor) for tensor in row]
+def _stored(value: Tensor, home: Tensor, mask: Tensor | None) -> Tensor:
+    value = torch.view_as_complex(value) if home.is_complex() else value
+    return value if mask is None else apply_mask(value, mask)

@@ -1,20 +1,40 @@
 """The four algorithms. Each takes the keyword settings of :class:`SparsityOptimizer`."""
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+from torch import Tensor
 
 from ... import pure
+from ...pure.algorithms import Score
 from ..checks import check_keys
 from .optimizer import SparsityOptimizer
-from .settings import DEFAULTS
 
-_BY_POSITION = ("sparsity", "algorithm", "update", "drop_fraction")
-KEYWORDS = (*(key for key in DEFAULTS if key not in _BY_POSITION), "seed", "process_group")
+Filter: TypeAlias = str | Sequence[str] | Callable[[str, Tensor], bool] | None
+
+
+class Keywords(TypedDict, total=False):
+    """The keyword settings that every algorithm takes."""
+
+    init_method: str | Mapping[str, Tensor] | Callable[[Tensor, float], Tensor] | None
+    distribution: str
+    param_filter: Filter
+    exclude: Filter
+    seed: int | None
+    pattern: pure.Pattern | str | Mapping[str, Any] | None
+    score: Score | None
+    rescale: bool
+    packed: bool
+    process_group: Any
+
+
+KEYWORDS = tuple(Keywords.__annotations__)
 
 
 class Static(SparsityOptimizer):
     """The first mask stays."""
 
-    def __init__(self, params: Any, sparsity: Any, **settings: Any) -> None:
+    def __init__(self, params: Any, sparsity: Any, **settings: Unpack[Keywords]) -> None:
         check_keys("Static", settings, KEYWORDS)
         super().__init__(params, sparsity, **settings)
 
@@ -22,7 +42,7 @@ class Static(SparsityOptimizer):
 class GMP(SparsityOptimizer):
     """Gradual magnitude pruning: each update keeps the largest weights at the scheduled sparsity."""
 
-    def __init__(self, params: Any, sparsity: Any, update: Any = None, **settings: Any) -> None:
+    def __init__(self, params: Any, sparsity: Any, update: Any = None, **settings: Unpack[Keywords]) -> None:
         check_keys("GMP", settings, ["update", *KEYWORDS])
         super().__init__(params, sparsity, pure.GMP, update, **settings)
 
@@ -31,7 +51,7 @@ class SET(SparsityOptimizer):
     """Sparse evolutionary training: each update drops the smallest weights, and grows others at random."""
 
     def __init__(
-        self, params: Any, sparsity: Any, update: Any = None, drop_fraction: Any = 0.3, **settings: Any
+        self, params: Any, sparsity: Any, update: Any = None, drop_fraction: Any = 0.3, **settings: Unpack[Keywords]
     ) -> None:
         super().__init__(params, sparsity, pure.SET, update, drop_fraction, **settings)
 
@@ -40,6 +60,6 @@ class RigL(SparsityOptimizer):
     """Each update drops the smallest weights, and grows where the dense gradient is largest."""
 
     def __init__(
-        self, params: Any, sparsity: Any, update: Any = None, drop_fraction: Any = 0.3, **settings: Any
+        self, params: Any, sparsity: Any, update: Any = None, drop_fraction: Any = 0.3, **settings: Unpack[Keywords]
     ) -> None:
         super().__init__(params, sparsity, pure.RIGL, update, drop_fraction, **settings)

@@ -183,7 +183,7 @@ class SparsityOptimizer(torch.optim.Optimizer):
 
         Each weight counts as used once, unless ``example``, an input or a tuple of them, shows how often it is.
         """
-        model = self._model and self._model()
+        model = self._model() if self._model else None
         if example is not None and model is None:
             raise ValueError("example needs the model, but this optimizer was given only parameters, or is a copy.")
         uses = None if example is None or model is None else count_uses(model, example)

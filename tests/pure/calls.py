@@ -1,0 +1,189 @@
+"""One call of every public pure function, with a tensor for each argument that may be one.
+
+``CALLS[name](draw)`` gives a function of tensors alone, and those tensors.
+"""
+
+import inspect
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from regrow import pure
+
+PATTERNS = [pure.NOfM(2, 4), pure.Blocks(2, 2), pure.Channels(), pure.OutputGroups(), pure.InputGroups(2)]
+PATTERNS += [pure.Unstructured(), pure.Transposed(pure.NOfM(2, 4))]
+SHAPERS = [pure.ScoreFlattener(), pure.OutputGroupScoreShaper(2), pure.InputGroupScoreShaper(4)]
+HYPERPARAMETERS = {
+    "sgd": (("lr", "momentum", "dampening", "weight_decay"), {"nesterov": True}),
+    "adagrad": (("lr", "lr_decay", "weight_decay", "eps"), {"maximize": True}),
+    "adam": (("lr", "betas", "eps", "weight_decay"), {"amsgrad": True}),
+    "adamw": (("lr", "betas", "eps", "weight_decay"), {}),
+    "rmsprop": (("lr", "alpha", "eps", "weight_decay", "momentum"), {"centered": True}),
+    "lamb": (("lr", "betas", "eps", "weight_decay"), {}),
+    "lion": (("lr", "betas", "weight_decay"), {}),
+}
+NOT_VMAPPED = {"sparse_linear"}
+
+
+class Draw:
+    """Arguments from one seed."""
+
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def weight(self, *shape):
+        return torch.randn(shape or (4, 8), generator=self.generator)
+
+    def score(self):
+        """With ties and NaN."""
+        score = self.weight().round(decimals=1)
+        return score.masked_fill(score == 0.5, torch.nan)
+
+    def mask(self):
+        return self.weight() > 0
+
+    def fraction(self):
+        return 0.05 + 0.9 * torch.rand((), generator=self.generator, dtype=torch.float64)
+
+    def fractions(self, count):
+        return [self.fraction() for _ in range(count)]
+
+    def whole(self, low=1, high=9):
+        return torch.randint(low, high, (), generator=self.generator)
+
+    def positions(self):
+        return torch.randperm(32, generator=self.generator)[:9].sort().values
+
+
+def _rule_calls(name):
+    numbers, flags = HYPERPARAMETERS[name]
+    init, update = getattr(pure, f"{name}_init"), getattr(pure, f"{name}_update")
+    options = getattr(pure, name.upper()).for_init(flags)
+
+    def update_call(draw):
+        hyperparameters = {key: tuple(draw.fractions(2)) if key == "betas" else draw.fraction() for key in numbers}
+        param, state = update(draw.weight(), draw.weight(), init(draw.weight(), **options), **hyperparameters, **flags)
+        return lambda p, g, s, h: update(p, g, s, **h, **flags), (param, draw.weight(), state, hyperparameters)
+
+    def init_call(draw):
+        return init, (draw.weight(), *([draw.fraction()] if name in ("sgd", "adagrad", "rmsprop") else []))
+
+    return {f"{name}_init": init_call, f"{name}_update": update_call}
+
+
+def _params(draw):
+    return {"a": draw.weight(), "b": draw.weight(4, 4), "bias": draw.weight(4)}
+
+
+def _sparse_init(draw):
+    recipes = [
+        pure.Recipe(pure.ADAGRAD, pure.RIGL, "erk"),
+        pure.Recipe(pure.SGD, pure.GMP, "global", pure.Channels()),
+        pure.Recipe(pure.LION, init_method="checkerboard"),
+    ]
+
+    def call(params, sparsity, seed):
+        return [pure.sparse_init(params, recipe, sparsity=sparsity, seed=seed) for recipe in recipes]
+
+    return call, (_params(draw), draw.fraction(), draw.whole())
+
+
+def _sparse_update(draw):
+    recipe = pure.Recipe(pure.ADAM, pure.SET, "global")
+    params, state = pure.sparse_init(_params(draw), recipe, sparsity=draw.fraction(), seed=draw.whole())
+
+    def call(params, grads, state, freq, sparsity, drop_fraction, lr):
+        return pure.sparse_update(
+            params,
+            grads,
+            state,
+            recipe,
+            update=lambda step: pure.is_freq_update_step(step, freq),
+            sparsity=sparsity,
+            drop_fraction=drop_fraction,
+            lr=lr,
+        )
+
+    return call, (params, _params(draw), {**state, "step": draw.whole()}, draw.whole(1, 3), *draw.fractions(3))
+
+
+def _score(function):
+    def call(weight, grad, seed, step):
+        return function(pure.ScoreInput(weight, grad, seed, step, "layer"))
+
+    return lambda draw: (call, (draw.weight(), draw.weight(), draw.whole(), draw.whole()))
+
+
+CALLS = {
+    **{key: call for name in HYPERPARAMETERS for key, call in _rule_calls(name).items()},
+    "apply_mask": lambda d: (pure.apply_mask, (d.score(), d.mask())),
+    "rescale_kept": lambda d: (pure.rescale_kept, (d.weight(), d.mask())),
+    "erk_budget": lambda d: (
+        lambda s: pure.erk_budget({"a": (30, 78), "b": (10, 30), "c": (2, 10)}, s),
+        [d.fraction()],
+    ),
+    "make_mask_topk_sparsity": lambda d: (
+        lambda score, s: [pure.make_mask_topk_sparsity(score, s, shaper) for shaper in SHAPERS],
+        (d.score(), d.fraction()),
+    ),
+    "make_mask_drop_minimum": lambda d: (
+        lambda *args: pure.make_mask_drop_minimum(*args, SHAPERS[2]),
+        (d.score(), d.mask(), d.fraction()),
+    ),
+    "make_mask_grow_maximum": lambda d: (pure.make_mask_grow_maximum, (d.score(), d.mask(), d.fraction(), d.whole())),
+    "make_mask_n_of_m": lambda d: (lambda score, n: pure.make_mask_n_of_m(score, n, 4), (d.score(), d.whole(0, 5))),
+    "make_mask_random": lambda d: (pure.make_mask_random, (d.weight(), d.fraction(), d.whole())),
+    "make_mask_gmp": lambda d: (
+        lambda weight, s: [pure.make_mask_gmp(weight, s, pattern=pattern) for pattern in PATTERNS],
+        (d.score(), d.fraction()),
+    ),
+    "make_mask_set": lambda d: (pure.make_mask_set, (d.score(), d.mask(), *d.fractions(2), d.whole(), d.whole())),
+    "make_mask_rigl": lambda d: (pure.make_mask_rigl, (d.score(), d.weight(), d.mask(), *d.fractions(2))),
+    "magnitude_score": _score(pure.magnitude_score),
+    "gradient_score": _score(pure.gradient_score),
+    "random_score": _score(pure.random_score),
+    "constant_schedule": lambda d: (pure.constant_schedule, (d.whole(), d.fraction())),
+    "linear_schedule": lambda d: (pure.linear_schedule, (d.whole(), *d.fractions(2))),
+    "exp_schedule": lambda d: (pure.exp_schedule, (d.whole(), *d.fractions(3))),
+    "power_schedule": lambda d: (pure.power_schedule, (d.whole(), *d.fractions(2))),
+    "cosine_schedule": lambda d: (pure.cosine_schedule, (d.whole(), d.fraction(), d.whole(), d.fraction())),
+    "polynomial_schedule": lambda d: (
+        pure.polynomial_schedule,
+        (d.whole(), *d.fractions(2), d.whole(5, 9), d.whole(0, 4), d.whole()),
+    ),
+    "cycling_schedule": lambda d: (pure.cycling_schedule, (d.whole(), d.fractions(3))),
+    "sequential_schedule": lambda d: (
+        lambda step, slope, at: pure.sequential_schedule(step, [lambda t: slope * t, lambda t: t + 1], [at]),
+        (d.whole(), d.fraction(), d.whole()),
+    ),
+    "is_freq_update_step": lambda d: (pure.is_freq_update_step, (d.whole(), d.whole(1, 3), d.whole(0, 3), d.whole())),
+    "is_gmp_update_step": lambda d: (pure.is_gmp_update_step, (d.whole(), d.whole(1, 3), d.whole(0, 3), d.whole())),
+    "is_list_update_step": lambda d: (
+        lambda step, steps: (pure.is_list_update_step(step, steps), pure.is_list_update_step(step, [1, 2, 3, 4])),
+        (d.whole(), torch.stack([d.whole() for _ in range(4)])),
+    ),
+    "sparse_init": _sparse_init,
+    "sparse_update": _sparse_update,
+    "sparse_layout": lambda d: (lambda positions: pure.sparse_layout(positions, 4, 8), [d.positions()]),
+    "sparse_linear": lambda d: (
+        pure.sparse_linear,
+        (d.weight(2, 3, 8), d.weight(9), pure.sparse_layout(d.positions(), 4, 8), d.weight(4)),
+    ),
+}
+FUNCTIONS = [name for name in pure.__all__ if inspect.isfunction(getattr(pure, name))]
+
+
+def members(name, seeds):
+    """The function, the arguments of each member, and those stacked."""
+    calls = [CALLS[name](Draw(seed)) for seed in seeds]
+    arguments = [tuple(arguments) for _, arguments in calls]
+    return calls[0][0], arguments, stack(arguments)
+
+
+def stack(trees):
+    return tree_map(lambda *leaves: torch.stack(leaves), *trees)
+
+
+def assert_agree(actual, expected):
+    """Masks and counts exactly, floats to rounding."""
+    torch.testing.assert_close(tree_leaves(actual), tree_leaves(expected), equal_nan=True, rtol=2e-5, atol=2e-6)

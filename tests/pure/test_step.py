@@ -1,0 +1,164 @@
+import pytest
+import torch
+from torch.func import functional_call, grad, vmap
+from torch.utils._pytree import tree_map
+
+from regrow import pure
+from regrow.pure import ADAGRAD, RIGL, STATE_DIMS, Recipe, sparse_init, sparse_update
+from tests.helpers import assert_same, count_selections, inputs_at, mlp
+from tests.pure.calls import HYPERPARAMETERS, assert_agree
+
+MODEL = mlp()
+PARAMS = {name: param.detach() for name, param in MODEL.named_parameters()}
+
+
+def loss(params, x):
+    return (functional_call(MODEL, params, (x,)) - x[:, :1].sin()).square().mean()
+
+
+def make_step(recipe, freq):
+    def step(params, state, x, sparsity, lr):
+        return sparse_update(
+            params,
+            grad(loss)(params, x),
+            state,
+            recipe,
+            sparsity=sparsity,
+            update=lambda t: pure.is_freq_update_step(t, freq),
+            drop_fraction=lambda t: pure.cosine_schedule(t, 0.3, 400),
+            lr=lr,
+        )
+
+    return step
+
+
+def f64(value):
+    return torch.tensor(value, dtype=torch.float64)
+
+
+def test_200_compiled_steps_compile_once_and_select_only_at_updates():
+    torch._dynamo.reset()
+    recipe = Recipe(ADAGRAD, RIGL, "erk")
+    step = make_step(recipe, 50)
+    compiled = torch.compile(step, fullgraph=True)
+    ours = theirs = sparse_init(PARAMS, recipe, sparsity=0.8)
+    for t in range(1, 201):
+        arguments = inputs_at(t, MODEL), f64(0.7 + t / 1000), f64(0.1 / t**0.5)
+        with torch.compiler.set_stance("default" if t == 1 else "fail_on_recompile"):
+            if t in (49, 50):
+                ours, selections = count_selections(compiled, *ours, *arguments)
+                assert (selections > 0) == (t == 50)
+            else:
+                ours = compiled(*ours, *arguments)
+        theirs = step(*theirs, *arguments)
+    assert ours[1]["updates"] == 4
+    assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("distribution", "compiled"), [("uniform", False), ("erk", False), ("global", False), ("global", True)]
+)
+def test_each_member_of_a_sweep_matches_its_own_run(distribution, compiled):
+    torch._dynamo.reset()
+    recipe = Recipe(ADAGRAD, RIGL, distribution)
+    step = make_step(recipe, 4)
+    sparsities, rates, seeds = f64([0.5, 0.9, 0.9]), f64([0.1, 0.1, 0.02]), torch.tensor([0, 1, 2])
+
+    def init(sparsity, seed):
+        return sparse_init(PARAMS, recipe, sparsity=sparsity, seed=seed)
+
+    sweep_step = vmap(step, in_dims=(0, STATE_DIMS, None, 0, 0), out_dims=(0, STATE_DIMS))
+    sweep_step = torch.compile(sweep_step, fullgraph=True) if compiled else sweep_step
+    sweep = vmap(init, out_dims=(0, STATE_DIMS))(sparsities, seeds)
+    for t in range(1, 10):
+        if t in (7, 8):
+            with torch.compiler.set_stance("fail_on_recompile"):
+                sweep, selections = count_selections(sweep_step, *sweep, inputs_at(t, MODEL), sparsities, rates)
+            assert (selections > 0) == (t == 8)
+        else:
+            sweep = sweep_step(*sweep, inputs_at(t, MODEL), sparsities, rates)
+    for member in range(3):
+        alone = init(sparsities[member].item(), member)
+        for t in range(1, 10):
+            alone = step(*alone, inputs_at(t, MODEL), sparsities[member].item(), rates[member].item())
+        assert_agree(tree_map(lambda leaf, member=member: leaf[member] if leaf.dim() else leaf, sweep), alone)
+
+
+def test_python_numbers_that_change_under_compile():
+    torch._dynamo.reset()
+    recipe = Recipe(pure.ADAM, pure.GMP)
+    step = make_step(recipe, 1)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    ours = theirs = sparse_init(PARAMS, recipe, sparsity=0.1)
+    for t in range(1, 4):
+        arguments = inputs_at(t, MODEL), 0.2 * t, 0.01 * t
+        ours, theirs = compiled(*ours, *arguments), step(*theirs, *arguments)
+    assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize("rule", HYPERPARAMETERS)
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_gradient_with_respect_to_the_learning_rate(rule, batched):
+    recipe = Recipe(getattr(pure, rule.upper()), RIGL)
+    params = tree_map(torch.Tensor.double, PARAMS)
+    x = inputs_at(0, MODEL).double()
+    x[:, 3] = 0  # so that some kept weights have no gradient
+
+    def final_loss(lr):
+        run = sparse_init(params, recipe, sparsity=0.6)
+        for _ in range(5):
+            run = make_step(recipe, 3)(*run, x, 0.6, lr)
+        return loss(run[0], x)
+
+    lr, tiny = f64(0.01), 1e-8
+    slope = grad(lambda rates: vmap(final_loss)(rates).sum())(lr[None])[0] if batched else grad(final_loss)(lr)
+    assert float(slope) == pytest.approx(float(final_loss(lr + tiny) - final_loss(lr - tiny)) / (2 * tiny), rel=1e-4)
+    assert slope != 0
+
+
+def test_an_update_with_a_gradient_that_is_not_finite_is_skipped():
+    recipe = Recipe(pure.SGD, RIGL)
+    params, state = sparse_init(PARAMS, recipe, sparsity=0.5)
+    grads = tree_map(torch.randn_like, params)
+    grads["2.weight"][~state["masks"]["2.weight"]] = torch.inf
+    params, after = sparse_update(params, grads, state, recipe, update=True)
+    assert_same(after["masks"], state["masks"])
+    assert (after["step"], after["updates"]) == (1, 0)
+    assert params["2.weight"].isfinite().all()
+
+
+def test_snip_at_the_start():
+    grads = grad(loss)(PARAMS, inputs_at(0, MODEL))
+    recipe = Recipe(pure.SGD, pure.Algorithm(lambda layer: (layer.weight * layer.grad).abs()))
+    masks = sparse_init(PARAMS, recipe, sparsity=0.75, grads=grads)[1]["masks"]
+    expected = pure.make_mask_topk_sparsity((PARAMS["0.weight"] * grads["0.weight"]).abs(), 0.75)
+    assert torch.equal(masks["0.weight"], expected)
+    with pytest.raises(ValueError, match="reads the gradient of '0.weight'"):
+        sparse_init(PARAMS, recipe, sparsity=0.75)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda call: call["grads"].pop("2.bias"), "grads lacks '2.bias'"),
+        (lambda call: call["grads"].update(extra=torch.ones(1)), "grads has 'extra'"),
+        (lambda call: call["grads"].update({"0.bias": torch.ones(1)}), r"grads\['0.bias'\] has shape \(1,\).*\(16,\)"),
+        (lambda call: call["state"].pop("seed"), "state lacks 'seed'"),
+        (lambda call: call["state"]["optimizer"].pop("0.bias"), r"state\['optimizer'\] lacks '0.bias'"),
+        (lambda call: call["state"]["optimizer"]["0.bias"].update(sum=torch.ones(1)), r"'0.bias'.*'sum'.*\(1,\)"),
+        (lambda call: call["state"]["masks"].update({"2.weight": torch.ones(2, 2) > 0}), r"\(2, 2\).*'2.weight'"),
+        (lambda call: call.update(recipe=Recipe(pure.ADAM)), "no 'exp_avg'"),
+        (lambda call: call.update(recipe=Recipe(ADAGRAD, pure.GMP)), "sparsity is None"),
+        (lambda call: call.update(recipe=Recipe(ADAGRAD, pattern=pure.NOfM(2, 4)), sparsity=0.9), "means a sparsity"),
+        (lambda call: call.update(update=None), "update is None"),
+        (lambda call: call.update(sparsity=1.5), "sparsity is 1.5"),
+        (lambda call: call.update(drop_fraction=-0.1), "drop_fraction is -0.1"),
+    ],
+)
+def test_arguments_that_disagree(spoil, message):
+    recipe = Recipe(ADAGRAD, RIGL)
+    params, state = sparse_init(PARAMS, recipe, sparsity=0.5)
+    call = {"params": params, "grads": dict(params), "state": state, "recipe": recipe, "update": False}
+    spoil(call)
+    with pytest.raises(ValueError, match=message):
+        sparse_update(**call)
