@@ -1,0 +1,49 @@
+"""Fashion-MNIST, from the folder in ``FASHION_MNIST`` or where Debian's dataset-fashion-mnist puts it."""
+
+import os
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from regrow.stateful.training.datasets import idx
+
+BATCH = 128
+
+
+def load():
+    sets = idx(path=os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+    return [(dataset.tensors[0].flatten(1), dataset.tensors[1]) for dataset in sets]
+
+
+def network(*sizes):
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def config(algorithm, sparsity, steps):
+    """ERK, with an update every 100 steps until 75% of the run."""
+    stop = steps * 3 // 4
+    settings = {"algorithm": algorithm, "sparsity": sparsity, "distribution": "erk"}
+    if algorithm != "static":
+        settings["update"] = {"freq": 100, "stop": stop}
+    if algorithm == "gmp":
+        settings["sparsity"] = {"type": "polynomial", "init": 0, "final": sparsity, "stop": stop}
+    if algorithm in ("set", "rigl"):
+        settings["drop_fraction"] = {"type": "cosine", "init": 0.3, "half_period": stop}
+    return settings
+
+
+def epoch(model, optimizer, scheduler, data, generator):
+    images, labels = data
+    order = torch.randperm(len(images), generator=generator)
+    for batch in order[: len(order) // BATCH * BATCH].split(BATCH):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimizer.step()
+        scheduler.step()
+
+
+@torch.no_grad()
+def accuracy(model, data):
+    return 100 * (model(data[0]).argmax(1) == data[1]).float().mean().item()

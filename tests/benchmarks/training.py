@@ -1,0 +1,62 @@
+"""A whole RigL run of 784-2048-2048-10 at 95% on Fashion-MNIST: python -m tests.benchmarks.training [EPOCHS]"""
+
+import sys
+import time
+
+import torch
+
+from regrow.stateful import Adam, sparsify, to_sparse_layers
+from tests.benchmarks import fashion
+from tests.benchmarks.timing import head, row, start, times
+
+RUNS = ("dense `torch.optim.Adam`", "dense, fused Adam", "RigL, masked", "RigL, `SparseLinear`")
+
+
+class Run:
+    def __init__(self, name, steps):
+        began = time.perf_counter()
+        torch.manual_seed(0)
+        self.model = fashion.network(784, 2048, 2048, 10)
+        config = {**fashion.config("rigl", 0.95, steps), "seed": 0}
+        if "SparseLinear" in name:
+            to_sparse_layers(self.model, config)
+        if "RigL" in name:
+            self.optimizer = sparsify(self.model, Adam(self.model.parameters()), config)
+        else:
+            self.optimizer = torch.optim.Adam(self.model.parameters(), fused="fused" in name or None)
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
+        self.generator = torch.Generator().manual_seed(0)
+        self.seconds = time.perf_counter() - began
+
+    def epoch(self, data):
+        began = time.perf_counter()
+        fashion.epoch(self.model, self.optimizer, self.scheduler, data, self.generator)
+        self.seconds += time.perf_counter() - began
+
+    def held_bytes(self):
+        """Weights, gradients, indices, moments and masks, as they stand between two steps."""
+        tensors = [tensor for param in self.model.parameters() for tensor in (param, param.grad)]
+        tensors += [*self.model.buffers(), *(v for state in self.optimizer.state.values() for v in state.values())]
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+if __name__ == "__main__":
+    start()
+    epochs = int(sys.argv[1]) if sys.argv[1:] else 3
+    train, test = fashion.load()
+    torch.optim.Adam([torch.zeros(1)])  # the first optimizer pays for imports
+    runs = {name: Run(name, epochs * (len(train[0]) // fashion.BATCH)) for name in RUNS}
+    for _ in range(epochs):
+        for run in runs.values():
+            run.epoch(train)
+    dense = runs[RUNS[0]]
+    head(f"{epochs} epochs", "Seconds", "Speed-up", "Memory held", "Accuracy")
+    for name, run in runs.items():
+        memory = f"{run.held_bytes() / dense.held_bytes():.3f}×"
+        row(
+            name,
+            f"{run.seconds:.1f}",
+            times(dense.seconds / run.seconds),
+            memory,
+            f"{fashion.accuracy(run.model, test):.1f}",
+        )
