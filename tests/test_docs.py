@@ -1,0 +1,85 @@
+"""The examples, the docstrings and the code on the pages all run."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import regrow.pure
+import regrow.stateful
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_example(name, monkeypatch, *arguments):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    names = runpy.run_path(str(ROOT / "docs" / "examples" / name), run_name="__main__")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    return names
+
+
+def test_the_compiled_step(monkeypatch):
+    names = run_example("compiled_rigl.py", monkeypatch)
+    assert names["accuracy"] > 0.93
+    assert (names["kept"], names["state"]["updates"]) == (947, 14)
+
+
+def test_the_sweep(monkeypatch, tmp_path):
+    results = run_example("sweep.py", monkeypatch, tmp_path / "sweep.png")["results"]
+    assert results.numel() == 32
+    assert results[0].min() > 90 > results[-1].max()
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_docstrings():
+    attempted = 0
+    for package in (regrow.pure, regrow.stateful):
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if not found.name.endswith("__main__"):
+                result = doctest.testmod(importlib.import_module(found.name), extraglobs={"torch": torch})
+                assert result.failed == 0, found.name
+                attempted += result.attempted
+    assert attempted > 20
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("sparsity", "patterns", "optimizers", "schedules", "functional", "speed-and-memory", "trainer")
+        ),
+    ],
+)
+def test_the_code_of_a_page(page, monkeypatch, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {"__name__": "page"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_public_name_is_in_the_docs():
+    text = "".join(page.read_text() for page in PAGES)
+    packages = [importlib.import_module(f"regrow.{name}") for name in ("pure", "stateful", "stateful.training")]
+    assert [name for package in packages for name in package.__all__ if not re.search(rf"\b{name}\b", text)] == []
