@@ -122,7 +122,8 @@ class Budget:
             def alone(slot: Slot) -> Tensor:
                 grad, target = grads.get(slot), targets.get(slot.name)
                 if isinstance(slot, LayerSlot):
-                    return rewire(slot.contest(grad, seed, step), algorithm, None, drop_fraction).positions
+                    rows = grad if algorithm.reads_grad else None  # otherwise it is the gradient of the values
+                    return rewire(slot.contest(rows, seed, step), algorithm, None, drop_fraction).positions
                 layer = slot.contest(grad, seed, step, starts[slot])
                 return slot.placed(rewire(layer, algorithm, target, drop_fraction).mask)
 

@@ -131,13 +131,13 @@ def test_compact_state_resumes_from_a_distributed_checkpoint(convert, tmp_path):
         assert_same(resumed, unbroken)
 
 
-def with_sparse_layers(order, passes):
+def with_sparse_layers(order, algorithm, passes):
     if order == "in the group":
         join_group()
     model = net(0 if order == "alone" else rank())
-    to_sparse_layers(model, config_of("rigl"), force=True)
+    to_sparse_layers(model, config_of(algorithm), force=True)
     assert isinstance(model[0], SparseLinear)
-    optimizer = sparsify(model, Adam(model.parameters()), config_of("rigl"))
+    optimizer = sparsify(model, Adam(model.parameters()), config_of(algorithm))
     first = optimizer.masks()
     if order == "before the group":
         join_group()
@@ -147,12 +147,12 @@ def with_sparse_layers(order, passes):
     return outcome(model, optimizer)
 
 
-@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize(("algorithm", "passes"), [("rigl", 1), ("rigl", 2), ("set", 1)])
 @pytest.mark.parametrize("order", ["in the group", "before the group"])
-def test_sparse_layers_grow_by_the_gradient_of_all_ranks(order, passes):
-    results = on_ranks(2, with_sparse_layers, order, passes, joined=False)
+def test_sparse_layers_grow_as_in_one_process(order, algorithm, passes):
+    results = on_ranks(2, with_sparse_layers, order, algorithm, passes, joined=False)
     assert_same(*results)
-    assert_matches(results[0], with_sparse_layers("alone", passes))
+    assert_matches(results[0], with_sparse_layers("alone", algorithm, passes))
 
 
 class Branches(nn.Module):
