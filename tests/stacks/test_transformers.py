@@ -50,7 +50,7 @@ def assert_resumes(results, algorithm):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "bf16": True}],
+    [{}, {"gradient_accumulation_steps": 2, "activation_checkpointing": True, "bf16": True}],
     ids=["plain", "accumulated, recomputed and mixed"],
 )
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
