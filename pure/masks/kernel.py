@@ -5,6 +5,7 @@ a sample, and ranks only what lies between them. A bracket that misses costs tim
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,19 +17,33 @@ _BLOCK = 1 << 16
 
 def count_true(flags: Tensor) -> int:
     """Count a bool tensor. Summing it as eight-byte words avoids widening each entry to int64."""
-    flags = flags.reshape(-1)
-    whole = flags.numel() // 1024 * 1024 if flags.storage_offset() % 8 == 0 and flags.is_contiguous() else 0
-    if whole < _BLOCK // 4:
+    if flags.numel() < 2 * _BLOCK or flags.storage_offset() % 8 or not flags.is_contiguous():
         return int(torch.count_nonzero(flags))
+    flags, whole = flags.view(-1), flags.numel() // 1024 * 1024
     lanes = flags[:whole].view(torch.int64).view(-1, 128, 1).sum(1)  # no byte passes 128, so none carries
     return int(lanes.view(torch.uint8).sum()) + int(torch.count_nonzero(flags[whole:]))
+
+
+def _compare(compare: Callable[..., Tensor], score: Tensor, bar: float, among: Tensor | None) -> Tensor:
+    """``compare(score, bar) & among`` for one row. torch vectorizes a comparison only into the scores' own dtype."""
+    if score.is_cpu and len(score) >= _BLOCK:
+        flags = torch.empty(score.shape, dtype=torch.bool)
+        scratch, limit = score.new_empty(min(4 * _BLOCK, len(score))), score.new_full((), bar)
+        for part, out in zip(score.split(len(scratch)), flags.split(len(scratch)), strict=True):
+            result = compare(part, limit, out=scratch[: len(part)])
+            out.copy_(result.view(torch.int16) if result.element_size() == 2 else result)
+    else:
+        flags = compare(score, bar)
+    return _within(flags, among)
 
 
 def _positions(flags: Tensor) -> Tensor:
     """``nonzero`` for a fresh flat tensor with few true entries: skip eight false ones at a time."""
     whole = flags.numel() // 8 * 8
+    if whole < _BLOCK:
+        return flags.nonzero().squeeze(1)
     words = flags[:whole].view(torch.int64)
-    busy = words.nonzero().squeeze(1)
+    busy = words.bool().nonzero().squeeze(1)
     inside = words.index_select(0, busy).view(torch.bool).nonzero().squeeze(1)
     found = busy.index_select(0, inside >> 3).mul_(8).add_(inside & 7)
     return found if whole == flags.numel() else torch.cat([found, flags[whole:].nonzero().squeeze(1) + whole])
@@ -56,17 +71,22 @@ def _thresholds(values: Tensor, count: Tensor) -> Tensor:
         low, high = (values.new_full((), extreme) for extreme in _extremes(values.dtype))
         lacking = torch.arange(most - least, device=values.device) < most - count
         values = torch.cat([values, torch.where(lacking, high, low)], dim=1)
-    if most * 32 <= values.shape[1]:
-        return values.topk(most, dim=1, sorted=False).values.amin(1, keepdim=True)
-    return values.kthvalue(values.shape[1] + 1 - most, dim=1, keepdim=True).values
+    return _ranked(values, most)
+
+
+def _ranked(values: Tensor, rank: int) -> Tensor:
+    """The ``rank``-th largest along the last dimension. An unsorted ``topk`` finds it sooner than ``kthvalue``."""
+    if 2 * rank <= values.shape[-1]:
+        return values.topk(rank, sorted=False).values.amin(-1, keepdim=True)
+    return values.topk(values.shape[-1] + 1 - rank, largest=False, sorted=False).values.amax(-1, keepdim=True)
 
 
 def _by_threshold(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
-    values = _lowered(score, among)
+    values = score if among is None and not score.amax().isnan() else _lowered(score, among)
     threshold = _thresholds(values, count.clamp(min=1))
-    mask = _within(score >= threshold, among)
-    if torch.equal(mask.sum(1, keepdim=True, dtype=torch.int32), count):
-        return mask
+    reached = torch.ge(score, threshold, out=torch.empty_like(score))
+    if among is None and score.shape[1] < 1 << 24 and (reached.sum(1, True, dtype=torch.float32) == count).all():
+        return reached.bool()
     mask = values > threshold
     for tier in (score == threshold, score != score):
         room = count - mask.sum(1, keepdim=True, dtype=torch.int32)
@@ -107,67 +127,103 @@ def _with_first_ties(above: Tensor, reached: Tensor, room: int) -> Tensor:
     return above
 
 
-def _bracket(score: Tensor, share: float, among: Tensor | None, rivals: int) -> tuple[Tensor, Tensor] | None:
-    """Two sampled values that very likely lie on either side of the best ``share`` of the scores."""
-    size = len(score)
-    draws = min(int(rivals ** (2 / 3) * size / rivals), size // 8)
-    stride = int(size * 0.6180339887) | 1  # a golden-ratio walk covers rows and columns evenly
-    while math.gcd(stride, size) > 1:
-        stride += 2
-    picks = torch.arange(0, draws * stride, stride, device=score.device).remainder_(size)
-    sample = score.index_select(0, picks)
-    sample = _lowered(sample if among is None else sample[among.index_select(0, picks)], None)
-    if len(sample) < 64:
-        return None
-    rank, margin = (1 - share) * len(sample), 3.5 * math.sqrt(len(sample) * share * (1 - share)) + 2
-    lowest, highest = _extremes(score.dtype)
-    low = sample.kthvalue(int(rank - margin)).values if rank - margin >= 1 else sample.new_full((), lowest)
-    high = sample.kthvalue(int(rank + margin)).values if rank + margin < len(sample) else sample.new_full((), highest)
-    return low, high
+def _sample(score: Tensor, among: Tensor | None, rivals: int) -> Tensor:
+    stride = max(int(rivals ** (1 / 3)), 8)
+    while math.gcd(stride, len(score)) > 1:  # it then shares no factor with a row's length, and visits all columns
+        stride += 1
+    return _lowered(score[::stride] if among is None else score[::stride][among[::stride]], None)
+
+
+def _bracket(
+    score: Tensor, count: int, among: Tensor | None, rivals: int, sample: Tensor
+) -> tuple[float, float, Tensor, Tensor | None]:
+    """Return ``low`` and ``high``, which very likely lie around the threshold, and what reaches ``high``.
+
+    The last result, where it is known already, is what reaches ``low``.
+    """
+
+    def value_at(rank: float) -> float:
+        inside = 1 <= rank < len(sample)
+        return sample.kthvalue(int(rank)).values.item() if inside else _extremes(score.dtype)[rank >= 1]
+
+    share = count / rivals
+    rank = (1 - share) * len(sample)
+    guess = value_at(rank)
+    if count_true(sample == guess) != 1:  # with ties, a count says little of how far off the guess is
+        margin = 3.5 * math.sqrt(len(sample) * share * (1 - share)) + 2
+        high = value_at(rank + margin)
+        return value_at(rank - margin), high, _compare(torch.ge, score, high, among), None
+    reached = _compare(torch.ge, score, guess, among)
+    excess = (count_true(reached) - count) * len(sample) / rivals
+    other = value_at(rank + excess + math.copysign(4 * math.sqrt(abs(excess)) + 8, excess))
+    if excess < 0:
+        return other, guess, reached, None
+    return guess, other, _compare(torch.ge, score, other, among), reached
+
+
+def _by_rank(score: Tensor, count: int) -> Tensor:
+    """Select in one row without NaN, for a count from 1."""
+    bar = _ranked(score, count)
+    reached = score >= bar
+    if count_true(reached) == count:
+        return reached
+    above = score > bar
+    return _with_first_ties(above, reached, count - count_true(above))
 
 
 def _by_bracket(score: Tensor, count: int, among: Tensor | None) -> Tensor | None:
     """Select in one long row, or return ``None`` if the sample misled."""
     rivals = len(score) if among is None else count_true(among)
-    if count == 0 or count >= rivals:
+    if count <= 0 or count >= rivals:
         return _within(torch.full(score.shape, count > 0, device=score.device), among)
-    bracket = _bracket(score, count / rivals, among, rivals)
-    if bracket is None:
+    if len(sample := _sample(score, among, rivals)) < 64:
         return None
-    low, high = bracket
-    sure = _within(score >= high, among)
+    low, high, sure, possible = _bracket(score, count, among, rivals, sample)
     certain = count_true(sure)
-    if certain > count:
-        above = _within(score > high, among)
+    if certain >= count:
+        above = _compare(torch.gt, score, high, among)
         room = count - count_true(above)
         return _with_first_ties(above, sure, room) if room >= 0 else None
-    above = _within(score > low, among)
-    possible = count_true(above)
-    if possible < count:
-        reached = _within(score >= low, among)
-        return _with_first_ties(above, reached, count - possible) if count_true(reached) >= count else None
-    between = _positions(above.logical_xor_(sure))
-    room_left = torch.full((1, 1), count - certain, device=score.device)
-    select = keep_best_rows if len(between) < len(score) // 4 else _by_threshold
-    if len(between):
-        sure.index_copy_(0, between, select(score.index_select(0, between)[None], room_left, None)[0])
-    return sure
+    if possible is None:
+        possible = _compare(torch.gt, score, low, among)
+        if (room := count - count_true(possible)) > 0:
+            reached = _compare(torch.ge, score, low, among)
+            return _with_first_ties(possible, reached, room) if count_true(reached) >= count else None
+    between = _positions(possible.logical_xor_(sure))
+    scores, room = score.index_select(0, between), count - certain
+    chosen = _by_bracket(scores, room, None) if 4 * _LONG_ROW <= len(scores) < len(score) // 4 else None
+    return sure.scatter_(0, between, _by_rank(scores, room) if chosen is None else chosen)
 
 
-def keep_best_rows(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
-    """Keep the best ``count[i, 0]`` of ``score[i]``, for ``0 <= count <= score.shape[1]``."""
-    rows, width = score.shape
-    if score.numel() == 0:
-        return torch.zeros(score.shape, dtype=torch.bool, device=score.device)
+def _in_row(score: Tensor, count: int, among: Tensor | None) -> Tensor:
+    if among is None and 0 < count <= len(score) < 2 * _LONG_ROW:  # too short for a sample to pay
+        reached = score >= _ranked(score, count)
+        if count_true(reached) == count:
+            return reached
+    mask = _by_bracket(score, count, among)
+    if mask is None:
+        counts = torch.full((1, 1), count, dtype=torch.int32, device=score.device)
+        return _by_threshold(score[None], counts, None if among is None else among[None])[0]
+    return mask
+
+
+def keep_best_eagerly(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
+    """Keep the best ``count`` along the last dimension, where ``count`` has the shape of the other dimensions."""
+    shape, width = score.shape, score.shape[-1]
+    rows = shape[:-1].numel()
+    if rows == 0 or width == 0:
+        return torch.zeros(shape, dtype=torch.bool, device=score.device)
+    if rows == 1 and width >= _LONG_ROW:
+        return _in_row(score.reshape(-1), int(count), None if among is None else among.reshape(-1)).view(shape)
+    score = score.reshape(rows, width).contiguous()
+    among = None if among is None else among.reshape(rows, width).contiguous()
+    count = count.to(score.device).clamp(0, width).reshape(rows, 1).int()
     if width <= _SHORT_ROW and among is None and not score.amax().isnan():
-        return _by_pairs(score, count)
-    if width < _LONG_ROW or (rows > 1 and (width < 4 * _LONG_ROW or not score.is_cpu)):
-        return _by_threshold(score, count.int(), among)
-    masks = []
-    for row in range(rows):
-        rivals = None if among is None else among[row]
-        mask = _by_bracket(score[row], int(count[row]), rivals)
-        if mask is None:
-            mask = _by_threshold(score[row, None], count[row, None], None if rivals is None else rivals[None])[0]
-        masks.append(mask)
-    return masks[0][None] if rows == 1 else torch.stack(masks)
+        return _by_pairs(score, count).view(shape)
+    if width < 2 * _LONG_ROW or not score.is_cpu:
+        size = max(4 * _BLOCK // width, 1) if score.is_cpu else rows
+        parts = [slice(start, start + size) for start in range(0, rows, size)]
+        masks = [_by_threshold(score[part], count[part], None if among is None else among[part]) for part in parts]
+    else:
+        masks = [_in_row(score[row], int(count[row]), None if among is None else among[row]) for row in range(rows)]
+    return torch.cat(masks).view(shape)

@@ -6,18 +6,11 @@ import torch
 from torch import Tensor
 
 from ..scalars import Scalar, Step, as_float, as_int
-from .kernel import keep_best_rows
+from .kernel import keep_best_eagerly
 
 # A Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import the compiler.
 _LIBRARY = torch.library.Library("regrow", "FRAGMENT")
 _LIBRARY.define("keep_best(Tensor score, Tensor count, Tensor? among) -> Tensor")
-
-
-def _keep_best(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
-    shape = (score.shape[:-1].numel(), score.shape[-1])
-    counts = count.to(score.device).clamp(0, shape[1]).reshape(shape[0], 1)
-    rivals = None if among is None else among.reshape(shape).contiguous()
-    return keep_best_rows(score.reshape(shape).contiguous(), counts, rivals).contiguous().view(score.shape)
 
 
 def _keep_best_fake(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
@@ -33,7 +26,7 @@ def _keep_best_batched(info: Any, dims: tuple[int | None, ...], *tensors: Tensor
     return torch.ops.regrow.keep_best(*map(leading, tensors, dims)), 0
 
 
-_LIBRARY.impl("keep_best", _keep_best, "CompositeExplicitAutograd")
+_LIBRARY.impl("keep_best", keep_best_eagerly, "CompositeExplicitAutograd")
 torch.library.register_fake("regrow::keep_best", _keep_best_fake, lib=_LIBRARY)
 torch.library.register_vmap("regrow::keep_best", _keep_best_batched, lib=_LIBRARY)
 
@@ -53,17 +46,22 @@ def keep_best(score: Tensor, count: Step, among: Tensor | None = None) -> Tensor
     The lower index wins a tie, NaN ranks below everything, and ``-0.0`` equals ``0.0``. ``count`` is one number, or
     one for each competition.
     """
-    return torch.ops.regrow.keep_best(comparable(score), as_int(count).expand(score.shape[:-1]), among)
+    count = as_int(count)
+    counts = count if count.shape == score.shape[:-1] else count.expand(score.shape[:-1])
+    return torch.ops.regrow.keep_best.default(comparable(score), counts, among)
 
 
 def share_of(fraction: Scalar, total: Step, name: str) -> Tensor:
     """Return ``floor(fraction * total + 0.5)``, worked out in float64. A tensor fraction is clamped to [0, 1]."""
-    if not isinstance(fraction, Tensor) and not 0 <= fraction <= 1:
+    if isinstance(fraction, Tensor):
+        if fraction.numel() != 1:
+            raise ValueError(f"{name} has shape {tuple(fraction.shape)}, but must be one number.")
+        fraction = as_float(fraction).detach().reshape(()).nan_to_num(0.0).clamp(0, 1)
+    elif not 0 <= fraction <= 1:
         raise ValueError(f"{name} is {fraction}, but must be a number in [0, 1].")
-    if isinstance(fraction, Tensor) and fraction.numel() != 1:
-        raise ValueError(f"{name} has shape {tuple(fraction.shape)}, but must be one number.")
-    clamped = as_float(fraction).detach().reshape(()).nan_to_num(0.0).clamp(0, 1)
-    return torch.floor(clamped * as_float(total) + 0.5).long()
+    else:
+        fraction = float(fraction)
+    return as_float(fraction * (total.double() if isinstance(total, Tensor) else total) + 0.5).long()
 
 
 def kept_at(sparsity: Scalar, total: int) -> Tensor:

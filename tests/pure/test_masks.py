@@ -47,8 +47,8 @@ def test_the_order():
 def test_a_misleading_sample_costs_only_time(monkeypatch):
     score = torch.randn(100_000)
     expected = make_mask_topk_sparsity(score, 0.5)
-    for low, high in [(2.0, 3.0), (-3.0, -2.0)]:
-        monkeypatch.setattr(kernel, "_bracket", lambda *_, bounds=(low, high): tuple(map(torch.tensor, bounds)))
+    for sample in (score + 3, score - 3, (score + 3).round(), (score - 3).round()):
+        monkeypatch.setattr(kernel, "_sample", lambda *_, sample=sample: sample[:1000])
         assert torch.equal(make_mask_topk_sparsity(score, 0.5), expected)
 
 
