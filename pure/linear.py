@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _BATCH_TILE = 128
+_CACHE = 1 << 19  # bytes of activations that stay in a core's cache beside the streaming weights
 
 
 class SparseLayout(NamedTuple):
@@ -36,28 +37,44 @@ def layout_positions(row_starts: Tensor, columns: Tensor, inputs: int) -> Tensor
 
 
 def _flipped(matrix: Tensor) -> Tensor:
-    """The transpose, laid out anew."""
-    return matrix.T.contiguous()
+    """The transpose, laid out anew. A channel shuffle is the one vectorized transpose that torch has on the CPU."""
+    rows, columns = matrix.shape
+    if min(rows, columns) < 8:
+        return matrix.T.contiguous()
+    pixel = matrix.contiguous().view(1, 1, 1, rows * columns).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(pixel, rows).reshape(columns, rows)
 
 
-def _product(features: Tensor, starts: Tensor, indices: Tensor, values: Tensor) -> Tensor:
-    """A sparse matrix times ``features``: each row of the result is a weighted sum of rows of ``features``."""
-    return torch.embedding_bag(features, indices, starts, False, 0, False, values, True)[0]
-
-
-@torch.library.custom_op("regrow::sparse_linear", mutates_args=())
-def _forward(x: Tensor, values: Tensor, layout: list[Tensor]) -> Tensor:
-    row_starts, columns = layout[:2]
-    out = _forward_fake(x, values, layout)
-    x, values = x.detach(), values.detach()
-    for start in range(0, len(x), _BATCH_TILE):
-        tile = slice(start, start + _BATCH_TILE)
-        out[tile] = _product(_flipped(x[tile]), row_starts, columns, values).T
+def _product(x: Tensor, starts: Tensor, indices: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``x`` times a sparse matrix. Transposed, each output is a weighted sum of inputs: an embedding bag."""
+    rows = _BATCH_TILE if x.shape[1] * _BATCH_TILE * x.element_size() <= _CACHE else _BATCH_TILE // 2
+    out = x.new_empty(len(x), len(starts) - 1)
+    for start in range(0, len(x), rows):
+        bags = torch.embedding_bag(_flipped(x[start : start + rows]), indices, starts, False, 0, False, values, True)[0]
+        if bias is None:
+            out[start : start + rows] = _flipped(bags)
+        else:
+            torch.add(_flipped(bags), bias, out=out[start : start + rows])
     return out
 
 
+def _sampled_product(grad: Tensor, x: Tensor, row_starts: Tensor, columns: Tensor) -> Tensor:
+    """``grad.T @ x`` at the kept positions alone."""
+    with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
+        shape = (grad.shape[1], x.shape[1])
+        sampled = torch.sparse_csr_tensor(row_starts, columns, x.new_zeros(len(columns)), shape, check_invariants=False)
+    for grad_tile, x_tile in zip(grad.split(_BATCH_TILE), x.split(_BATCH_TILE), strict=True):
+        sampled = torch.sparse.sampled_addmm(sampled, _flipped(grad_tile), _flipped(x_tile).T)
+    return sampled.values().clone()  # a view would keep the copied indices alive
+
+
+@torch.library.custom_op("regrow::sparse_linear", mutates_args=())
+def _forward(x: Tensor, values: Tensor, bias: Tensor | None, layout: list[Tensor]) -> Tensor:
+    return _product(x.detach(), layout[0], layout[1], values.detach(), None if bias is None else bias.detach())
+
+
 @_forward.register_fake
-def _forward_fake(x: Tensor, values: Tensor, layout: list[Tensor]) -> Tensor:
+def _forward_fake(x: Tensor, values: Tensor, bias: Tensor | None, layout: list[Tensor]) -> Tensor:
     return x.new_empty(x.shape[0], layout[0].shape[0] - 1)
 
 
@@ -66,22 +83,14 @@ def _backward(
     grad: Tensor, x: Tensor, values: Tensor, layout: list[Tensor], for_x: bool, for_values: bool
 ) -> tuple[Tensor, Tensor]:
     row_starts, columns, column_starts, rows, by_column = layout
-    grad_x, grad_values = _backward_fake(grad, x, values, layout, for_x, for_values)
+    if len(x) == 0 or len(values) == 0:
+        grad_x, grad_values = _backward_fake(grad, x, values, layout, for_x, for_values)
+        return grad_x.zero_(), grad_values.zero_()
     grad, x, values = grad.detach(), x.detach(), values.detach()
-    if for_x:
-        values_by_column = values.index_select(0, by_column)
-    if for_values:
-        with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
-            shape = (grad.shape[1], x.shape[1])
-            sampled = torch.sparse_csr_tensor(row_starts, columns, grad_values.zero_(), shape, check_invariants=False)
-    for start in range(0, len(x), _BATCH_TILE):
-        tile = slice(start, start + _BATCH_TILE)
-        flipped = _flipped(grad[tile])
-        if for_x:
-            grad_x[tile] = _product(flipped, column_starts, rows, values_by_column).T
-        if for_values and len(values):
-            torch.sparse.sampled_addmm(sampled, flipped, _flipped(x[tile]).T, out=sampled)
-    return grad_x, grad_values
+    return (
+        _product(grad, column_starts, rows, values.index_select(0, by_column)) if for_x else x.new_empty(0),
+        _sampled_product(grad, x, row_starts, columns) if for_values else x.new_empty(0),
+    )
 
 
 @_backward.register_fake
@@ -91,15 +100,16 @@ def _backward_fake(
     return x.new_empty(x.shape if for_x else (0,)), values.new_empty(values.shape if for_values else (0,))
 
 
-def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, list[Tensor]], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], *inputs[2])
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, list[Tensor]], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1], *inputs[3])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, list[None]]:
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, values, *layout = ctx.saved_tensors
-    for_x, for_values = ctx.needs_input_grad[:2]
+    for_x, for_values, for_bias = ctx.needs_input_grad[:3]
     grad_x, grad_values = _backward(grad, x, values, layout, for_x, for_values)
-    return grad_x if for_x else None, grad_values if for_values else None, [None] * len(layout)
+    grad_bias = grad.sum(0) if for_bias else None
+    return grad_x if for_x else None, grad_values if for_values else None, grad_bias, [None] * len(layout)
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
@@ -124,8 +134,9 @@ def sparse_linear(x: Tensor, values: Tensor, layout: SparseLayout, bias: Tensor 
             f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} and the weights are "
             f"{values.dtype} on {values.device}."
         )
-    out = _forward(x.reshape(-1, inputs), values, list(layout)).reshape(*x.shape[:-1], outputs)
-    return out if bias is None else out + bias
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but the layout has {outputs} outputs.")
+    return _forward(x.reshape(-1, inputs), values, bias, list(layout)).reshape(*x.shape[:-1], outputs)
 
 
 def serves(weight: Tensor) -> bool:
