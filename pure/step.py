@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from .algorithms import Algorithm, magnitude_score
-from .branch import masks_if, unaliased
 from .masks.budgets import DISTRIBUTIONS
 from .masks.contest import Layer, check_fit
 from .masks.make import apply_mask, check_mask
@@ -17,6 +16,7 @@ from .masks.patterns import Pattern, Unstructured
 from .masks.selection import share_of
 from .optimizers.rule import Rule, State
 from .scalars import Scalar, Step, as_float, as_int
+from .transforms import batched_alike, masks_if, unaliased
 from .updates import INIT_METHODS, all_finite, default_init_method, first_mask_algorithm, update_masks
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -141,7 +141,7 @@ def sparse_init(
     ``hyperparameters``, those that shape the rule's state count, such as ``amsgrad``.
     """
     params = dict(params)
-    step, seed = as_int(0), as_int(seed).clone()
+    step, seed = as_int(0), as_int(seed)
     method = recipe.init_method or default_init_method(recipe.algorithm)
     names = [name for name in params if params[name].dim() > 1] if recipe.names is None else recipe.names
     _check_names("recipe.names", names, params)
@@ -162,7 +162,9 @@ def sparse_init(
         first = update_masks(layers, algorithm, _at(sparsity, step), recipe.distribution, 0)
     states = {name: recipe.rule.init(param, **recipe.rule.for_init(hyperparameters)) for name, param in params.items()}
     params, states = _prune(params, states, first, recipe.rule)
-    return params, {"step": step, "updates": as_int(0), "seed": seed, "masks": first, "optimizer": states}
+    # vmap would return what members share as views of one tensor. A step returns none, and would compile again.
+    params, state = batched_alike((params, {"updates": as_int(0), "seed": seed, "masks": first, "optimizer": states}))
+    return params, {"step": step, **state}
 
 
 def sparse_update(

@@ -1,12 +1,15 @@
-"""Skip a mask update that is not due: in eager mode, under ``torch.compile`` and under ``vmap``."""
+"""What a whole step needs to work under ``torch.compile`` and ``vmap``, above all to skip an update that is not due."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .scalars import is_readable
 
+T = TypeVar("T")
 Masks = dict[str, Tensor]
 Compute = Callable[[], tuple[Tensor, Masks]]
 
@@ -16,6 +19,17 @@ def unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in tensors.items()} if torch.compiler.is_compiling() else tensors
 
 
+def _false(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A rankless false, which ``vmap`` batches if it batches any of ``tensors``."""
+    return torch.stack([tensor.new_zeros((), dtype=torch.bool, device=device) for tensor in tensors]).any()
+
+
+def batched_alike(tree: T) -> T:
+    """Copy nested tensors so that ``vmap`` batches all of them if it batches any."""
+    false = _false(tree_leaves(tree), torch.device("cpu"))
+    return tree_map(lambda tensor: torch.where(false.to(tensor.device), tensor, tensor), tree)
+
+
 def _compiled(due: Tensor, compute: Compute, masks: Masks, reads: Sequence[Tensor]) -> tuple[Tensor, Masks]:
     """Under ``vmap``, ``torch.cond`` carries one output, which both branches must batch alike.
 
@@ -23,9 +37,7 @@ def _compiled(due: Tensor, compute: Compute, masks: Masks, reads: Sequence[Tenso
     """
     sizes = [1] + [mask.numel() for mask in masks.values()]
     device = next(iter(masks.values())).device
-    false = torch.zeros((), dtype=torch.bool, device=device)
-    for tensor in (*reads, *masks.values()):
-        false = false | tensor.new_zeros((), dtype=torch.bool, device=device)
+    false = _false([*reads, *masks.values()], device)
 
     def update() -> Tensor:
         valid, new = compute()
