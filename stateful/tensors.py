@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TILE = 1 << 15
-"""Entries that one thread works on at a time: a few such float32 tiles fit a core's cache."""
+TILE = 1 << 19
+"""Entries that one thread works on at a time: enough to hide the cost of a call, few enough to stay in the cache."""
+SMALL = TILE // 8
+"""Up to this many entries, the cost of a call counts for more than a pass over memory."""
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,7 +48,7 @@ def placed_like(tensor: Any, like: Any) -> Tensor:
 
 def tile_size(tensor: Tensor) -> int:
     """How many entries to work on at a time. An accelerator wants few, large launches."""
-    return TILE * torch.get_num_threads() if tensor.is_cpu else TILE << 10
+    return TILE * torch.get_num_threads() if tensor.is_cpu else TILE << 6
 
 
 def tiles(tensors: Sequence[Tensor], size: int) -> list[tuple[Tensor, ...]]:
@@ -68,12 +70,16 @@ def bits(tensor: Tensor) -> Tensor:
 
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place, reading the mask once."""
+    if type(mask) is Tensor and mask.numel() <= SMALL and not any(tensor.is_complex() for tensor in tensors):
+        for tensor in tensors:
+            bits(tensor).mul_(mask)
+        return
     mask = local(mask)
     targets: list[Tensor] = []
     for tensor in tensors:
         tensor = local(tensor).detach()
         targets += map(bits, torch.view_as_real(tensor).unbind(-1)) if tensor.is_complex() else [bits(tensor)]
-    for flags, *parts in tiles([mask.view(torch.uint8), *targets], 2 * tile_size(mask)):
+    for flags, *parts in tiles([mask.view(torch.uint8), *targets], tile_size(mask)):
         gate = flags
         for part in parts:
             gate = gate.to(part.dtype)

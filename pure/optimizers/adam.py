@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..scalars import Scalar, number
 from .rule import Rule, State
-from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, root, times, zeros
+from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, root, zeros
 
 
 def _moments(amsgrad: bool) -> tuple[str, ...]:
@@ -20,14 +20,15 @@ def adam_init(param: Tensor, amsgrad: bool = False) -> State:
 def adam_direction(
     grad: Tensor, state: State, betas: tuple[Scalar, Scalar], eps: Scalar, amsgrad: bool = False
 ) -> tuple[Tensor, Scalar, State]:
-    """Move the moments. Return ``√v̂ + eps``, the bias correction of the first moment, and the state."""
+    """Move the moments. Return ``d``, ``c`` and the state, where ``m̂ / (√v̂ + eps)`` is ``c * exp_avg / d``."""
     state = advance(state, grad, *_moments(amsgrad))
     step = number(state["step"])
     state["exp_avg"] = average(state["exp_avg"], grad, betas[0])
     second = state["exp_avg_sq"] = average_square(state["exp_avg_sq"], grad, betas[1])
     if amsgrad:
         second = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
-    return plus(times(root(second), (1 - betas[1] ** step) ** -0.5), eps), 1 - betas[0] ** step, state
+    unbias = (1 - betas[1] ** step) ** 0.5
+    return plus(root(second), eps * unbias), unbias / (1 - betas[0] ** step), state
 
 
 def adam_update(
@@ -52,7 +53,7 @@ def adam_update(
     grad = descent(param, grad, 0 if decoupled_weight_decay else weight_decay, maximize)
     param = decayed(param, lr, weight_decay if decoupled_weight_decay else 0)
     denominator, correction, state = adam_direction(grad, state, betas, eps, amsgrad)
-    return add_ratio(param, state["exp_avg"], denominator, -lr / correction), state
+    return add_ratio(param, state["exp_avg"], denominator, -lr * correction), state
 
 
 def adamw_init(param: Tensor, amsgrad: bool = False) -> State:

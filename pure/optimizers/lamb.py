@@ -34,7 +34,7 @@ def lamb_update(
     tensor([1.8000, 2.2000])
     """
     denominator, correction, state = adam_direction(descent(param, grad, 0, maximize), state, betas, eps)
-    direction = descent(param, times(state["exp_avg"] / denominator, 1 / correction), weight_decay, False)
+    direction = descent(param, times(state["exp_avg"] / denominator, correction), weight_decay, False)
     wide = torch.promote_types(param.dtype, torch.float32)
     size, length = (torch.linalg.vector_norm(tensor, dtype=wide) for tensor in (param, direction))
     trusted = (size > 0) & (length > 0)

@@ -13,7 +13,7 @@ from ...pure.scalars import as_float, is_zero
 from ..tensors import follow
 from .base import Optimizer
 from .loading import check_state_fits
-from .packing import Kept, kept_index, pack, unpack
+from .packing import Kept, make_kept, pack, unpack
 from .runners import Job, run_in_place, run_whole
 
 _PROBE = torch.zeros(1, device="cpu")
@@ -72,7 +72,8 @@ class RuleOptimizer(Optimizer):
         """Return a job for each parameter with a gradient, by group with its hyperparameters, after every check."""
         work = []
         for group in self.param_groups:
-            names = self._initial(_PROBE, group).keys()
+            initial = self._initial(_PROBE, group)
+            names, moment = initial.keys(), next((key for key in self.rule.sparsified if key in initial), None)
             jobs = []
             for param in group["params"]:
                 if (grad := param.grad) is not None:
@@ -81,7 +82,8 @@ class RuleOptimizer(Optimizer):
                     state = self.state[param]
                     if not names <= state.keys():  # a scheduler has turned momentum on
                         self.preinitialize()
-                    follow(param, state)
+                    if moment and (state[moment].dtype != param.dtype or state[moment].device != param.device):
+                        follow(param, state)
                     jobs.append((param, grad, state, self._kept.get(param)))
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
             work.append((jobs, {key: _coefficient(value, compiling) for key, value in chosen.items()}))
@@ -90,7 +92,7 @@ class RuleOptimizer(Optimizer):
     def _keep(self, param: Tensor, mask: Tensor | None, packed: bool = False) -> None:
         """From now on step only the entries of ``param`` that ``mask`` keeps; with ``None``, all of them."""
         state, old = self.state[param], self._kept.pop(param, None)
-        new = None if mask is None else Kept(mask, kept_index(mask) if packed else None)
+        new = None if mask is None else make_kept(mask, packed)
         for name in state.keys() & self.rule.sparsified:
             moved = pack(unpack(state[name], param, old), new)
             if moved is not state[name]:
@@ -130,8 +132,8 @@ class RuleOptimizer(Optimizer):
         except BaseException:
             self._kept = kept
             raise
-        for param, (mask, index) in kept.items():
-            self._keep(param, mask, index is not None)
+        for param, (mask, _, packed) in kept.items():
+            self._keep(param, mask, packed)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the optimizer alone is dense: masks belong to the wrapper, which gives its own copy new ones."""

@@ -5,29 +5,41 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...pure.masks.kernel import count_true
+from ..tensors import SMALL
+
+_WORTH_VISITING = 0.21  # the density below which gathering and scattering is faster
+
 
 class Kept(NamedTuple):
-    """Which weights of a parameter are kept. With ``positions``, which are flat, its moments are packed."""
+    """Which weights of a parameter are kept.
+
+    With their flat ``positions`` a step visits them alone; if ``packed``, the moments hold them alone too.
+    """
 
     mask: Tensor
     positions: Tensor | None
+    packed: bool
 
 
-def kept_index(mask: Tensor) -> Tensor:
-    """The flat positions that ``mask`` keeps, in int32 where they fit."""
-    index = mask.reshape(-1).nonzero().squeeze(1)
-    return index.int() if mask.numel() <= torch.iinfo(torch.int32).max else index
+def make_kept(mask: Tensor, packed: bool) -> Kept:
+    """List the positions for packed state, and wherever visiting them beats a pass over every weight."""
+    large = type(mask) is Tensor and mask.is_cpu and mask.numel() > SMALL and mask.is_contiguous()
+    if not packed and not (large and count_true(mask) <= _WORTH_VISITING * mask.numel()):
+        return Kept(mask, None, packed)
+    positions = mask.reshape(-1).nonzero().squeeze(1)
+    return Kept(mask, positions.int() if mask.numel() <= torch.iinfo(torch.int32).max else positions, packed)
 
 
 def pack(tensor: Tensor, kept: Kept | None) -> Tensor:
     """The kept entries of ``tensor``; all of it where nothing is packed."""
-    if kept is None or kept.positions is None:
+    if kept is None or kept.positions is None or not kept.packed:
         return tensor
     return tensor.reshape(-1).index_select(0, kept.positions.to(tensor.device))
 
 
 def unpack(values: Tensor, param: Tensor, kept: Kept | None) -> Tensor:
     """Undo :func:`pack`, with zeros where ``param`` is pruned."""
-    if kept is None or kept.positions is None:
+    if kept is None or kept.positions is None or not kept.packed:
         return values
     return values.new_zeros(param.shape).put_(kept.positions.to(values.device, torch.int64), values)

@@ -17,7 +17,7 @@ from ...pure.optimizers.rule import Rule, State
 _BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
 _OPERATIONS = {
     name: (getattr(torch, f"_foreach_{name}"), getattr(torch, f"_foreach_{name}_"))
-    for name in (*_BINARY, "lerp", "addcmul", "addcdiv", "sqrt", "neg", "abs", "sign")
+    for name in (*_BINARY, "lerp", "addcmul", "addcdiv", "sqrt", "rsqrt", "reciprocal", "neg", "abs", "sign")
 }
 _QUESTIONS = ("__get__", "is_floating_point", "is_complex")
 PARAM, GRAD = 0, 1
@@ -60,7 +60,7 @@ class _Recorder(TorchFunctionMode):
 
 
 class Program:
-    """One step of ``rule``, for the parameters that share a dtype and the rankless state ``scalars``.
+    """One step of ``rule``, for the parameters that are ``like`` one and share the rankless state ``scalars``.
 
     Attributes:
         scalars: the rankless state after the step.
@@ -68,18 +68,18 @@ class Program:
     """
 
     def __init__(
-        self, rule: Rule, hyperparameters: Mapping[str, Any], names: Sequence[str], scalars: State, dtype: torch.dtype
+        self, rule: Rule, hyperparameters: Mapping[str, Any], names: Sequence[str], scalars: State, like: Tensor
     ) -> None:
         def call(param: Tensor, grad: Tensor, *moments: Tensor) -> tuple[list[Tensor], State]:
             state = {**scalars, **dict(zip(names, moments, strict=True))}
             param, state = rule.update(param, grad, state, **hyperparameters)
             return [param, *(state[name] for name in names)], {key: state[key] for key in scalars}
 
-        probes = torch.zeros(2 + len(names), 1, dtype=dtype, device="cpu").unbind()
+        probes = torch.zeros(2 + len(names), 1, dtype=like.dtype, device="cpu").unbind()
         with _Recorder(probes) as recorder:
             results, self.scalars = call(*probes)
         self.keeps_zeros = not torch.cat(results).any()
-        self._call = call
+        self._call, self._like = call, like
         self._homes = [PARAM, *range(2, len(probes))]
         self._results = [recorder.numbers.get(id(result), -1) for result in results]
         self._steps = self._plan(recorder.operations) if recorder.replayable and -1 not in self._results else None
@@ -91,8 +91,17 @@ class Program:
         for index, operation in enumerate(operations):
             first = operation.operands[0]
             spent = first != GRAD and last_use[first] == index and first not in self._results
-            steps.append((_OPERATIONS[operation.name][spent], operation))
+            steps.append((_OPERATIONS[operation.name][spent], self._with_tensor_constant(operation)))
         return steps
+
+    def _with_tensor_constant(self, operation: _Operation) -> _Operation:
+        """On the CPU, torch wraps a Python number anew for each tensor of a list, which costs more than a small one."""
+        if operation.name not in ("add", "mul") or not operation.constants:
+            return operation
+        if not self._like.is_cpu or self._like.element_size() < 4:
+            return operation
+        constant = self._like.new_full((), operation.constants[0])
+        return operation._replace(constants=(constant,), keywords={"alpha": 1} if operation.name == "add" else {})
 
     def run(self, operands: list[list[Tensor]]) -> None:
         """Step, in place, the lists ``[params, grads, *moments]``."""

@@ -1,107 +1,155 @@
 """The ways in which the adapter lays a rule over parameters: tile by tile, on the kept entries, or whole."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from ...pure import apply_mask
 from ...pure.optimizers.rule import Rule, State
-from ..tensors import bits, local, tile_size, tiles
+from ..tensors import bits, local, mask_, tile_size, tiles
 from .packing import Kept
-from .program import GRAD, PARAM, Program
+from .program import PARAM, Program
 
+Row: TypeAlias = list[Tensor]
 Job: TypeAlias = tuple[Tensor, Tensor, State, Kept | None]
 """A parameter, its gradient, its live state, and which of its weights are kept."""
 
 
-def _batches(rows: Iterable[Sequence[Tensor]], size: int) -> Iterator[list[list[Tensor]]]:
-    """Cut large tensors and gather small ones, into lists of about ``size`` entries for each operand."""
-    batch: list[Sequence[Tensor]] = []
-    entries = 0
+def _split_by_size(rows: list[Row]) -> tuple[list[list[Row]], list[Row]]:
+    """Return the rows of small parameters, in batches that stay in the cache, and the other rows."""
+    size = tile_size(rows[0][PARAM]) // 8 if rows else 0
+    batches: list[list[Row]] = []
+    large, entries = [], size
     for row in rows:
-        count = row[0].numel()
-        if count > size:
-            for tile in tiles(row, size):
-                yield [[part] for part in tile]
+        if (count := row[PARAM].numel()) > size // 4:
+            large.append(row)
             continue
-        batch.append(row)
-        entries += count
         if entries >= size:
-            yield list(map(list, zip(*batch, strict=True)))
-            batch, entries = [], 0
-    if batch:
-        yield list(map(list, zip(*batch, strict=True)))
+            batches.append([])
+            entries = 0
+        batches[-1].append(row)
+        entries += count
+    return batches, large
 
 
-def _run_dense(program: Program, rows: list[list[Tensor]]) -> None:
+def _run_dense(program: Program, rows: list[Row]) -> None:
     """Step each ``[param, grad, *moments]``."""
-    for operands in _batches(rows, tile_size(rows[0][0])):
+    batches, large = _split_by_size(rows)
+    for batch in batches:
+        program.run(list(map(list, zip(*batch, strict=True))))
+    for row in large:
+        for tile in tiles(row, tile_size(row[PARAM])):
+            program.run([[part] for part in tile])
+
+
+def _run_joined(step: Callable[[Program, Row], None], program: Program, rows: list[Row]) -> None:
+    """Apply ``step`` to each row. Small ones are copied together and stepped as one, which takes far fewer calls."""
+    batches, large = _split_by_size(rows)
+    for row in large:
+        step(program, row)
+    for batch in batches:
+        columns = list(zip(*batch, strict=True))
+        joined = [_flatten_dense_tensors(column) for column in columns]
+        if step is _step_packed and len(batch) > 1:
+            starts = [0, *accumulate(param.numel() for param in columns[PARAM][:-1])]
+            counts = [positions.numel() for positions in columns[-1]]
+            joined[-1] += joined[-1].new_tensor(starts).repeat_interleave(joined[-1].new_tensor(counts))
+        step(program, joined)
+        for number in (PARAM, *range(2, len(columns) - 1)):
+            torch._foreach_copy_(columns[number], _unflatten_dense_tensors(joined[number], columns[number]))
+
+
+def _step_masked(program: Program, row: Row) -> None:
+    """Step ``[param, grad, *moments, mask]``, masking each tile while it is in the cache. The gradient stays."""
+    for param, grad, *moments, mask in tiles(row, tile_size(row[PARAM])):
+        weights = bits(param)
+        gate = mask.to(weights.dtype)
+        weights.mul_(gate)
+        program.run([[tensor] for tensor in (param, (bits(grad) * gate).view(grad.dtype), *moments)])
+        for tensor in () if program.keeps_zeros else (param, *moments):
+            bits(tensor).mul_(gate)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """The wrapping sum of a tensor's bits, to which zeros add nothing."""
+    words = bits(tensor)
+    return words.sum(dtype=words.dtype)
+
+
+def _step_visiting(program: Program, row: Row) -> None:
+    """Step a contiguous ``[param, grad, *moments, mask, positions]`` by gathering and scattering what is kept."""
+    *tensors, mask, positions = row
+    flat = [tensor.view(-1) for tensor in tensors]
+    pruned = _checksum(flat[PARAM])  # it also draws the weights into the cache, for the gathering
+    for part in positions.split(tile_size(mask) // 8):
+        operands, places = [[tensor.index_select(0, part)] for tensor in flat], part.long()
+        pruned -= _checksum(operands[PARAM][0])
         program.run(operands)
+        for number in (PARAM, *range(2, len(flat))):
+            flat[number].scatter_(0, places, operands[number][0])
+    if pruned:
+        mask_([tensors[PARAM]], mask)
 
 
-def _run_masked(program: Program, rows: list[list[Tensor]]) -> None:
-    """Step each ``[param, grad, *moments, mask]``, masking each tile while it is in the cache. Gradients stay."""
-    dtype = rows[0][0].dtype
-    integer = bits(rows[0][0]).dtype
-    rows = [[*row[:-1], row[-1].view(torch.uint8), row[PARAM].view(integer), row[GRAD].view(integer)] for row in rows]
-    for *operands, masks, weights, grads in _batches(rows, tile_size(rows[0][0])):
-        gates = [mask.to(integer) for mask in masks]
-        torch._foreach_mul_(weights, gates)
-        if program.keeps_zeros:
-            torch._foreach_mul_(gates, grads)
-            program.run([operands[PARAM], [gate.view(dtype) for gate in gates], *operands[2:]])
-            continue
-        operands[GRAD] = [grad.view(dtype) for grad in torch._foreach_mul(grads, gates)]
-        program.run(operands)
-        for tensors in (operands[PARAM], *operands[2:]):
-            torch._foreach_mul_([tensor.view(integer) for tensor in tensors], gates)
+def _step_packed(program: Program, row: Row) -> None:
+    """Step ``[param, grad, *packed moments, positions]``, reading and writing the kept entries alone."""
+    param, grad, *packed = row
+    weights, grad = param.reshape(-1), grad.reshape(-1)
+    for *moments, positions in tiles(packed, tile_size(param) // 8):
+        values = weights.index_select(0, positions)
+        program.run([[tensor] for tensor in (values, grad.index_select(0, positions), *moments)])
+        weights.scatter_(0, positions.long(), values)
+    if not param.is_contiguous():
+        param.copy_(weights.view(param.shape))
 
 
-def _run_packed(program: Program, rows: list[list[Tensor]]) -> None:
-    """Step each ``[param, grad, *packed moments, index]``, reading and writing the kept entries alone."""
-    size = tile_size(rows[0][0]) // 2
-    pending: list[tuple[Tensor, ...]] = []
-    entries = 0
-    for position, (param, grad, *packed) in enumerate(rows):
-        pieces = tiles(packed, size)
-        for number, (*moments, index) in enumerate(pieces):
-            index = index.long()
-            pending.append((param, index, param.take(index), grad.take(index), *moments))
-            entries += index.numel()
-            if entries >= size or (position, number) == (len(rows) - 1, len(pieces) - 1):
-                program.run(list(map(list, zip(*pending, strict=True)))[2:])
-                for weight, places, values, *_ in pending:
-                    weight.put_(places, values)
-                pending, entries = [], 0
+def _alike(rule: Rule, jobs: list[Job]) -> Iterable[list[Job]]:
+    """Group the jobs that one program serves: alike in dtype, device, state keys and rankless state."""
+    groups: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
+    sparsified = rule.sparsified
+    for job in jobs:
+        param, _, state, _ = job
+        scalars = [key if key in sparsified or value.dim() else value.item() for key, value in state.items()]
+        groups[param.dtype, param.device, *scalars].append(job)
+    return groups.values()
 
 
 def run_in_place(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]) -> None:
-    """Step an elementwise rule. Parameters that are alike in dtype, device and step count share one program."""
-    alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
-    for job in jobs:
-        param, _, state, _ = job
-        scalars = [value for key, value in state.items() if key not in rule.sparsified]
-        if param.is_complex() or any(value.dim() for value in scalars):
-            run_whole(rule, [job], hyperparameters)
-        else:
-            alike[param.dtype, param.device, *state, *[value.item() for value in scalars]].append(job)
-    for members in alike.values():
+    """Step an elementwise rule."""
+    for members in _alike(rule, jobs):
         first, _, first_state, _ = members[0]
         names = [key for key in first_state if key in rule.sparsified]
-        before = {key: local(value).cpu() for key, value in first_state.items() if key not in names}
-        program = Program(rule, hyperparameters, names, before, first.dtype)
-        rows: dict[Callable[..., None], list[list[Tensor]]] = defaultdict(list)
+        before = {key: local(value) for key, value in first_state.items() if key not in names}
+        if first.is_complex() or any(value.dim() for value in before.values()):
+            run_whole(rule, members, hyperparameters)
+            continue
+        program = Program(
+            rule, hyperparameters, names, {key: value.cpu() for key, value in before.items()}, local(first)
+        )
+        dense, masked, packed = [], [], []
         for param, grad, state, kept in members:
             row = [param, grad, *[state[name] for name in names]]
-            runner = _run_dense if kept is None else _run_masked if kept.positions is None else _run_packed
             if kept is not None:
-                row.append(kept.mask if kept.positions is None else kept.positions)
-            rows[runner].append(row if type(param) is nn.Parameter else list(map(local, row)))
-        for runner, operands in rows.items():
-            runner(program, operands)
+                row.append(kept.positions if kept.packed and kept.positions is not None else kept.mask)
+            row = row if type(param) is nn.Parameter else list(map(local, row))
+            if not row[PARAM].numel():
+                continue
+            if kept is None:
+                dense.append(row)
+            elif kept.packed:
+                packed.append(row)
+            elif kept.positions is not None and all(tensor.is_contiguous() for tensor in row):
+                _step_visiting(program, [*row, kept.positions])
+            else:
+                masked.append(row)
+        _run_dense(program, dense)
+        _run_joined(_step_masked, program, masked)
+        _run_joined(_step_packed, program, packed)
         for key, value in program.scalars.items():
             torch._foreach_copy_([state[key] for _, _, state, _ in members], [value] * len(members))
 
@@ -110,7 +158,7 @@ def run_whole(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]) -
     """Call the rule as it is written: for a rule that mixes entries, and inside ``torch.compile``."""
     for param, grad, state, kept in jobs:
         weight = param.detach()
-        mask, positions = (None, None) if kept is None else kept
+        mask, positions = (None, None) if kept is None else (kept.mask, kept.positions if kept.packed else None)
         if positions is not None:
             weight, grad, mask = weight.reshape(-1)[positions], grad.reshape(-1)[positions], None
         elif mask is not None:

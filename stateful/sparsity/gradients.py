@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -113,15 +113,17 @@ class Gradients:
         if slot not in self._wants_dense() and (self.engine.ranks_agree or not self.engine.replicas.several):
             mask_([grad], slot.mask)
 
-    def read(self, copy: bool) -> tuple[Mapping[Slot, Any], bool]:
-        """Return what the due groups score by, and whether it is finite. ``copy`` guards it from the inner step."""
+    def read(self, copied: Collection[Slot]) -> tuple[Mapping[Slot, Any], bool]:
+        """Return what the due groups score by, and whether it is finite. ``copied`` are about to be masked."""
         grads: dict[Slot, Any] = {slot: slot.param.grad for budget in self.engine.due() for slot in budget.slots}
         if not grads:
             return grads, True
         finite = self.engine.is_finite(grads)
         for slot in self.engine.wanting_dense_gradients():  # in the same order on every rank
             if isinstance(slot, MaskSlot):
-                grads[slot] = grads[slot].detach().clone() if copy and grads[slot] is not None else grads[slot]
+                grads[slot] = (
+                    grads[slot].detach().clone() if slot in copied and grads[slot] is not None else grads[slot]
+                )
             elif grads[slot] is not None:
                 used = any(self.engine.replicas.gather(bool(slot.layer._factors)))
                 grads[slot] = self._rows_of(slot) if used else None

@@ -173,7 +173,7 @@ class Link:
         """Read the dense gradients once, at the weights that the step starts from; mask them after each closure."""
         if self.sparsity._read is None:
             self._check_still_in_model()
-            self.sparsity._read = self.gradients.read(copy=self.masking.fused is None)
+            self.sparsity._read = self.gradients.read(copied=self.masking.unfused)
         self.masking.mask_gradients()
 
     def _check_still_in_model(self) -> None:

@@ -1,20 +1,24 @@
 """Hold the invariant around the inner optimizer's step, with as few passes over memory as it allows."""
 
 import inspect
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..optimizers import RuleOptimizer
-from ..tensors import follow, mask_
+from ..tensors import SMALL, follow, local, mask_, tile_size, tiles
 from .bystanders import params_of
 from .engine import Engine
-from .moments import Moments
 from .slots import MaskSlot
 
 # Their moments are averages of the gradient: with no decay coupled to it, a zero gradient keeps a zero moment.
 _AVERAGING = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
+_ROOTED: dict[type, str] = {
+    torch.optim.Adam: "exp_avg_sq",
+    torch.optim.AdamW: "exp_avg_sq",
+    torch.optim.Adagrad: "sum",
+    torch.optim.RMSprop: "square_avg",
+}
 
 
 def masks_itself(inner: torch.optim.Optimizer) -> bool:
@@ -28,81 +32,114 @@ class Masking:
     def __init__(self, engine: Engine, inner: torch.optim.Optimizer) -> None:
         self.engine, self.inner = engine, inner
         self.fused = inner if isinstance(inner, RuleOptimizer) and masks_itself(inner) else None
-        self.slots: dict[MaskSlot, bool] = {}
-        self._stamps: dict[MaskSlot, list[Any]] = {}
-        self._homes: list[tuple[torch.dtype, torch.device]] = []
-
-    def _moments(self) -> Moments:
-        return next(moments for moments in self.engine.managed if moments.optimizer is self.inner)
+        self._slots: list[MaskSlot] = []
+        self.unfused: list[MaskSlot] = []
+        self._lifted: set[MaskSlot] = set()
+        self._homes: dict[int, tuple[torch.dtype, torch.device]] = {}
+        # As they stood when the invariant last held. The tensors are kept so that no new one can take their ids.
+        self._tensors: list[Tensor] = []
+        self._stamps: list[tuple[int, int]] | None = None
+        self._versions: list[int] = []
 
     def track(self) -> None:
-        """Take in every slot, and note whether the inner optimizer masks it in its own step."""
-        held = set(params_of(self.inner))
+        """Take in every slot, and hand the inner optimizer the masks that it applies in its own step."""
+        held = set(params_of(self.inner)) if self.fused is not None else set()
+        self._slots = self.engine.mask_slots()
+        self.unfused = [slot for slot in self._slots if slot.param not in held]
         for budget in self.engine.budgets:
             for slot in budget.slots:
-                if isinstance(slot, MaskSlot):
-                    self.slots[slot] = self.fused is not None and slot.param in held
-                    if self.fused is not None and slot.param in held:
-                        self.fused._keep(slot.param, slot.mask, budget.group["packed"])
-        self._stamps.clear()
+                if self.fused is not None and isinstance(slot, MaskSlot) and slot.param in held:
+                    self.fused._keep(slot.param, slot.mask, budget.group["packed"])
+        self._stamps, self._versions = None, [-1] * len(self._slots)
 
     def release(self) -> None:
         """Give the inner optimizer whole moments again."""
-        for param in list(self.fused._kept) if self.fused is not None else ():
-            self.fused._keep(param, None)  # type: ignore[union-attr]
+        if self.fused is not None:
+            for param in list(self.fused._kept):
+                self.fused._keep(param, None)
 
-    def _stamp(self, slot: MaskSlot) -> list[Any]:
-        """Changes whenever the weight, its mask or its state is replaced, or written to through autograd's eyes."""
-        mask = slot.mask
-        stamp = [slot.param._version, id(mask), mask._version]
-        for value in self.inner.state.get(slot.param, {}).values():
-            if isinstance(value, Tensor):
-                stamp += id(value), value._version
-        return stamp
+    def _state_tensors(self) -> list[Tensor]:
+        states = [*self.inner.state.values(), *self._slots[0].states.values()] if self._slots else []
+        return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+
+    def _follow_moves(self) -> bool:
+        """Move the state after parameters that ``model.to`` has moved, and say whether it has."""
+        params = params_of(self.inner)
+        homes = {id(param): (param.dtype, param.device) for param in params}
+        moved = homes != self._homes
+        for param in params if moved else ():
+            if self._homes.get(id(param), homes[id(param)]) != homes[id(param)]:
+                follow(param, self.inner.state.get(param, {}))
+        self._homes = homes
+        return moved
 
     def before(self) -> None:
-        """Clean up after whatever has touched the weights, masks or state since the last step."""
-        if self.fused is None:
-            homes = [(param.dtype, param.device) for param in params_of(self.inner)]
-            if homes != self._homes:
-                for param, old, new in zip(params_of(self.inner), self._homes, homes, strict=False):
-                    if old != new:
-                        follow(param, self.inner.state.get(param, {}))
-                self._homes = homes
-        for slot in self.slots:
-            if self._stamps.get(slot) != (stamp := self._stamp(slot)):
-                if slot not in self._stamps or self._stamps[slot][1:] != stamp[1:]:
-                    follow(slot.param, self.inner.state.get(slot.param, {}) if self.fused else {})
-                    self.engine.set_mask(slot, slot.mask)
+        """Clean up after whatever has replaced or written to the weights, masks or state since the last step."""
+        self._lifted.clear()
+        moved = self._follow_moves()
+        self._tensors = self._state_tensors()
+        touched = moved or self._stamps != [(id(tensor), tensor._version) for tensor in self._tensors]
+        for slot, version in zip(self._slots, self._versions, strict=True):
+            if touched:
+                self.engine.set_mask(slot, slot.mask)
+            if touched or slot.param._version != version:
                 mask_([slot.param], slot.mask)
-                self._stamps[slot] = self._stamp(slot)
 
     def mask_gradients(self) -> None:
         """Let the inner optimizer see only the kept weights' gradients."""
-        for slot, fused in self.slots.items():
-            grad = slot.param.grad
-            if grad is not None and grad.layout != torch.strided:
+        for slot in self.unfused:
+            if (grad := slot.param.grad) is None:
+                continue
+            if grad.layout != torch.strided:
                 raise RuntimeError(f"{slot.name!r} has a sparse gradient, but a masked weight needs a dense one.")
-            if grad is not None and not fused:
-                mask_([grad], slot.mask)
+            mask_([grad], slot.mask)
+            if slot not in self._lifted and (squares := self._slow_at_zero(slot)) is not None:
+                self._lifted.add(slot)
+                for part, kept in tiles([local(squares), local(slot.mask)], tile_size(squares)):
+                    part.add_(~kept)
+
+    def _slow_at_zero(self, slot: MaskSlot) -> Tensor | None:
+        """The moment whose root torch takes with MKL, which is seven times slower at zero.
+
+        Its pruned entries are lifted to 1 for the length of the step. Their update stays zero.
+        """
+        param, name = slot.param, _ROOTED.get(type(self.inner))
+        if (
+            name is None
+            or not param.is_cpu
+            or param.numel() <= SMALL
+            or param.dtype not in (torch.float32, torch.float64)
+        ):
+            return None
+        if self.inner.defaults.get("fused") or not torch.backends.mkl.is_available():
+            return None
+        return self.inner.state.get(param, {}).get(name)
 
     def after(self) -> None:
         """Zero what the inner step may have written to pruned entries."""
-        others = [moments for moments in self.engine.managed if moments.optimizer is not self.inner]
-        own = self._moments()
-        averaging = type(self.inner) in _AVERAGING and all(
-            not group["weight_decay"] or group.get("decoupled_weight_decay") for group in self.inner.param_groups
+        own = next(moments for moments in self.engine.managed if moments.optimizer is self.inner)
+        for moments in self.engine.managed:
+            for slot in self._slots if moments is not own else ():
+                mask_(moments.of(slot.param), slot.mask)
+        if not self.unfused:
+            return
+        groups = self.inner.param_groups
+        averaging = type(self.inner) in _AVERAGING
+        clean = (
+            averaging
+            and all(not group["weight_decay"] or group.get("decoupled_weight_decay") for group in groups)
+            and not any(group.get("amsgrad") for group in groups)
+            and list(map(id, self._state_tensors())) == list(map(id, self._tensors))
         )
-        for slot, fused in self.slots.items():
-            tensors = [tensor for moments in others for tensor in moments.of(slot.param)]
-            if not fused:
-                stamp, before = self._stamp(slot), self._stamps[slot]
-                if slot.param.grad is not None or stamp != before:
-                    clean = averaging and stamp[3::2] == before[3::2]  # the same tensors, so none is new
-                    tensors += [slot.param] if clean else [slot.param, *own.of(slot.param)]
-            if tensors:
-                mask_(tensors, slot.mask)
+        for slot in self.unfused:
+            if slot.param.grad is not None or not averaging:
+                lifted = [self._slow_at_zero(slot)] if slot in self._lifted else []
+                moments_to_mask = [moment for moment in lifted if moment is not None] if clean else own.of(slot.param)
+                mask_([slot.param, *moments_to_mask], slot.mask)
+        self._lifted.clear()
 
     def remember(self) -> None:
         """Note that the invariant holds now."""
-        self._stamps = {slot: self._stamp(slot) for slot in self.slots}
+        self._tensors = self._state_tensors()
+        self._stamps = [(id(tensor), tensor._version) for tensor in self._tensors]
+        self._versions = [slot.param._version for slot in self._slots]

@@ -32,10 +32,8 @@ class Moments:
 
     def of(self, param: Tensor) -> list[Tensor]:
         """The tensors to mask. Packed moments have no pruned entries, so they are not among them."""
-        if (
-            isinstance(self.optimizer, RuleOptimizer)
-            and getattr(self.optimizer._kept.get(param), "positions", None) is not None
-        ):
+        kept = self.optimizer._kept.get(param) if isinstance(self.optimizer, RuleOptimizer) else None
+        if kept is not None and kept.packed:
             return []
         return [value for key, value in self._shaped_like(param).items() if self._is_moment(key)]
 
@@ -44,7 +42,7 @@ class Moments:
         if moments := self.of(param):
             mask_(moments, mask)
         if isinstance(self.optimizer, RuleOptimizer) and (kept := self.optimizer._kept.get(param)) is not None:
-            self.optimizer._keep(param, mask, kept.positions is not None)
+            self.optimizer._keep(param, mask, kept.packed)
 
     def take_positions(self, param: Tensor, old: Tensor, new: Tensor) -> None:
         """Move the state of a ``SparseLinear`` with its weights."""
