@@ -1,12 +1,13 @@
 """What a whole step needs to work under ``torch.compile`` and ``vmap``, above all to skip an update that is not due."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from .masks.selection import batch_first
 from .scalars import is_readable
 
 T = TypeVar("T")
@@ -30,24 +31,44 @@ def batched_alike(tree: T) -> T:
     return tree_map(lambda tensor: torch.where(false.to(tensor.device), tensor, tensor), tree)
 
 
+def _flip(mask: Tensor, flips: Tensor) -> Tensor:
+    return (mask.view(torch.uint8) ^ flips).contiguous().view(torch.bool)
+
+
+def _flip_batched(info: Any, dims: tuple[int | None, ...], *tensors: Tensor) -> tuple[Tensor, int]:
+    return torch.ops.regrow.flip(*batch_first(info.batch_size, dims, tensors)), 0
+
+
+# The CPU compiler writes bools one at a time, at more cost than the rest of a step. So it never sees a mask written.
+_LIBRARY = torch.library.Library("regrow", "FRAGMENT")
+_LIBRARY.define("flip(Tensor mask, Tensor flips) -> Tensor")
+_LIBRARY.impl("flip", _flip, "CompositeExplicitAutograd")
+torch.library.register_fake("regrow::flip", lambda mask, flips: mask.new_empty(mask.shape), lib=_LIBRARY)
+torch.library.register_vmap("regrow::flip", _flip_batched, lib=_LIBRARY)
+
+
 def _compiled(due: Tensor, compute: Compute, masks: Masks, reads: Sequence[Tensor]) -> tuple[Tensor, Masks]:
     """Under ``vmap``, ``torch.cond`` carries one output, which both branches must batch alike.
 
-    So the results go through it as one row of flags, joined with a false that is batched if any input is.
+    So what changes goes through it as one row of bytes, joined with a false that is batched if any input is.
     """
     sizes = [1] + [mask.numel() for mask in masks.values()]
     device = next(iter(masks.values())).device
-    false = _false([*reads, *masks.values()], device)
+    false, held = _false([*reads, *masks.values()], device).byte(), unaliased(masks)
 
     def update() -> Tensor:
         valid, new = compute()
-        return false | torch.cat([flags.reshape(-1).to(device) for flags in [valid, *new.values()]])
+        flips = [valid, *((new[name] ^ mask) & valid.to(mask.device) for name, mask in held.items())]
+        return false | torch.cat([flags.reshape(-1).to(device, torch.uint8) for flags in flips])
 
     def skip() -> Tensor:
-        return false | torch.zeros(sum(sizes), dtype=torch.bool, device=device)
+        return false | torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
 
     taken, *parts = torch.cond(due, update, skip).split(sizes)
-    return taken.reshape(()), {name: part.reshape(masks[name].shape) for name, part in zip(masks, parts, strict=True)}
+    return taken.reshape(()).bool(), {
+        name: torch.ops.regrow.flip(mask, part.reshape(mask.shape).to(mask.device))
+        for (name, mask), part in zip(masks.items(), parts, strict=True)
+    }
 
 
 def masks_if(
@@ -59,10 +80,9 @@ def masks_if(
     other tensors that ``compute`` uses.
     """
     if isinstance(due, Tensor) and torch.compiler.is_compiling():
-        taken, new = _compiled(due, compute, masks, reads)
-    elif (isinstance(due, Tensor) and not is_readable(due)) or due:
-        valid, new = compute()
-        taken = valid & due
-    else:
+        return _compiled(due, compute, masks, reads)
+    if not (isinstance(due, Tensor) and not is_readable(due)) and not due:
         return False, masks
-    return taken, {name: torch.where(taken, new[name], mask) for name, mask in masks.items()}
+    valid, new = compute()
+    taken = valid & due
+    return taken, {name: torch.where(taken.to(mask.device), new[name], mask) for name, mask in masks.items()}

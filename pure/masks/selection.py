@@ -1,5 +1,6 @@
 """The one exact selection that every mask comes from, and the rounding of its counts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,17 @@ def _keep_best_fake(score: Tensor, count: Tensor, among: Tensor | None) -> Tenso
     return torch.empty(score.shape, dtype=torch.bool, device=score.device)
 
 
-def _keep_best_batched(info: Any, dims: tuple[int | None, ...], *tensors: Tensor | None) -> tuple[Tensor, int]:
-    def leading(tensor: Tensor | None, dim: int | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+def batch_first(size: int, dims: Sequence[int | None], tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """For an operator's vmap rule: give each tensor the batch as its first dimension."""
 
-    return torch.ops.regrow.keep_best(*map(leading, tensors, dims)), 0
+    def leading(tensor: Tensor, dim: int | None) -> Tensor:
+        return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    return [None if tensor is None else leading(tensor, dim) for tensor, dim in zip(tensors, dims, strict=True)]
+
+
+def _keep_best_batched(info: Any, dims: tuple[int | None, ...], *tensors: Tensor | None) -> tuple[Tensor, int]:
+    return torch.ops.regrow.keep_best(*batch_first(info.batch_size, dims, tensors)), 0
 
 
 _LIBRARY.impl("keep_best", keep_best_eagerly, "CompositeExplicitAutograd")
