@@ -100,7 +100,7 @@ def count_kept(flags: Tensor) -> Tensor:
     runs = flags.shape[-1] // 128
     if runs < 128 or torch.compiler.is_compiling():
         return flags.sum(-1)
-    head = flags[..., : runs * 128].reshape(*flags.shape[:-1], 128, runs).sum(-2, dtype=torch.uint8)
+    head = flags[..., : runs * 128].view(torch.uint8).reshape(*flags.shape[:-1], 128, runs).sum(-2, dtype=torch.uint8)
     return head.sum(-1) + flags[..., runs * 128 :].sum(-1)
 
 

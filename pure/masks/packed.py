@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms import Score, ScoreInput
-from ..scalars import Step, as_int
+from ..scalars import Scalar, Step, as_int
 from .contest import Among
 from .selection import keep_best
 from .streaming import best_in_tiles
@@ -61,9 +61,14 @@ class PackedLayer:
             yield scores.reshape(-1), pruned
 
 
-def carry_over(values: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    """Move ``values`` from the rising positions ``old`` to ``new``; a position that is new starts at zero."""
-    if len(old) == 0:
-        return values.new_zeros(len(new))
-    found = torch.searchsorted(old, new).clamp(max=len(old) - 1)
-    return torch.where(old[found] == new, values[found], 0)
+def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:
+    """Return ``move(values, fill=0)``, which takes values from the rising positions ``old`` to ``new``."""
+    found = torch.searchsorted(old, new).clamp_(max=len(old) - 1)
+    stayed = old.index_select(0, found) == new if len(old) else None
+
+    def move(values: Tensor, fill: Scalar = 0) -> Tensor:
+        if stayed is None:
+            return values.new_zeros(len(new)) + fill
+        return torch.where(stayed, values.index_select(0, found), fill)
+
+    return move

@@ -13,7 +13,7 @@ from ...pure.scalars import as_float, is_zero
 from ..tensors import follow
 from .base import Optimizer
 from .loading import check_state_fits
-from .packing import Kept, make_kept, pack, unpack
+from .packing import Kept, make_kept, pack, repack, unpack
 from .runners import Job, run_in_place, run_whole
 
 _PROBE = torch.zeros(1, device="cpu")
@@ -93,8 +93,9 @@ class RuleOptimizer(Optimizer):
         """From now on step only the entries of ``param`` that ``mask`` keeps; with ``None``, all of them."""
         state, old = self.state[param], self._kept.pop(param, None)
         new = None if mask is None else make_kept(mask, packed)
+        move = repack(param, old, new)
         for name in state.keys() & self.rule.sparsified:
-            moved = pack(unpack(state[name], param, old), new)
+            moved = move(state[name])
             if moved is not state[name]:
                 state[name].set_(moved)
         if new is not None:

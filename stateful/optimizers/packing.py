@@ -1,11 +1,13 @@
 """Moments that exist for the kept weights alone."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...pure.masks.kernel import count_true
+from ...pure.masks.packed import carry_over
 from ..tensors import SMALL
 
 _WORTH_VISITING = 0.21  # the density below which gathering and scattering is faster
@@ -43,3 +45,12 @@ def unpack(values: Tensor, param: Tensor, kept: Kept | None) -> Tensor:
     if kept is None or kept.positions is None or not kept.packed:
         return values
     return values.new_zeros(param.shape).put_(kept.positions.to(values.device, torch.int64), values)
+
+
+def repack(param: Tensor, old: Kept | None, new: Kept | None) -> Callable[[Tensor], Tensor]:
+    """Return what takes a moment from one form to the other. From packed to packed, it is never whole."""
+    if old is None or new is None or old.positions is None or new.positions is None or not (old.packed and new.packed):
+        return lambda values: pack(unpack(values, param, old), new)
+    device = new.positions.device
+    move = carry_over(old.positions.to(device), new.positions)
+    return lambda values: move(values.to(device)).to(values.device)

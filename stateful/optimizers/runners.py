@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -11,7 +11,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from ...pure import apply_mask
 from ...pure.optimizers.rule import Rule, State
-from ..tensors import bits, local, mask_, tile_size, tiles
+from ..tensors import bits, local, tile_size, tiles
 from .packing import Kept
 from .program import PARAM, Program
 
@@ -75,25 +75,20 @@ def _step_masked(program: Program, row: Row) -> None:
             bits(tensor).mul_(gate)
 
 
-def _checksum(tensor: Tensor) -> Tensor:
-    """The wrapping sum of a tensor's bits, to which zeros add nothing."""
-    words = bits(tensor)
-    return words.sum(dtype=words.dtype)
-
-
 def _step_visiting(program: Program, row: Row) -> None:
-    """Step a contiguous ``[param, grad, *moments, mask, positions]`` by gathering and scattering what is kept."""
-    *tensors, mask, positions = row
-    flat = [tensor.view(-1) for tensor in tensors]
-    pruned = _checksum(flat[PARAM])  # it also draws the weights into the cache, for the gathering
-    for part in positions.split(tile_size(mask) // 8):
+    """Step a contiguous ``[param, grad, *moments, positions]`` by gathering and scattering what is kept."""
+    *flat, positions = (tensor.view(-1) for tensor in row)
+    size = tile_size(positions) // 8
+    edges = [0, *positions[size::size].tolist(), len(flat[PARAM])]
+    for part, (start, stop) in zip(positions.split(size), pairwise(edges), strict=True):
         operands, places = [[tensor.index_select(0, part)] for tensor in flat], part.long()
-        pruned -= _checksum(operands[PARAM][0])
         program.run(operands)
-        for number in (PARAM, *range(2, len(flat))):
+        try:
+            flat[PARAM][start:stop].zero_()  # whatever was written to pruned weights through .data
+        finally:  # Ctrl-C must not lose the kept ones
+            flat[PARAM].scatter_(0, places, operands[PARAM][0])
+        for number in range(2, len(flat)):
             flat[number].scatter_(0, places, operands[number][0])
-    if pruned:
-        mask_([tensors[PARAM]], mask)
 
 
 def _step_packed(program: Program, row: Row) -> None:
@@ -144,7 +139,7 @@ def run_in_place(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]
             elif kept.packed:
                 packed.append(row)
             elif kept.positions is not None and all(tensor.is_contiguous() for tensor in row):
-                _step_visiting(program, [*row, kept.positions])
+                _step_visiting(program, [*row[:-1], kept.positions])
             else:
                 masked.append(row)
         _run_dense(program, dense)

@@ -101,12 +101,12 @@ class Engine:
             self.set_mask(slot, result)
             mask_([slot.param], result)
             return
-        old = slot.layer._positions()
+        move = carry_over(slot.layer._positions(), result)
         for values in (slot.param, slot.param.grad):
             if values is not None:
-                values.copy_(carry_over(values, old, result))
+                values.copy_(move(values))
         for moments in self.managed:
-            moments.take_positions(slot.param, old, result)
+            moments.take_positions(slot.param, move)
         slot.layer._move_to(result)
 
     def prune(self) -> None:

@@ -138,6 +138,13 @@ class Masking:
                 mask_([slot.param, *moments_to_mask], slot.mask)
         self._lifted.clear()
 
+    def abandon(self) -> None:
+        """The inner step has failed: lower the moments that were lifted for it."""
+        while self._lifted:
+            slot = self._lifted.pop()
+            if (squares := self._slow_at_zero(slot)) is not None:
+                mask_([squares], slot.mask)
+
     def remember(self) -> None:
         """Note that the invariant holds now."""
         self._tensors = self._state_tensors()

@@ -1,12 +1,11 @@
 """Keep an optimizer's state zero where weights are pruned."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...pure.masks.packed import carry_over
 from ..optimizers import RuleOptimizer
 from ..tensors import mask_
 
@@ -44,12 +43,10 @@ class Moments:
         if isinstance(self.optimizer, RuleOptimizer) and (kept := self.optimizer._kept.get(param)) is not None:
             self.optimizer._keep(param, mask, kept.packed)
 
-    def take_positions(self, param: Tensor, old: Tensor, new: Tensor) -> None:
+    def take_positions(self, param: Tensor, move: Callable[..., Tensor]) -> None:
         """Move the state of a ``SparseLinear`` with its weights."""
         for key, value in self._shaped_like(param).items():
-            base = 0 if self._is_moment(key) else value.median()  # a step size of zero would never grow
-            grown = carry_over(torch.ones_like(value), old, new) == 0
-            value.copy_(torch.where(grown, base, carry_over(value, old, new)))
+            value.copy_(move(value, 0 if self._is_moment(key) else value.median()))  # a step size of 0 would not grow
 
     def forget_directions(self) -> None:
         """LBFGS remembers flat directions over all weights, which point into pruned ones once the masks change."""

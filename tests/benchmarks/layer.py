@@ -14,6 +14,8 @@ from torch import nn
 from regrow.stateful import to_sparse_layers
 from tests.benchmarks.timing import head, medians, ms, row, start, times
 
+KEPT_ALIVE = []  # SparseLab caches transposes by id(), and would take a new layer for one that has gone
+
 
 def passes(layer, x, up):
     x.grad = None
@@ -38,7 +40,8 @@ def compare(inputs, outputs, batch, sparsity, peers=False):
     if peers and importlib.util.find_spec("sparselab"):
         import sparselab
 
-        functions["SparseLab"] = partial(passes, sparselab.SparseLinear(inputs, outputs, sparsity=sparsity), x, up)
+        KEPT_ALIVE.append(sparselab.SparseLinear(inputs, outputs, sparsity=sparsity))
+        functions["SparseLab"] = partial(passes, KEPT_ALIVE[-1], x, up)
     return medians(functions)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from regrow import pure, stateful
 from regrow.stateful import SGD, Adagrad, Adam, Lamb, Lion, Optimizer, RuleOptimizer, make_optimizer
+from regrow.stateful.tensors import TILE
 from tests.helpers import assert_same, through_file
 
 OPTIONS = {
@@ -80,7 +81,7 @@ def test_other_dtypes(name, dtype):
 
 @pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.transpose(0, 1), lambda x: x[:, ::2]])
 def test_a_tensor_of_many_tiles_in_any_layout(layout):
-    weight = torch.randn(300, 500)
+    weight = torch.randn(TILE // 200, 500)
     ours, theirs = ([torch.nn.Parameter(layout(weight.clone()))] for _ in range(2))
     step_both(ours, theirs, namesakes("AdamW", {}, ours, theirs), 3)
     torch.testing.assert_close(ours, theirs)
