@@ -12,6 +12,7 @@ from ...pure.optimizers.rule import Rule, State
 from ...pure.scalars import as_float, is_zero
 from ..tensors import follow
 from .base import Optimizer
+from .joining import Joiner
 from .loading import check_state_fits
 from .packing import Kept, make_kept, pack, repack, unpack
 from .runners import Job, run_in_place, run_whole
@@ -26,6 +27,7 @@ class RuleOptimizer(Optimizer):
         self.rule = rule
         self._keys = tuple(defaults)
         self._kept: dict[Tensor, Kept] = {}  # filled by a sparsity wrapper, whose masks then ride along in each tile
+        self._joiner = Joiner()
         self.check_group(defaults)
         super().__init__(params, defaults)
 
@@ -63,13 +65,16 @@ class RuleOptimizer(Optimizer):
         work = self._prepare(compiling)
         with torch.no_grad():
             for jobs, hyperparameters in work:
-                run = run_in_place if self.rule.elementwise and not compiling else run_whole
-                run(self.rule, jobs, hyperparameters)
+                if self.rule.elementwise and not compiling:
+                    run_in_place(self.rule, jobs, hyperparameters, self._joiner)
+                else:
+                    run_whole(self.rule, jobs, hyperparameters)
         return loss
 
     @torch._disable_dynamo
     def _prepare(self, compiling: bool) -> list[tuple[list[Job], dict[str, Any]]]:
         """Return a job for each parameter with a gradient, by group with its hyperparameters, after every check."""
+        self._joiner.next_step()
         work = []
         for group in self.param_groups:
             initial = self._initial(_PROBE, group)
@@ -82,7 +87,7 @@ class RuleOptimizer(Optimizer):
                     state = self.state[param]
                     if not names <= state.keys():  # a scheduler has turned momentum on
                         self.preinitialize()
-                    if moment and (state[moment].dtype != param.dtype or state[moment].device != param.device):
+                    if moment and ((held := state[moment]).dtype != param.dtype or held.device != param.device):
                         follow(param, state)
                     jobs.append((param, grad, state, self._kept.get(param)))
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
@@ -139,7 +144,7 @@ class RuleOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the optimizer alone is dense: masks belong to the wrapper, which gives its own copy new ones."""
         state = defaultdict(dict, {param: self._unpacked(param) for param in self.state})
-        return {**super().__getstate__(), "state": state, "_kept": {}}
+        return {**super().__getstate__(), "state": state, "_kept": {}, "_joiner": Joiner()}
 
 
 def _coefficient(value: Any, compiling: bool) -> Any:

@@ -1,17 +1,18 @@
 """The ways in which the adapter lays a rule over parameters: tile by tile, on the kept entries, or whole."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from ...pure import apply_mask
 from ...pure.optimizers.rule import Rule, State
 from ..tensors import bits, local, tile_size, tiles
+from .joining import Joiner
 from .packing import Kept
 from .program import PARAM, Program
 
@@ -47,21 +48,16 @@ def _run_dense(program: Program, rows: list[Row]) -> None:
             program.run([[part] for part in tile])
 
 
-def _run_joined(step: Callable[[Program, Row], None], program: Program, rows: list[Row]) -> None:
-    """Apply ``step`` to each row. Small ones are copied together and stepped as one, which takes far fewer calls."""
+def _run_masked(program: Program, rows: list[Row], packed: bool, joiner: Joiner) -> None:
+    step = partial(_step_packed if packed else _step_masked, program)
     batches, large = _split_by_size(rows)
     for row in large:
-        step(program, row)
+        step(row)
     for batch in batches:
-        columns = list(zip(*batch, strict=True))
-        joined = [_flatten_dense_tensors(column) for column in columns]
-        if step is _step_packed and len(batch) > 1:
-            starts = [0, *accumulate(param.numel() for param in columns[PARAM][:-1])]
-            counts = [positions.numel() for positions in columns[-1]]
-            joined[-1] += joined[-1].new_tensor(starts).repeat_interleave(joined[-1].new_tensor(counts))
-        step(program, joined)
-        for number in (PARAM, *range(2, len(columns) - 1)):
-            torch._foreach_copy_(columns[number], _unflatten_dense_tensors(joined[number], columns[number]))
+        if len(batch) == 1:
+            step(batch[0])
+        else:
+            joiner.run(step, batch, packed)
 
 
 def _step_masked(program: Program, row: Row) -> None:
@@ -114,7 +110,7 @@ def _alike(rule: Rule, jobs: list[Job]) -> Iterable[list[Job]]:
     return groups.values()
 
 
-def run_in_place(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]) -> None:
+def run_in_place(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any], joiner: Joiner) -> None:
     """Step an elementwise rule."""
     for members in _alike(rule, jobs):
         first, _, first_state, _ = members[0]
@@ -143,8 +139,8 @@ def run_in_place(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]
             else:
                 masked.append(row)
         _run_dense(program, dense)
-        _run_joined(_step_masked, program, masked)
-        _run_joined(_step_packed, program, packed)
+        _run_masked(program, masked, False, joiner)
+        _run_masked(program, packed, True, joiner)
         for key, value in program.scalars.items():
             torch._foreach_copy_([state[key] for _, _, state, _ in members], [value] * len(members))
 

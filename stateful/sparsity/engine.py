@@ -135,8 +135,9 @@ class Engine:
 
     def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Without a wrapper the user's optimizer steps first, so the check has to look before that."""
-        mine = {slot.param for slot in self.slots()}
-        if self.unchecked and self._verdict is None and not mine.isdisjoint(params_of(optimizer)):
+        if not self.unchecked or self._verdict is not None:
+            return
+        if not {slot.param for slot in self.slots()}.isdisjoint(params_of(optimizer)):
             self._verdict = self._misfits()
 
     def _misfits(self) -> list[Slot]:

@@ -202,6 +202,7 @@ class Link:
         if self.sparsity._read is None:  # the inner optimizer never called its closure
             self._take_gradients()
         self.masking.after()
+        updating = bool(self.engine.due())
         self.sparsity.step()
-        self.masking.remember()
+        self.masking.remember(updating)
         self.gradients.expect_step()

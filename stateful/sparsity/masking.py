@@ -1,6 +1,7 @@
 """Hold the invariant around the inner optimizer's step, with as few passes over memory as it allows."""
 
 import inspect
+import operator
 
 import torch
 from torch import Tensor
@@ -26,6 +27,14 @@ def masks_itself(inner: torch.optim.Optimizer) -> bool:
     return inspect.unwrap(type(inner).step) is inspect.unwrap(RuleOptimizer.step)
 
 
+def _same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _versions(tensors: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
 class Masking:
     """Masks gradients before the inner step, and weights after it. Moments are masked only when they can need it."""
 
@@ -36,9 +45,9 @@ class Masking:
         self.unfused: list[MaskSlot] = []
         self._lifted: set[MaskSlot] = set()
         self._homes: dict[int, tuple[torch.dtype, torch.device]] = {}
-        # As they stood when the invariant last held. The tensors are kept so that no new one can take their ids.
+        # As they stood when the invariant last held.
         self._tensors: list[Tensor] = []
-        self._stamps: list[tuple[int, int]] | None = None
+        self._stamps: list[int] | None = None
         self._versions: list[int] = []
 
     def track(self) -> None:
@@ -77,8 +86,8 @@ class Masking:
         """Clean up after whatever has replaced or written to the weights, masks or state since the last step."""
         self._lifted.clear()
         moved = self._follow_moves()
-        self._tensors = self._state_tensors()
-        touched = moved or self._stamps != [(id(tensor), tensor._version) for tensor in self._tensors]
+        earlier, self._tensors = self._tensors, self._state_tensors()
+        touched = moved or not _same(earlier, self._tensors) or self._stamps != _versions(self._tensors)
         for slot, version in zip(self._slots, self._versions, strict=True):
             if touched:
                 self.engine.set_mask(slot, slot.mask)
@@ -129,7 +138,7 @@ class Masking:
             averaging
             and all(not group["weight_decay"] or group.get("decoupled_weight_decay") for group in groups)
             and not any(group.get("amsgrad") for group in groups)
-            and list(map(id, self._state_tensors())) == list(map(id, self._tensors))
+            and _same(self._state_tensors(), self._tensors)
         )
         for slot in self.unfused:
             if slot.param.grad is not None or not averaging:
@@ -145,8 +154,9 @@ class Masking:
             if (squares := self._slow_at_zero(slot)) is not None:
                 mask_([squares], slot.mask)
 
-    def remember(self) -> None:
+    def remember(self, updated: bool) -> None:
         """Note that the invariant holds now."""
-        self._tensors = self._state_tensors()
-        self._stamps = [(id(tensor), tensor._version) for tensor in self._tensors]
+        if self.fused is None or updated:  # our step replaces no tensor
+            self._tensors = self._state_tensors()
+        self._stamps = _versions(self._tensors)
         self._versions = [slot.param._version for slot in self._slots]

@@ -91,3 +91,20 @@ def test_a_write_through_data_is_cleaned_up(value, dtype, sparsity):
     model[0].data.fill_(value)
     optimizer.step()
     assert_invariant(model, optimizer)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_small_tensors_that_sit_steps_out(packed):
+    """Which tensors are stepped together changes from step to step, and each must go as it would alone."""
+    shapes = [(6, 7), (5, 9), (6, 7), (40, 30)]
+    model, twin = weights(shapes), weights(shapes)
+    config = {"sparsity": 0.6, "init_method": "topk", "packed": packed}
+    optimizers = [sparsify(model, stateful.SGD(model.parameters(), lr=0.1, momentum=0.9), config)]
+    optimizers += [sparsify(twin, stateful.SGD([param], lr=0.1, momentum=0.9), config) for param in twin]
+    for step, idle in enumerate([3, 3, 0, 1, 3, 2]):
+        for each in (model, twin):
+            give_gradients(each, step)
+            each[idle].grad = None
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(list(model), list(twin))
