@@ -17,10 +17,12 @@ from .config import RETIRED, make_sparsity_optimizer, parse
 from .slots import Slot
 
 # The cost of a forward and backward pass, in dense weights for one sample; fitted with tests/benchmarks/layer.py.
-# A model, not a timing, decides, so that every rank and every resumed run converts the same layers.
-_PER_KEPT_WEIGHT = 3.0
-_PER_FEATURE = 60.0
-_PER_CALL = 4e6
+# A model, not a timing, decides, so that every rank and every resumed run converts the same layers. For the same
+# reason, other numbers here need a migration: a checkpoint fits only the layers that its run converted.
+_PER_KEPT_WEIGHT = 2.5
+_PER_FEATURE = 55.0
+_PER_CALL = 2e6
+_PER_KEPT_WEIGHT_AND_CALL = 20.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def _why_masked(slot: Slot, budget: Budget, batch_size: int, force: bool) -> str
     if reason := why_not_sparse_layer(budget.group):
         return reason
     size, kept = slot.shape.numel(), slot.kept()
-    cost = _PER_KEPT_WEIGHT * kept + _PER_FEATURE * sum(slot.shape) + _PER_CALL / batch_size
+    call = _PER_CALL + _PER_KEPT_WEIGHT_AND_CALL * kept
+    cost = _PER_KEPT_WEIGHT * kept + _PER_FEATURE * sum(slot.shape) + call / batch_size
     return None if force or cost < size else f"dense is faster for {kept:,} of {size:,} weights"
 
 

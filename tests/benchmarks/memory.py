@@ -12,6 +12,8 @@ from regrow.stateful import Adagrad, AdamW, save_compact, sparsify, to_sparse_la
 from tests.benchmarks.fashion import network
 from tests.benchmarks.timing import head, medians, ms, row, start, times
 
+PEER = "dense `torch.optim.AdamW`"
+
 
 def sizes():
     head("At 90%", "Of dense", "Masks, of dense")
@@ -48,7 +50,9 @@ def stepper(width, form, updates):
     config = {"algorithm": "rigl", "sparsity": 0.9, "update": lambda step: updates, "packed": form == "packed"}
     if form == "`SparseLinear`":
         to_sparse_layers(model, config)
-    optimizer = sparsify(model, AdamW(model.parameters()), config)
+    optimizer = (
+        torch.optim.AdamW(model.parameters()) if form == PEER else sparsify(model, AdamW(model.parameters()), config)
+    )
     x = torch.randn(64, width)
 
     def backward():
@@ -60,8 +64,8 @@ def stepper(width, form, updates):
 
 def scaling():
     head("4.2M → 42M weights", "ms", "Time grows", "Peak MB", "Peak grows")
-    for form in ("masked", "packed", "`SparseLinear`"):
-        for updates in (False, True):
+    for form in (PEER, "masked", "packed", "`SparseLinear`"):
+        for updates in (False,) if form == PEER else (False, True):
             (small_backward, small), (large_backward, large) = (stepper(width, form, updates) for width in (2048, 6476))
             seconds = medians({1: small_backward, "small": small, 2: large_backward, "large": large}, rounds=5)
             small_backward(), large_backward()
