@@ -60,12 +60,13 @@ def _product(x: Tensor, starts: Tensor, indices: Tensor, values: Tensor, bias: T
 
 def _sampled_product(grad: Tensor, x: Tensor, row_starts: Tensor, columns: Tensor) -> Tensor:
     """``grad.T @ x`` at the kept positions alone."""
+    values = x.new_zeros(len(columns))
     with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
         shape = (grad.shape[1], x.shape[1])
-        sampled = torch.sparse_csr_tensor(row_starts, columns, x.new_zeros(len(columns)), shape, check_invariants=False)
-    for grad_tile, x_tile in zip(grad.split(_BATCH_TILE), x.split(_BATCH_TILE), strict=True):
-        sampled = torch.sparse.sampled_addmm(sampled, _flipped(grad_tile), _flipped(x_tile).T)
-    return sampled.values().clone()  # a view would keep the copied indices alive
+        sampled = torch.sparse_csr_tensor(row_starts, columns, values, shape, check_invariants=False)
+    for grad_tile, x_tile in zip(grad.split(2 * _BATCH_TILE), x.split(2 * _BATCH_TILE), strict=True):
+        torch.sparse.sampled_addmm(sampled, _flipped(grad_tile), _flipped(x_tile).T, out=sampled)
+    return values
 
 
 @torch.library.custom_op("regrow::sparse_linear", mutates_args=())
