@@ -135,6 +135,21 @@ def test_weights_loaded_behind_its_back(after_a_load):
     assert_invariant(model, optimizer)
 
 
+def test_resuming_a_layer_that_started_empty_and_has_just_grown():
+    masks = {"0.weight": torch.ones(16, 8, dtype=torch.bool), "2.weight": torch.zeros(4, 16, dtype=torch.bool)}
+    config = {"algorithm": "set", "sparsity": 0.5, "init_method": masks, "update": {"freq": 1}}
+    model, optimizer = build(config)
+    train(model, optimizer, 1)
+    assert optimizer.masks()["2.weight"].any() and not model[2].weight.any()
+    saved = snapshot(model, optimizer)
+    resumed_model, resumed = build(config, seed=1)
+    resumed_model.load_state_dict(saved["model"])
+    resumed.load_state_dict(saved["optimizer"])
+    train(model, optimizer, 3, 1)
+    train(resumed_model, resumed, 3, 1)
+    assert_same(snapshot(resumed_model, resumed), snapshot(model, optimizer))
+
+
 def test_the_next_step_cleans_up_after_a_write(run):
     model, optimizer = run
     with torch.no_grad():
