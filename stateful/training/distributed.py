@@ -1,6 +1,8 @@
 """The few collectives that data-parallel training needs. Each also works in a process that is alone."""
 
 import contextlib
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -29,6 +31,9 @@ def process_group() -> Iterator[None]:
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
+    # A thread of the group that is still at work as Python exits aborts the process, so nothing may keep the group
+    # alive. This module would, in its default arguments, if torch first imported it once the group exists.
+    importlib.import_module("torch.distributed.nn")
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     if has_nccl:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
@@ -36,6 +41,7 @@ def process_group() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.collect()
         dist.destroy_process_group()
 
 

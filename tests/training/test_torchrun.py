@@ -71,3 +71,17 @@ def test_when_a_rank_dies_the_run_resumes_bit_for_bit(project, sparsity, ranks, 
         assert mask.sum() == mask.numel() / 2
         assert not weights("broken")[name][~mask].any()
         assert not torch.equal(mask, halfway["optimizer"]["sparsity"]["masks"][name])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names in /proc")
+def test_no_thread_of_the_process_group_outlives_the_command(project):
+    """One that does can abort a finished run as Python exits."""
+    (project / "launch.py").write_text(
+        "from pathlib import Path\n"
+        "from regrow.stateful.training.cli import main\n"
+        "print('status', main(), [path.read_text() for path in Path('/proc/self/task').glob('*/comm')])\n"
+    )
+    done = torchrun(2, write_config(project, sparsity=RIGL), entry=[str(project / "launch.py")])
+    assert done.stdout.count("status") == 2, done.stderr
+    assert done.returncode == 0
+    assert "gloo" not in done.stdout
