@@ -63,6 +63,13 @@ class Recipe:
         return Unstructured() if pattern is None else pattern
 
 
+def check_state_keys(state: SparseState) -> None:
+    """Refuse a dict that lacks a part of the functional state."""
+    for key in STATE_DIMS:
+        if key not in state:
+            raise ValueError(f"state lacks {key!r}: pass what sparse_init or sparse_update returned.")
+
+
 def _check_names(what: str, names: Collection[str], params: Mapping[str, Tensor], whole: bool = False) -> None:
     for name in params if whole else ():
         if name not in names:
@@ -190,9 +197,7 @@ def sparse_update(
     >>> int(state["masks"]["w"].sum()), int(state["step"])
     (2, 1)
     """
-    for key in STATE_DIMS:
-        if key not in state:
-            raise ValueError(f"state lacks {key!r}: pass what sparse_init or sparse_update returned.")
+    check_state_keys(state)
     masks, rule, algorithm = state["masks"], recipe.rule, recipe.algorithm
     _check_shapes("grads", grads, params)
     _check_names("state['optimizer']", state["optimizer"], params, whole=True)

@@ -16,7 +16,7 @@ from .filters import check_names, nothing_selected, select
 from .link import check_owns_its_state, check_packable, link_of
 from .optimizer import SparsityOptimizer
 from .settings import check_settings
-from .wrapper import SparsityWrapperOptimizer
+from .wrapper import SparsityWrapperOptimizer, inner_of
 
 _CLASSES: dict[str, type[SparsityOptimizer]] = {"static": Static, "gmp": GMP, "set": SET, "rigl": RigL}
 _OWN_KEYS = {Static: (), GMP: ("update",)}
@@ -126,9 +126,7 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: Any) ->
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
-    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, SparsityOptimizer):
-        raise TypeError(f"optimizer is a {type(optimizer).__name__}, but must be the optimizer that trains.")
-    inner = optimizer._link.inner if isinstance(optimizer, SparsityWrapperOptimizer) else optimizer
+    inner = inner_of(optimizer)
     check_owns_its_state(inner)
     rules, shared = parse(config)
     if any(rule.get("packed") for rule in rules):

@@ -179,17 +179,20 @@ class Engine:
             slot for budget in self.due() if budget.algorithm and budget.algorithm.reads_grad for slot in budget.slots
         ]
 
-    def is_finite(self, grads: Mapping[Slot, Any]) -> bool:
-        """Whether the gradients that the due groups see are finite, on every rank."""
+    def due_gradients(self) -> tuple[dict[Slot, Any], bool]:
+        """The gradients of the due groups, and whether what those see of them is finite, on every rank."""
+        grads: dict[Slot, Any] = {slot: slot.param.grad for budget in self.due() for slot in budget.slots}
+        if not grads:
+            return grads, True
         dense = set(self.wanting_dense_gradients())
 
         def seen(slot: Slot) -> Tensor:
             if isinstance(slot, LayerSlot):
-                return slot.param.grad if slot.param.grad is not None else slot.param[:0]
+                return grads[slot]
             return local(grads[slot]) if slot in dense else pure.apply_mask(local(grads[slot]), local(slot.mask))
 
-        slots = [slot for budget in self.due() for slot in budget.slots if grads.get(slot) is not None]
-        return all(self.replicas.gather(bool(all_finite(map(seen, slots)))))
+        slots = [slot for slot, grad in grads.items() if grad is not None]
+        return grads, all(self.replicas.gather(bool(all_finite(map(seen, slots)))))
 
     @torch.no_grad()
     def advance(self, grads: Mapping[Slot, Any], finite: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...pure.scalars import as_int
-from ...pure.step import STATE_DIMS, SparseState
+from ...pure.step import SparseState, check_state_keys
 from ..visit import cloned
 from . import saved
 from .bystanders import params_of
@@ -50,9 +50,7 @@ def to_functional_state(state_dict: Mapping[str, Any], optimizer: SparsityWrappe
 
 def from_functional_state(state: SparseState, optimizer: SparsityWrapperOptimizer) -> dict[str, Any]:
     """Return a ``state_dict`` for ``optimizer`` that goes on from ``state``, with that optimizer's hyperparameters."""
-    for key in STATE_DIMS:
-        if key not in state:
-            raise ValueError(f"state lacks {key!r}: pass what sparse_init or sparse_update returned.")
+    check_state_keys(state)
     if state["seed"].dim():
         raise ValueError("state holds a whole sweep: pick one member first.")
     names = _names(optimizer)

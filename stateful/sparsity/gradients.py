@@ -115,16 +115,13 @@ class Gradients:
 
     def read(self, copied: Collection[Slot]) -> tuple[Mapping[Slot, Any], bool]:
         """Return what the due groups score by, and whether it is finite. ``copied`` are about to be masked."""
-        grads: dict[Slot, Any] = {slot: slot.param.grad for budget in self.engine.due() for slot in budget.slots}
-        if not grads:
-            return grads, True
-        finite = self.engine.is_finite(grads)
+        grads, finite = self.engine.due_gradients()
         for slot in self.engine.wanting_dense_gradients():  # in the same order on every rank
+            if grads[slot] is None:
+                continue
             if isinstance(slot, MaskSlot):
-                grads[slot] = (
-                    grads[slot].detach().clone() if slot in copied and grads[slot] is not None else grads[slot]
-                )
-            elif grads[slot] is not None:
+                grads[slot] = grads[slot].detach().clone() if slot in copied else grads[slot]
+            else:
                 used = any(self.engine.replicas.gather(bool(slot.layer._factors)))
                 grads[slot] = self._rows_of(slot) if used else None
         return grads, finite

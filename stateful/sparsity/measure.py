@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ..modes import evaluating
 from ..optimizers import RuleOptimizer
 from ..tensors import local
 from .catalog import Entry
@@ -33,16 +33,13 @@ def count_uses(model: nn.Module, example: Any) -> Counter[Tensor]:
         # Attention applies its output projection without calling it.
         uses.update(dict.fromkeys(module.parameters(recurse=isinstance(module, nn.MultiheadAttention)), positions))
 
-    modes = {module: module.training for module in model.modules()}
-    handles = [module.register_forward_hook(note) for module in modes]
+    handles = [module.register_forward_hook(note) for module in model.modules()]
     try:
-        with torch.no_grad():
-            model.eval()(*example if isinstance(example, tuple) else (example,))
+        with evaluating(model):
+            model(*example if isinstance(example, tuple) else (example,))
     finally:
         for handle in handles:
             handle.remove()
-        for module, training in modes.items():
-            module.training = training
     return uses
 
 

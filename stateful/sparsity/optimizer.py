@@ -145,8 +145,7 @@ class SparsityOptimizer(torch.optim.Optimizer):
                     raise RuntimeError(
                         f"{slot.name!r} is a SparseLinear, for which RigL needs the wrapper: use sparsify."
                     )
-            grads = {slot: slot.param.grad for budget in engine.due() for slot in budget.slots}
-            read = grads, not grads or engine.is_finite(grads)
+            read = engine.due_gradients()
             engine.prune()
         engine.advance(*read)
 

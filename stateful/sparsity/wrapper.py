@@ -27,10 +27,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer):
     _holds_masks = True
 
     def __init__(self, optimizer: torch.optim.Optimizer, sparsity_optimizer: SparsityOptimizer) -> None:
-        if isinstance(optimizer, SparsityWrapperOptimizer):
-            optimizer = optimizer._link.inner
-        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, SparsityOptimizer):
-            raise TypeError(f"optimizer is a {type(optimizer).__name__}, but must be the optimizer that trains.")
+        optimizer = inner_of(optimizer)
         if not isinstance(sparsity_optimizer, SparsityOptimizer):
             raise TypeError(
                 f"sparsity_optimizer is a {type(sparsity_optimizer).__name__}, but must be a SparsityOptimizer."
@@ -171,6 +168,13 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._link.sparsity!r}, {self._link.inner!r})"
+
+
+def inner_of(optimizer: Any) -> torch.optim.Optimizer:
+    """The optimizer that trains: ``optimizer`` itself, or the one inside a wrapper."""
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, SparsityOptimizer):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}, but must be the optimizer that trains.")
+    return optimizer._link.inner if isinstance(optimizer, SparsityWrapperOptimizer) else optimizer
 
 
 def with_sparsity(state_dict: dict[str, Any], sparsity: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """The callback that saves checkpoints."""
 
-import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..atomic import remove_leftovers
 from ..checks import check_integer
 from .callback import Callback, Loop
 from .trainer import Trainer
@@ -35,8 +35,7 @@ class Checkpoint(Callback):
                 f"{self.path} is another run's checkpoint. Resume with trainer.load_checkpoint, or choose another path."
             )
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        for left_by_a_kill in self.path.parent.glob(f".{glob.escape(self.path.name)}.*.partial"):
-            left_by_a_kill.unlink()
+        remove_leftovers(self.path)
 
     def on_step_end(self, trainer: Trainer) -> None:
         if trainer.step % self._period == 0:

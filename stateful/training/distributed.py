@@ -54,14 +54,6 @@ def add_up(values: Sequence[float], device: torch.device) -> list[float]:
     return totals.tolist()
 
 
-def gather(value: T) -> list[T]:
-    """Return every rank's value, in rank order."""
-    values = [value] * world_size()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
 def on_first_rank(action: Callable[[], T]) -> T:
     """Run ``action`` on rank 0 alone. Every rank gets its result, or its complaint about the input."""
     if world_size() == 1:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..modes import evaluating
 from . import distributed
 
 
@@ -22,23 +23,17 @@ def evaluate(
 ) -> dict[str, float]:
     """Return the mean loss over all ranks' examples, and the accuracy where the targets are class labels."""
     distributed.share_buffers(model)
-    modes = {module: module.training for module in model.modules()}
     total_loss = examples = correct = labels = 0.0
-    try:
-        model.eval()
-        with torch.no_grad():
-            for batch in batches:
-                inputs, targets = split_batch(batch, device)
-                outputs = model(inputs)
-                size = next((len(part) for part in (targets, inputs) if isinstance(part, Tensor) and part.ndim), 1)
-                total_loss += float(loss(outputs, targets)) * size
-                examples += size
-                if (predictions := _predict(outputs, targets)) is not None:
-                    correct += int((predictions == targets).sum())
-                    labels += int((targets >= 0).sum())  # a negative label marks a position to ignore
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with evaluating(model):
+        for batch in batches:
+            inputs, targets = split_batch(batch, device)
+            outputs = model(inputs)
+            size = next((len(part) for part in (targets, inputs) if isinstance(part, Tensor) and part.ndim), 1)
+            total_loss += float(loss(outputs, targets)) * size
+            examples += size
+            if (predictions := _predict(outputs, targets)) is not None:
+                correct += int((predictions == targets).sum())
+                labels += int((targets >= 0).sum())  # a negative label marks a position to ignore
     total_loss, examples, correct, labels = distributed.add_up([total_loss, examples, correct, labels], device)
     if not examples:
         raise ValueError("val_dataloader gave no batch.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..atomic import replacing
+from ..atomic import remove_leftovers, replacing
 from .checkpoint_file import read_checkpoint
 from .config import Config, first_difference, load_config
 from .yaml_file import format_yaml, parse_yaml
@@ -86,8 +86,7 @@ def locked(folder: Path) -> Iterator[None]:
         raise ValueError(f"Another run is writing to {folder}.") from None
     with lock:
         for name in (*_RESULTS, CONFIG):
-            for left_by_a_kill in folder.glob(f".{name}.*.partial"):
-                left_by_a_kill.unlink()
+            remove_leftovers(folder / name)
         yield
 
 

@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from ..checks import check_integer, check_number
 from ..sparsity import dense_state_dict
+from ..sparsity.replicas import Replicas
 from . import distributed, random_state
 from .callback import Callback, Loop
 from .checkpoint_file import check_fit, read_checkpoint, write_checkpoint
@@ -132,7 +133,7 @@ class Trainer:
             "model": weights,
             "sparse_layers": {name: value for name, value in self.model.state_dict().items() if name not in weights},
             "metrics": self.metrics,
-            "ranks": distributed.gather(self._position.state_dict(self.device)),
+            "ranks": Replicas().gather(self._position.state_dict(self.device)),
         }
         self._call("on_save_checkpoint", state)
         distributed.on_first_rank(lambda: write_checkpoint(state, path))

@@ -100,6 +100,13 @@ def assert_changed(first, last):
     assert any(not torch.equal(first[name], mask) for name, mask in last.items())
 
 
+def assert_resumes(results, algorithm):
+    middle, resumed, unbroken = results
+    assert_same(resumed, unbroken)
+    assert_sparse(unbroken, FINAL_SPARSITY[algorithm])
+    assert_changed(middle["masks"], unbroken["masks"])
+
+
 def assert_matches(result, expected):
     """Equal masks, counter and seed, and weights and moments that are equal to rounding."""
     for key in ("masks", "step", "seed", "groups"):

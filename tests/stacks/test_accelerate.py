@@ -11,11 +11,11 @@ from tests.stacks.ranks import on_ranks, rank
 from tests.stacks.recipes import recipe
 from tests.stacks.runs import (
     ALGORITHMS,
-    FINAL_SPARSITY,
     STEPS,
     alone,
     assert_changed,
     assert_matches,
+    assert_resumes,
     assert_sparse,
     batch,
     config_of,
@@ -41,11 +41,8 @@ def broken_and_unbroken(algorithm, folder, seed=0):
 
 
 def assert_resumes_and_matches_the_plain_loop(results, algorithm):
-    middle, resumed, unbroken = results
-    assert_same(resumed, unbroken)
-    assert_sparse(unbroken, FINAL_SPARSITY[algorithm])
-    assert_changed(middle["masks"], unbroken["masks"])
-    assert_matches(unbroken, alone(config_of(algorithm), passes=2)[1])
+    assert_resumes(results, algorithm)
+    assert_matches(results[-1], alone(config_of(algorithm), passes=2)[1])
 
 
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, "set"])

@@ -14,11 +14,11 @@ from tests.stacks.ranks import on_ranks, rank
 from tests.stacks.recipes import recipe
 from tests.stacks.runs import (
     ALGORITHMS,
-    FINAL_SPARSITY,
     STEPS,
     alone,
     assert_changed,
     assert_matches,
+    assert_resumes,
     assert_sparse,
     batch,
     config_of,
@@ -49,13 +49,6 @@ def broken_and_unbroken(make, folder, seed=0, **options):
     trainer, middle = fit(make(seed), 2, **options)
     trainer.save_checkpoint(folder / "middle.ckpt")
     return middle, fit(make(seed + 7), 6, folder / "middle.ckpt", **options)[1], fit(make(seed), 6, **options)[1]
-
-
-def assert_resumes(results, algorithm):
-    middle, resumed, unbroken = results
-    assert_same(resumed, unbroken)
-    assert_sparse(unbroken, FINAL_SPARSITY[algorithm])
-    assert_changed(middle["masks"], unbroken["masks"])
 
 
 @pytest.mark.parametrize(
