@@ -81,7 +81,7 @@ def masks_if(
     """
     if isinstance(due, Tensor) and torch.compiler.is_compiling():
         return _compiled(due, compute, masks, reads)
-    if not (isinstance(due, Tensor) and not is_readable(due)) and not due:
+    if (not isinstance(due, Tensor) or is_readable(due)) and not due:
         return False, masks
     valid, new = compute()
     taken = valid & due

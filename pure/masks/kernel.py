@@ -84,9 +84,10 @@ def _ranked(values: Tensor, rank: int) -> Tensor:
 def _by_threshold(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
     values = score if among is None and not score.amax().isnan() else _lowered(score, among)
     threshold = _thresholds(values, count.clamp(min=1))
-    reached = torch.ge(score, threshold, out=torch.empty_like(score))
-    if among is None and score.shape[1] < 1 << 24 and (reached.sum(1, True, dtype=torch.float32) == count).all():
-        return reached.bool()
+    if among is None and score.shape[1] < 1 << 24:
+        reached = torch.ge(score, threshold, out=torch.empty_like(score))
+        if (reached.sum(1, True, dtype=torch.float32) == count).all():
+            return reached.bool()
     mask = values > threshold
     for tier in (score == threshold, score != score):
         room = count - mask.sum(1, keepdim=True, dtype=torch.int32)

@@ -106,14 +106,16 @@ class RuleOptimizer(Optimizer):
         if new is not None:
             self._kept[param] = new
 
-    def _unpacked(self, param: Tensor) -> State:
-        kept = self._kept.get(param)
-        return {k: unpack(v, param, kept) if k in self.rule.sparsified else v for k, v in self.state[param].items()}
+    def _unpacked_state(self) -> defaultdict[Tensor, Any]:
+        whole: defaultdict[Tensor, Any] = defaultdict(dict)
+        for param, state in self.state.items():
+            kept = self._kept.get(param)
+            whole[param] = {k: unpack(v, param, kept) if k in self.rule.sparsified else v for k, v in state.items()}
+        return whole
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as ``torch.optim`` lays it out. Packed moments are written out in full."""
-        live = self.state
-        self.state = defaultdict(dict, {param: self._unpacked(param) for param in live})
+        live, self.state = self.state, self._unpacked_state()
         try:
             return super().state_dict()
         finally:
@@ -122,10 +124,10 @@ class RuleOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's dict or its namesake's in ``torch.optim``; what the dict lacks is filled in."""
         check_state_fits(self, state_dict, self.rule.sparsified)
-        states = {}
+        states, counts_steps = {}, "step" in self._initial(_PROBE, self.defaults)
         for key, saved in state_dict["state"].items():
             states[key] = {name: value for name, value in saved.items() if value is not None}
-            if states[key] and "step" in self._initial(_PROBE, self.defaults):
+            if states[key] and counts_steps:
                 # torch's SGD counts no steps, but has a buffer only after its first.
                 states[key]["step"] = torch.as_tensor(saved.get("step", 1), dtype=torch.float32, device="cpu")
         pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
@@ -143,8 +145,7 @@ class RuleOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the optimizer alone is dense: masks belong to the wrapper, which gives its own copy new ones."""
-        state = defaultdict(dict, {param: self._unpacked(param) for param in self.state})
-        return {**super().__getstate__(), "state": state, "_kept": {}, "_joiner": Joiner()}
+        return {**super().__getstate__(), "state": self._unpacked_state(), "_kept": {}, "_joiner": Joiner()}
 
 
 def _coefficient(value: Any, compiling: bool) -> Any:

@@ -33,24 +33,29 @@ def make_kept(mask: Tensor, packed: bool) -> Kept:
     return Kept(mask, positions.int() if mask.numel() <= torch.iinfo(torch.int32).max else positions, packed)
 
 
+def packed_at(kept: Kept | None) -> Tensor | None:
+    """The positions that the moments hold, or ``None`` where they are whole."""
+    return kept.positions if kept is not None and kept.packed else None
+
+
 def pack(tensor: Tensor, kept: Kept | None) -> Tensor:
     """The kept entries of ``tensor``; all of it where nothing is packed."""
-    if kept is None or kept.positions is None or not kept.packed:
+    if (positions := packed_at(kept)) is None:
         return tensor
-    return tensor.reshape(-1).index_select(0, kept.positions.to(tensor.device))
+    return tensor.reshape(-1).index_select(0, positions.to(tensor.device))
 
 
 def unpack(values: Tensor, param: Tensor, kept: Kept | None) -> Tensor:
     """Undo :func:`pack`, with zeros where ``param`` is pruned."""
-    if kept is None or kept.positions is None or not kept.packed:
+    if (positions := packed_at(kept)) is None:
         return values
-    return values.new_zeros(param.shape).put_(kept.positions.to(values.device, torch.int64), values)
+    return values.new_zeros(param.shape).put_(positions.to(values.device, torch.int64), values)
 
 
 def repack(param: Tensor, old: Kept | None, new: Kept | None) -> Callable[[Tensor], Tensor]:
     """Return what takes a moment from one form to the other. From packed to packed, it is never whole."""
-    if old is None or new is None or old.positions is None or new.positions is None or not (old.packed and new.packed):
+    before, after = packed_at(old), packed_at(new)
+    if before is None or after is None:
         return lambda values: pack(unpack(values, param, old), new)
-    device = new.positions.device
-    move = carry_over(old.positions.to(device), new.positions)
-    return lambda values: move(values.to(device)).to(values.device)
+    move = carry_over(before.to(after.device), after)
+    return lambda values: move(values.to(after.device)).to(values.device)

@@ -13,7 +13,7 @@ from ...pure import apply_mask
 from ...pure.optimizers.rule import Rule, State
 from ..tensors import bits, local, tile_size, tiles
 from .joining import Joiner
-from .packing import Kept
+from .packing import Kept, packed_at
 from .program import PARAM, Program
 
 Row: TypeAlias = list[Tensor]
@@ -149,7 +149,7 @@ def run_whole(rule: Rule, jobs: list[Job], hyperparameters: Mapping[str, Any]) -
     """Call the rule as it is written: for a rule that mixes entries, and inside ``torch.compile``."""
     for param, grad, state, kept in jobs:
         weight = param.detach()
-        mask, positions = (None, None) if kept is None else (kept.mask, kept.positions if kept.packed else None)
+        mask, positions = None if kept is None else kept.mask, packed_at(kept)
         if positions is not None:
             weight, grad, mask = weight.reshape(-1)[positions], grad.reshape(-1)[positions], None
         elif mask is not None:

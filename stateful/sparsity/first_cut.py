@@ -25,12 +25,13 @@ class FirstCut:
             for slot, mask in masks.items()
             if isinstance(slot, MaskSlot) and slot.param.requires_grad and slot.has_weights_outside(mask)
         }
-        self._left = {slot: 0.0 for slot in masks if isinstance(slot, MaskSlot)}
+        self._slots = [slot for slot in masks if isinstance(slot, MaskSlot)] if self._kept else []
+        self._left: dict[MaskSlot, float] = {}
         self._denser: list[str] = []
 
     def seal(self) -> None:
         """Note the weights as pruning left them; uncut ones too, since an emptied layer shows no load."""
-        self._left = {slot: _fingerprint(slot) for slot in self._left if self._kept}
+        self._left = {slot: _fingerprint(slot) for slot in self._slots}
 
     def note_load(self) -> None:
         """The masks have been replaced by saved ones."""

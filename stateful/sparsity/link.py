@@ -147,11 +147,9 @@ class Link:
             else:
                 loss = plain_step(closure=functools.partial(self._evaluate, closure), **kwargs)
             self._finish()
-        except BaseException:
-            self.masking.abandon()
-            raise
         finally:
             self._stepping, self.sparsity._read = False, None
+            self.masking.lower()
         return loss
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:

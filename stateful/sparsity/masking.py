@@ -43,7 +43,7 @@ class Masking:
         self.fused = inner if isinstance(inner, RuleOptimizer) and masks_itself(inner) else None
         self._slots: list[MaskSlot] = []
         self.unfused: list[MaskSlot] = []
-        self._lifted: set[MaskSlot] = set()
+        self._lifted: dict[MaskSlot, Tensor] = {}
         self._homes: dict[int, tuple[torch.dtype, torch.device]] = {}
         # As they stood when the invariant last held.
         self._tensors: list[Tensor] = []
@@ -84,7 +84,6 @@ class Masking:
 
     def before(self) -> None:
         """Clean up after whatever has replaced or written to the weights, masks or state since the last step."""
-        self._lifted.clear()
         moved = self._follow_moves()
         earlier, self._tensors = self._tensors, self._state_tensors()
         touched = moved or not _same(earlier, self._tensors) or self._stamps != _versions(self._tensors)
@@ -103,7 +102,7 @@ class Masking:
                 raise RuntimeError(f"{slot.name!r} has a sparse gradient, but a masked weight needs a dense one.")
             mask_([grad], slot.mask)
             if slot not in self._lifted and (squares := self._slow_at_zero(slot)) is not None:
-                self._lifted.add(slot)
+                self._lifted[slot] = squares
                 for part, kept in tiles([local(squares), local(slot.mask)], tile_size(squares)):
                     part.add_(~kept)
 
@@ -142,17 +141,14 @@ class Masking:
         )
         for slot in self.unfused:
             if slot.param.grad is not None or not averaging:
-                lifted = [self._slow_at_zero(slot)] if slot in self._lifted else []
-                moments_to_mask = [moment for moment in lifted if moment is not None] if clean else own.of(slot.param)
-                mask_([slot.param, *moments_to_mask], slot.mask)
-        self._lifted.clear()
+                lifted = [self._lifted.pop(slot)] if slot in self._lifted else []
+                mask_([slot.param, *(lifted if clean else own.of(slot.param))], slot.mask)
 
-    def abandon(self) -> None:
-        """The inner step has failed: lower the moments that were lifted for it."""
+    def lower(self) -> None:
+        """Zero the moments that are still lifted, as after a step that has failed."""
         while self._lifted:
-            slot = self._lifted.pop()
-            if (squares := self._slow_at_zero(slot)) is not None:
-                mask_([squares], slot.mask)
+            slot, squares = self._lifted.popitem()
+            mask_([squares], slot.mask)
 
     def remember(self, updated: bool) -> None:
         """Note that the invariant holds now."""

@@ -151,17 +151,18 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer):
         check_state_fits(link.inner, state_dict, _moment_names(link.inner, state_dict))
         sparsity = sparsity_of(state_dict)
         loaded = None if sparsity is None else saved.read(link.engine, sparsity)
-        if loaded is not None and link.masking.fused is not None:
+        if loaded is not None:
             link.masking.release()  # packed by the old masks, the loaded moments would lose entries
         try:
             _load_inner(link.inner, state_dict)
             if loaded is not None:
                 loaded.commit()
+            else:
+                for slot in link.engine.mask_slots():
+                    link.engine.set_mask(slot, slot.mask)
         finally:
             if not link.removed:
                 link.track()
-        for slot in link.engine.mask_slots():
-            link.engine.set_mask(slot, slot.mask)
         link.engine.check_again()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
