@@ -1,14 +1,20 @@
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: train test lint
+.PHONY: train test test-torch lint
 
 train: $(VENV)/.train
 	$(BIN)/regrow train $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The tests against another torch, in an environment of its own: make test-torch TORCH=2.11.0
+test-torch:
+	$(MAKE) $(VENV)-$(TORCH)/.dev VENV=$(VENV)-$(TORCH)
+	$(VENV)-$(TORCH)/bin/pytest -n 2 $(ARGS)
 
 # mypy finds a package by its path, so the checkout is linked under the package's name.
 lint: $(VENV)/.dev
@@ -20,6 +26,6 @@ lint: $(VENV)/.dev
 # One stamp for each extra. torch goes first, so that no other package chooses its version.
 $(VENV)/.train $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
