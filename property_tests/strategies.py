@@ -79,8 +79,8 @@ def best(score, count, among=None):
 
 
 @st.composite
-def configs(draw, algorithm, pattern):
-    """A sparsity config in which the masks change every few steps."""
+def configs(draw, algorithm, pattern, constant=False):
+    """A sparsity config in which the masks change every few steps. With ``constant``, no layer's count does."""
     config = {"algorithm": algorithm, "pattern": PATTERNS[pattern], "seed": draw(seeds)}
     final = 0.5 if pattern == "2:4" else draw(st.floats(0.2, 0.9))
     ramp = {"type": "polynomial", "init": final / 2, "final": final, "stop": 4}
@@ -88,11 +88,11 @@ def configs(draw, algorithm, pattern):
     if pattern != "2:4":
         changing += [ramp, [final, final / 2]] if algorithm != "static" else []
         budgets = ["uniform", "erk"] + (["global"] if pattern in ("unstructured", "blocks", "channels") else [])
-        config["distribution"] = draw(st.sampled_from(budgets))
-    config["sparsity"] = draw(st.sampled_from([*changing, final]))
+        config["distribution"] = draw(st.sampled_from(budgets[:2] if constant else budgets))
+    config["sparsity"] = final if constant else draw(st.sampled_from([*changing, final]))
     config["init_method"] = draw(st.sampled_from(["random", "topk", "checkerboard"]))
     if algorithm != "static":
-        config["update"] = {"freq": draw(st.integers(1, 3))}
+        config["update"] = {"freq": draw(st.integers(1, 3)), **draw(st.sampled_from([{}, {"stop": 5}]))}
     if algorithm in ("set", "rigl"):
         config["drop_fraction"] = draw(
             st.sampled_from([0.5, [0.3, 0.7], {"type": "cosine", "init": 1, "half_period": 9}])

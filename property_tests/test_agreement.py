@@ -28,6 +28,8 @@ def test_sparse_update_is_the_wrappers_step(algorithm, name, data, pattern, pack
     rule, budget = getattr(pure, name.upper()), config.get("distribution", "uniform")
     recipe = pure.Recipe(rule, ALGORITHMS[algorithm], budget, config["pattern"], config["init_method"])
 
+    is_update_step = pure.is_gmp_update_step if algorithm == "gmp" else pure.is_freq_update_step
+
     def wrapped(model):
         return sparsify(model, OPTIMIZERS[name](model.parameters(), **hyperparameters), {**config, "packed": packed})
 
@@ -54,7 +56,7 @@ def test_sparse_update_is_the_wrappers_step(algorithm, name, data, pattern, pack
             state,
             recipe,
             sparsity=scheduled(config["sparsity"], state["updates"] + 1),
-            update=lambda t: pure.is_freq_update_step(t, **config.get("update", {})),
+            update=lambda t: is_update_step(t, **config.get("update", {})),
             drop_fraction=scheduled(config.get("drop_fraction", 0), state["updates"] + 1),
             **hyperparameters,
         )

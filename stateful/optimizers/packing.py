@@ -10,7 +10,7 @@ from ...pure.masks.kernel import count_true
 from ...pure.masks.packed import carry_over
 from ..tensors import SMALL
 
-_WORTH_VISITING = 0.21  # the density below which gathering and scattering is faster
+_GATHER_BELOW_DENSITY = 0.21  # the density below which gathering and scattering is faster
 
 
 class Kept(NamedTuple):
@@ -27,7 +27,7 @@ class Kept(NamedTuple):
 def make_kept(mask: Tensor, packed: bool) -> Kept:
     """List the positions for packed state, and wherever visiting them beats a pass over every weight."""
     large = type(mask) is Tensor and mask.is_cpu and mask.numel() > SMALL and mask.is_contiguous()
-    if not packed and not (large and count_true(mask) <= _WORTH_VISITING * mask.numel()):
+    if not packed and not (large and count_true(mask) <= _GATHER_BELOW_DENSITY * mask.numel()):
         return Kept(mask, None, packed)
     positions = mask.reshape(-1).nonzero().squeeze(1)
     return Kept(mask, positions.int() if mask.numel() <= torch.iinfo(torch.int32).max else positions, packed)

@@ -1,0 +1,154 @@
+"""A whole sparse run as the docs describe it, in plain torch: stable sorts and ``torch.optim``. It uses no regrow."""
+
+import math
+import zlib
+from fnmatch import fnmatchcase
+from fractions import Fraction
+
+import torch
+
+from property_tests.strategies import best, rounded
+
+NOT_MOMENTS = ("step", "step_size", "row_var", "col_var")
+
+
+def mix(word):
+    for _ in range(2):
+        word = (word ^ word >> 16) * 0x45D9F3B & 0xFFFFFFFF
+    return word ^ word >> 16
+
+
+def noise(shape, seed, step, name):
+    key = mix(mix(mix(mix(seed & 0xFFFFFFFF ^ 0x9E3779B9) ^ seed >> 32) ^ step) ^ zlib.crc32(name.encode()))
+    index = torch.arange(math.prod(shape)).reshape(shape)
+    return (mix(index * (mix(key ^ 0x5BD1E995) >> 2 | 1) + key & 0xFFFFFFFF) >> 1).double()
+
+
+def erk(shapes, sparsity):
+    sizes, spans = [math.prod(shape) for shape in shapes], [sum(shape) for shape in shapes]
+    total, dense = sum(sizes) - rounded(sparsity, sum(sizes)), set()
+    while True:
+        others = [layer for layer in range(len(shapes)) if layer not in dense]
+        scale = Fraction(total - sum(sizes[layer] for layer in dense), sum(spans[layer] for layer in others))
+        if not (full := {layer for layer in others if scale * spans[layer] > sizes[layer]}):
+            break
+        dense |= full
+    ideal = [min(size, scale * span) for size, span in zip(sizes, spans, strict=True)]
+    by_remainder = sorted(range(len(shapes)), key=lambda layer: -(ideal[layer] % 1))
+    rounded_up = by_remainder[: total - sum(map(math.floor, ideal))]
+    return [math.floor(count) + (layer in rounded_up) for layer, count in enumerate(ideal)]
+
+
+def value_of(schedule, step, updates):
+    if isinstance(schedule, list):
+        return schedule[updates % len(schedule)]
+    if not isinstance(schedule, dict):
+        return schedule
+    if schedule["type"] == "cosine":
+        return schedule["init"] / 2 * (1 + math.cos(math.pi * step / schedule["half_period"]))
+    return schedule["final"] + (schedule["init"] - schedule["final"]) * (1 - min(step / schedule["stop"], 1)) ** 3
+
+
+def is_due(config, step):
+    if config["algorithm"] == "static":
+        return False
+    stop = config["update"].get("stop", math.inf)
+    return (step < stop and step % config["update"]["freq"] == 0) or (step == stop and config["algorithm"] == "gmp")
+
+
+def competitions(shape, pattern):
+    """The flat indices of a weight, with one competition in each row."""
+    index = torch.arange(math.prod(shape)).reshape(shape)
+    name = type(pattern).__name__
+    if name == "NOfM":
+        return index.movedim(1, -1).reshape(-1, pattern.m)
+    return index.reshape({"Unstructured": 1, "OutputGroups": shape[0]}[name], -1)
+
+
+def rewire(mask, drop_score, grow_score, target, drop_fraction):
+    if grow_score is None:
+        return best(drop_score, target)
+    kept = int(mask.sum())
+    staying = best(drop_score, min(kept - rounded(drop_fraction, kept), target), mask)
+    return staying | best(grow_score, target - int(staying.sum()), ~staying)
+
+
+class Oracle:
+    def __init__(self, model, optimizer, configs):
+        self.optimizer, self.configs, self.step = optimizer, configs, 0
+        self.weights = {name: param for name, param in model.named_parameters() if param.dim() > 1}
+        self.masks = {name: torch.ones(weight.shape, dtype=torch.bool) for name, weight in self.weights.items()}
+        self.names, self.updates = [], [0] * len(configs)
+        for config in configs:
+            left = [name for name in self.weights if not any(name in names for names in self.names)]
+            self.names.append([name for name in left if fnmatchcase(name, config.get("param_filter", "*"))])
+        for config, names in zip(configs, self.names, strict=True):
+            random = config["init_method"] == "random"
+            scores = {name: self.noise(config, name) if random else self.weights[name].abs() for name in names}
+            self.select(config, names, names, scores, None, value_of(config["sparsity"], 0, 0), 0)
+        self.prune()
+
+    def noise(self, config, name):
+        return noise(self.weights[name].shape, config["seed"], self.step, name)
+
+    def select(self, config, names, active, drop, grow, sparsity, drop_fraction):
+        """Change the masks of ``active``, under the budget of all ``names``."""
+        shapes = [self.masks[name].shape for name in names]
+        if config.get("distribution") == "global":
+            size = sum(map(math.prod, shapes))
+            resting = sum(int(self.masks[name].sum()) for name in names if name not in active)
+            joined = [
+                part and torch.cat([part[name].flatten() for name in active]) for part in (self.masks, drop, grow)
+            ]
+            mask = rewire(*joined, size - rounded(sparsity, size) - resting, drop_fraction)
+            for name, part in zip(active, mask.split([self.masks[name].numel() for name in active]), strict=True):
+                self.masks[name] = part.reshape(self.masks[name].shape)
+            return
+        budget = dict(zip(names, erk(shapes, sparsity), strict=True)) if config.get("distribution") == "erk" else None
+        for name in active:
+            mask, rows = self.masks[name].flatten().clone(), competitions(self.masks[name].shape, config["pattern"])
+            size = rows.shape[1]
+            target = size - rounded(sparsity, size) if budget is None else rounded(1, Fraction(budget[name], len(rows)))
+            for row in rows:
+                scores = [part and part[name].flatten()[row] for part in (drop, grow)]
+                mask[row] = rewire(mask[row], *scores, target, drop_fraction)
+            self.masks[name] = mask.reshape(self.masks[name].shape)
+
+    @torch.no_grad()
+    def prune(self):
+        for name, weight in self.weights.items():
+            weight.masked_fill_(~self.masks[name], 0)
+            for key, value in self.optimizer.state.get(weight, {}).items():
+                if key not in NOT_MOMENTS and torch.is_tensor(value) and value.shape == weight.shape:
+                    value.masked_fill_(~self.masks[name], 0)
+
+    @torch.no_grad()
+    def take_step(self):
+        """Step by the dense gradients that backward has left."""
+        dense = {name: weight.grad.clone() for name, weight in self.weights.items() if weight.grad is not None}
+        kept = {name: self.weights[name].grad.masked_fill_(~self.masks[name], 0).clone() for name in dense}
+        self.optimizer.step()
+        self.prune()
+        self.step += 1
+        due = [index for index, config in enumerate(self.configs) if is_due(config, self.step)]
+        seen = [
+            (dense if self.configs[index]["algorithm"] == "rigl" else kept)[name]
+            for index in due
+            for name in self.names[index]
+            if name in dense
+        ]
+        for index in due if all(grad.isfinite().all() for grad in seen) else ():
+            self.updates[index] += 1
+            self.update(self.configs[index], self.names[index], self.updates[index], dense)
+        self.prune()
+
+    def update(self, config, names, updates, dense):
+        sparsity, fraction = (value_of(config.get(key, 0), self.step, updates) for key in ("sparsity", "drop_fraction"))
+        sizes = {name: self.weights[name].abs() for name in names}
+        random = {name: self.noise(config, name) for name in names}
+        grow = {"gmp": None, "set": random, "rigl": {name: grad.abs() for name, grad in dense.items()}}
+        frozen = [name for name in names if name not in dense and config["algorithm"] != "gmp"]
+        active = [name for name in names if name not in frozen]
+        self.select(config, names, active, sizes, grow[config["algorithm"]], sparsity, fraction)
+        if frozen and config.get("distribution") != "global":  # not rewired, but they follow the sparsity
+            self.select(config, names, frozen, sizes, random, sparsity, 0)

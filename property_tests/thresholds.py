@@ -1,0 +1,32 @@
+"""Size thresholds, drawn small, so that small tensors take every route that large ones do."""
+
+import contextlib
+import sys
+from unittest import mock
+
+from hypothesis import strategies as st
+
+# The first value of each is a stand-in for "as shipped".
+CHOICES = {
+    "TILE": [None, 64, 512, 4096],
+    "SMALL": [None, 0, 100],
+    "_GATHER_BELOW_DENSITY": [None, 1.0],
+    "_TILE": [None, 16, 100],
+    "_BATCH_TILE": [None, 4],
+    "_LONG_ROW": [None, 16],
+    "_BLOCK": [None, 64],
+}
+thresholds = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()})
+
+
+@contextlib.contextmanager
+def using(drawn):
+    """Set each threshold in every module of regrow that has it."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("regrow.")]
+    with contextlib.ExitStack() as stack:
+        for name, value in drawn.items():
+            holders = [module for module in modules if name in vars(module)]
+            assert holders, f"no module has the threshold {name}"
+            for module in holders if value is not None else ():
+                stack.enter_context(mock.patch.object(module, name, value))
+        yield
