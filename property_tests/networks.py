@@ -21,7 +21,7 @@ WITHOUT_WEIGHT_DECAY = ("torch.LBFGS", "torch.Rprop")
 
 @dataclass(frozen=True)
 class Setup:
-    """A run, but for its seed. The first layer and the other two have a config and an optimizer group each, or share."""
+    """A run, but for its seed. The first layer may have a config and an optimizer group of its own."""
 
     convolution: bool
     channels_last: bool

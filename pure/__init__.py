@@ -21,6 +21,7 @@ from .optimizers.rmsprop import RMSPROP, rmsprop_init, rmsprop_update
 from .optimizers.rule import Rule
 from .optimizers.sgd import SGD, sgd_init, sgd_update
 from .predicates import is_freq_update_step, is_gmp_update_step, is_list_update_step
+from .public import publish
 from .schedules import (
     constant_schedule,
     cosine_schedule,
@@ -33,6 +34,7 @@ from .schedules import (
 )
 from .step import STATE_DIMS, Recipe, sparse_init, sparse_update
 from .updates import make_mask_gmp, make_mask_rigl, make_mask_set, rescale_kept
+from .validation import SparsityWarning
 
 __all__ = [
     "ADAGRAD",
@@ -61,6 +63,7 @@ __all__ = [
     "ScoreInput",
     "ScoreShaper",
     "SparseLayout",
+    "SparsityWarning",
     "Transposed",
     "Unstructured",
     "adagrad_init",
@@ -107,3 +110,5 @@ __all__ = [
     "sparse_linear",
     "sparse_update",
 ]
+
+publish(__name__)

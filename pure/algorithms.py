@@ -1,4 +1,4 @@
-"""What GMP, SET and RigL score. An algorithm is only its scores; ``updates`` does the rest."""
+"""What GMP, SET and RigL score. An algorithm is only its scores; ``plan`` does the rest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

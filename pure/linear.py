@@ -9,6 +9,14 @@ from torch import Tensor
 _BATCH_TILE = 128
 _CACHE = 1 << 19  # bytes of activations that stay in a core's cache beside the streaming weights
 
+# The cost of a forward and backward pass, in dense weights for one sample; fitted with tests/benchmarks/layer.py.
+# A model, not a timing, decides, so that every rank and every resumed run converts the same layers. For the same
+# reason, other numbers here need a migration: a checkpoint fits only the layers that its run converted.
+_PER_KEPT_WEIGHT = 2.5
+_PER_FEATURE = 55.0
+_PER_CALL = 2e6
+_PER_KEPT_WEIGHT_AND_CALL = 20.0
+
 
 class SparseLayout(NamedTuple):
     """Where the kept weights of an ``(outputs, inputs)`` matrix lie: by rows, and again by columns. All int32."""
@@ -36,7 +44,16 @@ def layout_positions(row_starts: Tensor, columns: Tensor, inputs: int) -> Tensor
     return torch.repeat_interleave(row_starts.diff().long(), output_size=len(columns)) * inputs + columns
 
 
-def _flipped(matrix: Tensor) -> Tensor:
+def is_layout(row_starts: Tensor, columns: Tensor, outputs: int, inputs: int) -> bool:
+    """Whether these are the rows of a valid layout: in range, and rising within each row."""
+    if row_starts.shape != (outputs + 1,) or row_starts[0] != 0 or row_starts[-1] != len(columns):
+        return False
+    if (row_starts.diff() < 0).any() or ((columns < 0) | (columns >= inputs)).any():
+        return False
+    return bool((layout_positions(row_starts, columns, inputs).diff() > 0).all())
+
+
+def _transposed(matrix: Tensor) -> Tensor:
     """The transpose, laid out anew. A channel shuffle is the one vectorized transpose that torch has on the CPU."""
     rows, columns = matrix.shape
     if min(rows, columns) < 8:
@@ -46,15 +63,17 @@ def _flipped(matrix: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, starts: Tensor, indices: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x`` times a sparse matrix. Transposed, each output is a weighted sum of inputs: an embedding bag."""
+    """``x`` times a sparse matrix. With ``x`` transposed, an output is a weighted sum of rows: an embedding bag."""
     rows = _BATCH_TILE if x.shape[1] * _BATCH_TILE * x.element_size() <= _CACHE else _BATCH_TILE // 2
     out = x.new_empty(len(x), len(starts) - 1)
     for start in range(0, len(x), rows):
-        bags = torch.embedding_bag(_flipped(x[start : start + rows]), indices, starts, False, 0, False, values, True)[0]
+        bags = torch.embedding_bag(
+            _transposed(x[start : start + rows]), indices, starts, False, 0, False, values, True
+        )[0]
         if bias is None:
-            out[start : start + rows] = _flipped(bags)
+            out[start : start + rows] = _transposed(bags)
         else:
-            torch.add(_flipped(bags), bias, out=out[start : start + rows])
+            torch.add(_transposed(bags), bias, out=out[start : start + rows])
     return out
 
 
@@ -65,7 +84,7 @@ def _sampled_product(grad: Tensor, x: Tensor, row_starts: Tensor, columns: Tenso
         shape = (grad.shape[1], x.shape[1])
         sampled = torch.sparse_csr_tensor(row_starts, columns, values, shape, check_invariants=False)
     for grad_tile, x_tile in zip(grad.split(2 * _BATCH_TILE), x.split(2 * _BATCH_TILE), strict=True):
-        torch.sparse.sampled_addmm(sampled, _flipped(grad_tile), _flipped(x_tile).T, out=sampled)
+        torch.sparse.sampled_addmm(sampled, _transposed(grad_tile), _transposed(x_tile).T, out=sampled)
     return values
 
 
@@ -101,7 +120,7 @@ def _backward_fake(
     return x.new_empty(x.shape if for_x else (0,)), values.new_empty(values.shape if for_values else (0,))
 
 
-def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, list[Tensor]], output: Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None, list[Tensor]], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0], inputs[1], *inputs[3])
 
 
@@ -113,7 +132,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grad_x if for_x else None, grad_values if for_values else None, grad_bias, [None] * len(layout)
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_autograd(_differentiate, setup_context=_save_for_backward)
 
 
 def sparse_linear(x: Tensor, values: Tensor, layout: SparseLayout, bias: Tensor | None = None) -> Tensor:
@@ -130,7 +149,7 @@ def sparse_linear(x: Tensor, values: Tensor, layout: SparseLayout, bias: Tensor 
         raise ValueError(f"x has shape {tuple(x.shape)}, but the layout has {inputs} inputs.")
     if values.shape != layout.columns.shape:
         raise ValueError(f"values has shape {tuple(values.shape)}, but the layout keeps {len(layout.columns)} weights.")
-    if x.dtype != values.dtype or not serves(values):
+    if x.dtype != values.dtype or not is_supported(values):
         raise ValueError(
             f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} and the weights are "
             f"{values.dtype} on {values.device}."
@@ -140,6 +159,12 @@ def sparse_linear(x: Tensor, values: Tensor, layout: SparseLayout, bias: Tensor 
     return _forward(x.reshape(-1, inputs), values, bias, list(layout)).reshape(*x.shape[:-1], outputs)
 
 
-def serves(weight: Tensor) -> bool:
+def is_supported(weight: Tensor) -> bool:
     """Whether the kernel takes this dtype and device."""
     return weight.device.type == "cpu" and weight.dtype in (torch.float32, torch.float64)
+
+
+def is_faster_than_dense(shape: torch.Size, kept: int, batch_size: int) -> bool:
+    """Whether, by the cost model, the kernel trains a weight of ``shape`` faster than a dense layer does."""
+    call = _PER_CALL + _PER_KEPT_WEIGHT_AND_CALL * kept
+    return _PER_KEPT_WEIGHT * kept + _PER_FEATURE * sum(shape) + call / batch_size < shape.numel()

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .torch_private import is_batched, is_dispatch_mode_active, is_transformed
+
 Scalar: TypeAlias = float | Tensor
 Step: TypeAlias = int | Tensor
 
@@ -21,23 +23,14 @@ def as_int(value: Step) -> Tensor:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a compiler, a ``torch.func`` transform or autograd is following ``tensor``."""
-    return (
-        torch.compiler.is_compiling()
-        or tensor.requires_grad
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    return torch.compiler.is_compiling() or tensor.requires_grad or is_transformed(tensor) or is_dispatch_mode_active()
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """Outside a compiler, whether ``tensor`` has one value to branch on: it is neither batched nor recorded."""
-    functorch = torch._C._functorch
-    while functorch.is_functorch_wrapped_tensor(tensor):
-        if functorch.is_batchedtensor(tensor):
-            return False
-        tensor = functorch.get_unwrapped(tensor)
-    return torch._C._len_torch_dispatch_stack() == 0 and not tensor.is_meta
+def is_readable(value: Scalar) -> bool:
+    """Whether Python can branch on ``value``: it is a number, or a tensor that is neither batched nor being traced."""
+    if not isinstance(value, Tensor):
+        return True
+    return not (torch.compiler.is_compiling() or is_batched(value) or is_dispatch_mode_active() or value.is_meta)
 
 
 def number(value: Scalar) -> Any:

@@ -1,4 +1,4 @@
-"""A whole model's sparse step, over dicts of tensors as ``torch.func`` has them."""
+"""The functional driver: a whole model's sparse step, over dicts of tensors as ``torch.func`` has them."""
 
 from __future__ import annotations  # the compiler cannot evaluate those of nested functions
 
@@ -6,18 +6,20 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
-from .algorithms import Algorithm, magnitude_score
+from . import plan
+from .algorithms import Algorithm
 from .masks.budgets import DISTRIBUTIONS
-from .masks.contest import Layer, check_fit
+from .masks.candidates import MaskedLayer
 from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
 from .masks.selection import share_of
-from .optimizers.rule import Rule, State
+from .optimizers.rule import Rule, State, apply_rule, initial_state
 from .scalars import Scalar, Step, as_float, as_int
 from .transforms import batched_alike, masks_if, unaliased
-from .updates import INIT_METHODS, all_finite, default_init_method, first_mask_algorithm, update_masks
+from .validation import check_has_update, check_pattern_fits, check_pattern_sparsity, warn
 
 Tensors: TypeAlias = dict[str, Tensor]
 SparseState: TypeAlias = dict[str, Any]
@@ -54,8 +56,8 @@ class Recipe:
             raise ValueError(f"algorithm is {self.algorithm!r}, but must be an Algorithm, such as regrow.pure.RIGL.")
         if self.distribution not in DISTRIBUTIONS:
             raise ValueError(f"distribution is {self.distribution!r}, but must be one of {DISTRIBUTIONS}.")
-        if self.init_method is not None and self.init_method not in INIT_METHODS:
-            raise ValueError(f"init_method is {self.init_method!r}, but must be one of {INIT_METHODS}.")
+        if self.init_method is not None and self.init_method not in plan.INIT_METHODS:
+            raise ValueError(f"init_method is {self.init_method!r}, but must be one of {plan.INIT_METHODS}.")
 
     def pattern_of(self, name: str) -> Pattern:
         """The pattern of the parameter ``name``."""
@@ -89,22 +91,22 @@ def _check_shapes(what: str, tensors: Mapping[str, Tensor], params: Mapping[str,
             )
 
 
-def _check_masks(what: str, masks: Mapping[str, Tensor], params: Mapping[str, Tensor], recipe: Recipe) -> None:
-    _check_names(what, masks, params)
-    for name, mask in masks.items():
-        check_mask(mask, params[name], f"params[{name!r}]")
-        check_fit(name, mask.shape, recipe.pattern_of(name), recipe.distribution)
-
-
-def _check_sparsity(sparsity: Scheduled | None, names: Collection[str], recipe: Recipe) -> None:
+def _check_settings(params: Tensors, names: Collection[str], recipe: Recipe, sparsity: Scheduled | None) -> None:
     """A Python sparsity is checked at every call, so that a wrong one does not wait for the first update."""
-    if not isinstance(sparsity, int | float):
-        return
-    share_of(sparsity, 1, "sparsity")
     for name in names:
-        own = recipe.pattern_of(name).sparsity
-        if own is not None and abs(own - sparsity) > 1e-6:
-            raise ValueError(f"sparsity is {sparsity}, but the pattern of {name!r} means a sparsity of {own}.")
+        check_pattern_fits(name, params[name].shape, recipe.pattern_of(name), recipe.distribution)
+    if isinstance(sparsity, int | float):
+        share_of(sparsity, 1, "sparsity")
+        for name in names:
+            check_pattern_sparsity(recipe.pattern_of(name), recipe.algorithm, sparsity, sparsity)
+
+
+def _check_state(params: Tensors, state: SparseState) -> None:
+    check_state_keys(state)
+    _check_names("state['optimizer']", state["optimizer"], params, whole=True)
+    _check_names("state['masks']", state["masks"], params)
+    for name, mask in state["masks"].items():
+        check_mask(mask, params[name], f"params[{name!r}]")
 
 
 def _at(value: Any, step: Tensor) -> Any:
@@ -125,11 +127,11 @@ def _prune(
 
 def _layers(
     params: Tensors, grads: Mapping[str, Tensor], masks: Tensors, recipe: Recipe, seed: Tensor, step: Tensor
-) -> dict[str, Layer]:
-    return {
-        name: Layer(name, params[name], grads.get(name), mask, recipe.pattern_of(name), seed, step)
+) -> list[MaskedLayer]:
+    return [
+        MaskedLayer(name, params[name], grads.get(name), mask, recipe.pattern_of(name), seed, step)
         for name, mask in masks.items()
-    }
+    ]
 
 
 def sparse_init(
@@ -149,27 +151,28 @@ def sparse_init(
     """
     params = dict(params)
     step, seed = as_int(0), as_int(seed)
-    method = recipe.init_method or default_init_method(recipe.algorithm)
     names = [name for name in params if params[name].dim() > 1] if recipe.names is None else recipe.names
     _check_names("recipe.names", names, params)
+    _check_names("masks", masks or (), params)
     if recipe.pattern is not None and not isinstance(recipe.pattern, Pattern):
         _check_names("recipe.pattern", recipe.pattern, params)
     if grads is not None:
         _check_shapes("grads", grads, params)
-    first = dict(masks) if masks is not None else {name: params[name] != 0 for name in params if name in names}
-    if not first:
+    named = dict.fromkeys(names)
+    sparse = list(masks) if masks is not None else [name for name in params if name in named]
+    if not sparse:
         raise ValueError(f"No parameter is to be sparse. params has: {', '.join(params)}.")
-    _check_masks("masks", first, params, recipe)
-    _check_sparsity(sparsity, first, recipe)
-    if masks is None and method != "from_zeros":
-        if sparsity is None:
-            raise ValueError("sparsity is None, which needs masks or the init_method 'from_zeros'.")
-        algorithm = first_mask_algorithm(method, recipe.algorithm.drop if recipe.algorithm else magnitude_score)
-        layers = _layers(params, grads or {}, first, recipe, seed, step)
-        first = update_masks(layers, algorithm, _at(sparsity, step), recipe.distribution, 0)
-    states = {name: recipe.rule.init(param, **recipe.rule.for_init(hyperparameters)) for name, param in params.items()}
+    _check_settings(params, sparse, recipe, sparsity)
+
+    dense = {name: torch.ones_like(params[name], dtype=torch.bool) for name in sparse}
+    layers = _layers(params, grads or {}, dense, recipe, seed, step)
+    method = recipe.init_method if masks is None else masks
+    first = plan.first_masks(layers, method, recipe.algorithm, _at(sparsity, step), recipe.distribution)
+    if plan.is_random_by_default(method, recipe.algorithm) and (harm := plan.harm_of_random_masks(layers, first)):
+        warn(harm)
+    states = {name: initial_state(recipe.rule, param, hyperparameters) for name, param in params.items()}
     params, states = _prune(params, states, first, recipe.rule)
-    # vmap would return what members share as views of one tensor. A step returns none, and would compile again.
+    # vmap returns unbatched outputs as expanded views. A step returns ordinary tensors, and would compile again.
     params, state = batched_alike((params, {"updates": as_int(0), "seed": seed, "masks": first, "optimizer": states}))
     return params, {"step": step, **state}
 
@@ -197,58 +200,46 @@ def sparse_update(
     >>> int(state["masks"]["w"].sum()), int(state["step"])
     (2, 1)
     """
-    check_state_keys(state)
-    masks, rule, algorithm = state["masks"], recipe.rule, recipe.algorithm
+    params, rule, algorithm = dict(params), recipe.rule, recipe.algorithm
+    _check_state(params, state)
     _check_shapes("grads", grads, params)
-    _check_names("state['optimizer']", state["optimizer"], params, whole=True)
-    _check_masks("state['masks']", masks, params, recipe)
-    _check_sparsity(sparsity, masks, recipe)
-    if algorithm is not None:
-        _check_update(algorithm, recipe.distribution, sparsity, update, drop_fraction)
+    masks = state["masks"]
+    _check_settings(params, masks, recipe, sparsity)
+    check_has_update(algorithm, update)
+    if algorithm is not None and isinstance(drop_fraction, int | float):
+        share_of(drop_fraction, 1, "drop_fraction")
 
-    kept_grads = {name: apply_mask(grads[name], masks[name]) if name in masks else grads[name] for name in params}
     stepped, states = {}, {}
     for name, param in params.items():
+        grad = apply_mask(grads[name], masks[name]) if name in masks else grads[name]
         try:
-            stepped[name], states[name] = rule.update(
-                param, kept_grads[name], state["optimizer"][name], **rule.for_update(hyperparameters)
+            stepped[name], states[name] = apply_rule(
+                rule, param, grad, state["optimizer"][name], rule.for_update(hyperparameters)
             )
         except ValueError as error:
             raise ValueError(f"state['optimizer'][{name!r}] does not fit. {error}") from None
-    step, updates, changed = state["step"] + 1, state["updates"], masks
+    step, updates, new_masks = state["step"] + 1, state["updates"], masks
 
     if algorithm is not None:
+        # torch.cond refuses inputs that share memory. Adding zero, like unaliased, makes a tensor of its own.
+        target = None if sparsity is None else as_float(_at(sparsity, step)) + 0
+        fraction = as_float(_at(drop_fraction, step)) + 0
         weights = {name: stepped[name].detach() for name in masks}
-        seen = {name: (grads if algorithm.reads_grad else kept_grads)[name].detach() for name in masks}
-
-        # Adding zero makes tensors of their own, like those of unaliased.
-        level = None if sparsity is None else as_float(_at(sparsity, step)) + 0
-        share = as_float(_at(drop_fraction, step)) + 0
-
-        held, seen = unaliased(masks), unaliased(seen)
+        old_masks, dense_grads = unaliased(masks), unaliased({name: grads[name].detach() for name in masks})
 
         def compute() -> tuple[Tensor, Tensors]:
-            pruned = {name: apply_mask(weights[name], mask) for name, mask in held.items()}
-            layers = _layers(pruned, seen, held, recipe, state["seed"], step)
-            new = update_masks(layers, algorithm, level, recipe.distribution, share)
-            return all_finite(seen.values()), new
+            pruned = {name: apply_mask(weights[name], mask) for name, mask in old_masks.items()}
+            seen = {name: plan.seen_gradient(algorithm, dense_grads[name], mask) for name, mask in old_masks.items()}
+            layers = _layers(pruned, seen, old_masks, recipe, state["seed"], step)
+            kept = plan.next_masks(layers, algorithm, target, recipe.distribution, fraction)
+            return plan.all_finite(seen.values()), kept
 
-        reads = [*weights.values(), *seen.values(), state["seed"], step, share, share if level is None else level]
-        taken, changed = masks_if(True if update is None else _at(update, step), compute, masks, reads)
-        updates = updates + taken
+        numbers = [state["seed"], step, fraction, *([] if target is None else [target])]
+        due = True if update is None else _at(update, step)
+        updated, new_masks = masks_if(due, compute, masks, [*weights.values(), *dense_grads.values(), *numbers])
+        updates = updates + updated
 
     # A grown weight starts at zero, so what stays is what both masks keep.
-    staying = {name: mask if changed[name] is mask else mask & changed[name] for name, mask in masks.items()}
+    staying = {name: mask if new_masks[name] is mask else mask & new_masks[name] for name, mask in masks.items()}
     stepped, states = _prune(stepped, states, staying, rule)
-    return stepped, {"step": step, "updates": updates, "seed": state["seed"], "masks": changed, "optimizer": states}
-
-
-def _check_update(
-    algorithm: Algorithm, distribution: str, sparsity: Scheduled | None, update: Any, drop_fraction: Scheduled
-) -> None:
-    if update is None and algorithm.grow is not None:
-        raise ValueError("update is None, but an algorithm that grows needs one, such as lambda t: t % 100 == 0.")
-    if sparsity is None and (algorithm.grow is None or distribution == "global"):
-        raise ValueError("sparsity is None, but gradual pruning and a global budget need it at every step.")
-    if isinstance(drop_fraction, int | float):
-        share_of(drop_fraction, 1, "drop_fraction")
+    return stepped, {"step": step, "updates": updates, "seed": state["seed"], "masks": new_masks, "optimizer": states}

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .masks.selection import batch_first
 from .scalars import is_readable
+from .torch_private import tree_leaves, tree_map
 
 T = TypeVar("T")
 Masks = dict[str, Tensor]
@@ -20,14 +20,14 @@ def unaliased(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in tensors.items()} if torch.compiler.is_compiling() else tensors
 
 
-def _false(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """A rankless false, which ``vmap`` batches if it batches any of ``tensors``."""
+def _batched_false(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A rankless False that has the vmap dimensions of all ``tensors``."""
     return torch.stack([tensor.new_zeros((), dtype=torch.bool, device=device) for tensor in tensors]).any()
 
 
 def batched_alike(tree: T) -> T:
-    """Copy nested tensors so that ``vmap`` batches all of them if it batches any."""
-    false = _false(tree_leaves(tree), torch.device("cpu"))
+    """Copy nested tensors so that all of them have the same vmap dimensions."""
+    false = _batched_false(tree_leaves(tree), torch.device("cpu"))
     return tree_map(lambda tensor: torch.where(false.to(tensor.device), tensor, tensor), tree)
 
 
@@ -39,7 +39,7 @@ def _flip_batched(info: Any, dims: tuple[int | None, ...], *tensors: Tensor) -> 
     return torch.ops.regrow.flip(*batch_first(info.batch_size, dims, tensors)), 0
 
 
-# The CPU compiler writes bools one at a time, at more cost than the rest of a step. So it never sees a mask written.
+# Compiled CPU code writes bools one at a time, which costs more than the rest of a step. So an operator writes masks.
 _LIBRARY = torch.library.Library("regrow", "FRAGMENT")
 _LIBRARY.define("flip(Tensor mask, Tensor flips) -> Tensor")
 _LIBRARY.impl("flip", _flip, "CompositeExplicitAutograd")
@@ -48,17 +48,17 @@ torch.library.register_vmap("regrow::flip", _flip_batched, lib=_LIBRARY)
 
 
 def _compiled(due: Tensor, compute: Compute, masks: Masks, reads: Sequence[Tensor]) -> tuple[Tensor, Masks]:
-    """Under ``vmap``, ``torch.cond`` carries one output, which both branches must batch alike.
+    """Under ``vmap``, ``torch.cond`` takes one output only, so the changed bits of all masks are one row of bytes.
 
-    So what changes goes through it as one row of bytes, joined with a false that is batched if any input is.
+    That row is ORed with a batched False, so that both branches have the same vmap dimensions.
     """
     sizes = [1] + [mask.numel() for mask in masks.values()]
     device = next(iter(masks.values())).device
-    false, held = _false([*reads, *masks.values()], device).byte(), unaliased(masks)
+    false, old = _batched_false([*reads, *masks.values()], device).byte(), unaliased(masks)
 
     def update() -> Tensor:
         valid, new = compute()
-        flips = [valid, *((new[name] ^ mask) & valid.to(mask.device) for name, mask in held.items())]
+        flips = [valid, *((new[name] ^ mask) & valid.to(mask.device) for name, mask in old.items())]
         return false | torch.cat([flags.reshape(-1).to(device, torch.uint8) for flags in flips])
 
     def skip() -> Tensor:
@@ -74,14 +74,14 @@ def _compiled(due: Tensor, compute: Compute, masks: Masks, reads: Sequence[Tenso
 def masks_if(
     due: Tensor | bool, compute: Compute, masks: Masks, reads: Sequence[Tensor]
 ) -> tuple[Tensor | bool, Masks]:
-    """Return whether the masks changed, and the masks. ``compute`` gives whether its masks count, and those.
+    """Return whether the masks were updated, and the masks. ``compute`` gives whether its update is valid, and masks.
 
     Where ``due`` is false nothing is computed, unless ``vmap`` gives each member its own ``due``. ``reads`` are the
     other tensors that ``compute`` uses.
     """
     if isinstance(due, Tensor) and torch.compiler.is_compiling():
         return _compiled(due, compute, masks, reads)
-    if (not isinstance(due, Tensor) or is_readable(due)) and not due:
+    if is_readable(due) and not due:
         return False, masks
     valid, new = compute()
     taken = valid & due

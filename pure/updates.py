@@ -1,83 +1,14 @@
-"""The first mask, and the order of a mask update."""
-
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+"""One layer's mask update and rescaling, as functions of plain tensors."""
 
 import torch
 from torch import Tensor
 
-from .algorithms import GMP, RIGL, SET, Algorithm, Score, ScoreInput
-from .masks.contest import Contest, Layer, Layers, global_target, layer_targets
-from .masks.make import after_drop, apply_mask, check_mask
+from .algorithms import GMP, RIGL, SET, Algorithm
+from .masks.candidates import MaskedLayer
+from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
+from .plan import all_finite, next_masks
 from .scalars import Scalar, Step
-
-C = TypeVar("C", bound=Contest)
-
-
-def rewire(contest: C, algorithm: Algorithm, target: Tensor | None, drop_fraction: Scalar) -> C:
-    """Bring ``contest`` to ``target``, or keep its count: drop a share, more if the target needs it, then grow."""
-    if algorithm.grow is None:
-        return contest.select(algorithm.drop, contest.count() if target is None else target, "all")
-    kept = contest.count()
-    target = kept if target is None else target
-    dropped = contest.select(algorithm.drop, torch.minimum(after_drop(kept, drop_fraction), target), "kept")
-    return dropped.select(algorithm.grow, target - dropped.count(), "pruned")
-
-
-def update_masks(
-    layers: Mapping[str, Layer], algorithm: Algorithm, sparsity: Scalar | None, distribution: str, drop_fraction: Scalar
-) -> dict[str, Tensor]:
-    """Return the masks of ``layers`` after one update under one budget. Without a sparsity, each keeps its count."""
-    shapes = {name: layer.mask.shape for name, layer in layers.items()}
-    if sparsity is None:
-        return {name: rewire(layer, algorithm, None, drop_fraction).mask for name, layer in layers.items()}
-    if distribution == "global":
-        together = rewire(Layers(tuple(layers.values())), algorithm, global_target(shapes, sparsity), drop_fraction)
-        return {layer.name: layer.mask for layer in together.layers}
-    targets = layer_targets(shapes, {name: layer.pattern for name, layer in layers.items()}, sparsity, distribution)
-    return {name: rewire(layer, algorithm, targets[name], drop_fraction).mask for name, layer in layers.items()}
-
-
-def all_finite(tensors: Iterable[Tensor]) -> Tensor:
-    """Whether no tensor holds NaN or infinity. An update whose gradient does is skipped."""
-    finite = torch.ones((), dtype=torch.bool)
-    for tensor in tensors:
-        if tensor.numel():
-            real = tensor.abs() if tensor.is_complex() else tensor
-            finite = (real.amin().isfinite() & real.amax().isfinite()).to(finite.device) & finite
-    return finite
-
-
-def _random_zeros_first(layer: ScoreInput) -> Tensor:
-    return torch.where(layer.weight == 0, -1, layer.noise())
-
-
-def _checkerboard_zeros_first(layer: ScoreInput) -> Tensor:
-    """Rank whole wrapped diagonals by their reversed bits: every second one first, and so on, evenly spread."""
-    weight = layer.weight
-    rows = max(weight.shape[0], 1) if weight.dim() > 1 else 1
-    columns = weight.numel() // rows
-    diagonal = torch.arange(columns, dtype=torch.int32, device=weight.device)
-    rank = torch.full_like(diagonal, 1 << 30)
-    for bit in range(min(columns.bit_length(), 30)):
-        rank = rank - (((diagonal >> bit) & 1) << (29 - bit))
-    rolled = (torch.arange(rows, dtype=torch.int32, device=weight.device)[:, None] + diagonal) % max(columns, 1)
-    return torch.where(weight == 0, -1, rank[rolled].reshape(weight.shape))
-
-
-INIT_METHODS = ("random", "topk", "checkerboard", "from_zeros")
-
-
-def default_init_method(algorithm: Algorithm | None) -> str:
-    """An algorithm that only prunes starts from the best weights; the others start at random."""
-    return "topk" if algorithm is not None and algorithm.grow is None else "random"
-
-
-def first_mask_algorithm(init_method: str, score: Score) -> Algorithm:
-    """The first mask is one pruning update: by ``score`` for ``"topk"``, else by a score that prunes zeros first."""
-    scores = {"random": _random_zeros_first, "checkerboard": _checkerboard_zeros_first, "topk": score}
-    return Algorithm(scores[init_method])
 
 
 def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
@@ -107,8 +38,8 @@ def _one_layer(
     check_mask(mask, weight, "weight")
     if grad is not None:
         check_mask(mask, grad, "grad")
-    layer = Layer(name, weight, grad, mask, pattern or Unstructured(), seed, step)
-    return update_masks({name: layer}, algorithm, sparsity, "uniform", drop_fraction)[name]
+    layer = MaskedLayer(name, weight, grad, mask, pattern or Unstructured(), seed, step)
+    return next_masks([layer], algorithm, sparsity, "uniform", drop_fraction)[name]
 
 
 def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None = None) -> Tensor:

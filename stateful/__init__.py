@@ -1,10 +1,17 @@
 """``torch.optim`` classes that hold state, check input and call ``regrow.pure``."""
 
-from .compact import load_compact, save_compact
+from ..pure.public import publish
+from .files.compact import load_compact, save_compact
+from .files.old_pickles import provide_old_modules
+from .functional_state import from_functional_state, to_functional_state
+from .layers.conversion import Conversion, to_sparse_layers
+from .layers.linear import SparseLinear
+from .layers.replacing import dense_state_dict, to_dense_layers
+from .model.adoption import adopt_pruned
+from .model.report import Report, Row
 from .optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion, Optimizer, RMSprop, RuleOptimizer, make_optimizer
 from .scheduler import HyperParameterScheduler
 from .schedules import make_hyperparam_schedule, make_update_schedule
-from .sparse_linear import SparseLinear
 from .sparsity import (
     GMP,
     SET,
@@ -12,13 +19,7 @@ from .sparsity import (
     SparsityOptimizer,
     SparsityWrapperOptimizer,
     Static,
-    adopt_pruned,
-    dense_state_dict,
-    from_functional_state,
     sparsify,
-    to_dense_layers,
-    to_functional_state,
-    to_sparse_layers,
 )
 
 __all__ = [
@@ -28,12 +29,15 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Conversion",
     "HyperParameterScheduler",
     "Lamb",
     "Lion",
     "Optimizer",
     "RMSprop",
+    "Report",
     "RigL",
+    "Row",
     "RuleOptimizer",
     "SparseLinear",
     "SparsityOptimizer",
@@ -52,3 +56,8 @@ __all__ = [
     "to_functional_state",
     "to_sparse_layers",
 ]
+
+publish(__name__)
+provide_old_modules(
+    __name__, {"sparse_linear": [SparseLinear], "sparsity.report": [Report, Row], "sparsity.conversion": [Conversion]}
+)

@@ -270,6 +270,9 @@ class _Predicate(UpdateSchedule):
     def is_update_step(self, step: Step) -> Tensor:
         return torch.as_tensor(self.fn(as_int(step)), dtype=torch.bool).reshape(())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_update_schedule, (self.fn,)
+
 
 def _listed(key: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):

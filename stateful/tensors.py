@@ -1,4 +1,4 @@
-"""In-place work on tensors that may be sharded, done at the speed of the memory bus."""
+"""In-place work on tensors that may be sharded, in tiles that stay in the cache."""
 
 import sys
 from collections.abc import Sequence
@@ -23,7 +23,10 @@ def is_sharded(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's part of ``tensor``, sharing its memory."""
-    return getattr(tensor, "_local_tensor", tensor)
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
 
 
 def whole(tensor: Any) -> Tensor:
@@ -44,6 +47,13 @@ def placed_like(tensor: Any, like: Any) -> Tensor:
     return distribute_tensor(
         whole(tensor).to(like.device), like.device_mesh, like.placements, src_data_rank=None
     ).clone()
+
+
+def cut_from_rank0(tensor: Tensor, like: Any) -> Tensor:
+    """Shard the first rank's ``tensor`` as ``like`` is."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.to(like.device).contiguous(), like.device_mesh, like.placements).clone()
 
 
 def tile_size(tensor: Tensor) -> int:
@@ -71,8 +81,10 @@ def bits(tensor: Tensor) -> Tensor:
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place, reading the mask once."""
     if type(mask) is Tensor and mask.numel() <= SMALL and not any(tensor.is_complex() for tensor in tensors):
-        for tensor in tensors:
-            bits(tensor).mul_(mask)
+        factor = mask
+        for tensor in map(bits, tensors):
+            factor = factor.to(tensor.dtype)
+            tensor.mul_(factor)
         return
     mask = local(mask)
     targets: list[Tensor] = []
@@ -80,10 +92,10 @@ def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
         tensor = local(tensor).detach()
         targets += map(bits, torch.view_as_real(tensor).unbind(-1)) if tensor.is_complex() else [bits(tensor)]
     for flags, *parts in tiles([mask.view(torch.uint8), *targets], tile_size(mask)):
-        gate = flags
+        factor = flags
         for part in parts:
-            gate = gate.to(part.dtype)
-            part.mul_(gate)
+            factor = factor.to(part.dtype)
+            part.mul_(factor)
 
 
 def follow(param: Tensor, state: dict[str, Any]) -> None:

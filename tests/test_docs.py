@@ -43,11 +43,11 @@ def test_the_sweep(monkeypatch, tmp_path):
 def test_docstrings():
     attempted = 0
     for package in (regrow.pure, regrow.stateful):
-        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not found.name.endswith("__main__"):
-                result = doctest.testmod(importlib.import_module(found.name), extraglobs={"torch": torch})
-                assert result.failed == 0, found.name
-                attempted += result.attempted
+        inside = [found.name for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+        for name in [package.__name__, *(name for name in inside if not name.endswith("__main__"))]:
+            result = doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch})
+            assert result.failed == 0, name
+            attempted += result.attempted
     assert attempted > 20
 
 

@@ -24,16 +24,16 @@ def count_true(flags: Tensor) -> int:
     return int(lanes.view(torch.uint8).sum()) + int(torch.count_nonzero(flags[whole:]))
 
 
-def _compare(compare: Callable[..., Tensor], score: Tensor, bar: float, among: Tensor | None) -> Tensor:
-    """``compare(score, bar) & among`` for one row. torch vectorizes a comparison only into the scores' own dtype."""
+def _compare(compare: Callable[..., Tensor], score: Tensor, threshold: float, among: Tensor | None) -> Tensor:
+    """``compare(score, threshold) & among`` for one row. torch vectorizes it only with a float result."""
     if score.is_cpu and len(score) >= _BLOCK:
         flags = torch.empty(score.shape, dtype=torch.bool)
-        scratch, limit = score.new_empty(min(4 * _BLOCK, len(score))), score.new_full((), bar)
+        scratch, limit = score.new_empty(min(4 * _BLOCK, len(score))), score.new_full((), threshold)
         for part, out in zip(score.split(len(scratch)), flags.split(len(scratch)), strict=True):
             result = compare(part, limit, out=scratch[: len(part)])
             out.copy_(result.view(torch.int16) if result.element_size() == 2 else result)
     else:
-        flags = compare(score, bar)
+        flags = compare(score, threshold)
     return _within(flags, among)
 
 
@@ -43,9 +43,9 @@ def _positions(flags: Tensor) -> Tensor:
     if whole < _BLOCK:
         return flags.nonzero().squeeze(1)
     words = flags[:whole].view(torch.int64)
-    busy = words.bool().nonzero().squeeze(1)
-    inside = words.index_select(0, busy).view(torch.bool).nonzero().squeeze(1)
-    found = busy.index_select(0, inside >> 3).mul_(8).add_(inside & 7)
+    nonzero_words = words.bool().nonzero().squeeze(1)
+    inside = words.index_select(0, nonzero_words).view(torch.bool).nonzero().squeeze(1)
+    found = nonzero_words.index_select(0, inside >> 3).mul_(8).add_(inside & 7)
     return found if whole == flags.numel() else torch.cat([found, flags[whole:].nonzero().squeeze(1) + whole])
 
 
@@ -67,10 +67,10 @@ def _within(flags: Tensor, among: Tensor | None) -> Tensor:
 def _thresholds(values: Tensor, count: Tensor) -> Tensor:
     """The ``count``-th largest value of each row, for counts from 1."""
     least, most = int(count.min()), int(count.max())
-    if least < most:  # pad each row with as many winners as it lacks, so that one rank serves all
+    if least < most:  # pad with the highest value, so that one top-k serves rows with different k
         low, high = (values.new_full((), extreme) for extreme in _extremes(values.dtype))
-        lacking = torch.arange(most - least, device=values.device) < most - count
-        values = torch.cat([values, torch.where(lacking, high, low)], dim=1)
+        padded = torch.arange(most - least, device=values.device) < most - count
+        values = torch.cat([values, torch.where(padded, high, low)], dim=1)
     return _ranked(values, most)
 
 
@@ -105,7 +105,7 @@ def _by_pairs(score: Tensor, count: Tensor) -> Tensor:
     rows = _BLOCK // 4 if score.is_cpu else len(score)
     for part, wanted, out in zip(score.split(rows), count.split(rows), mask.split(rows), strict=True):
         columns = torch.stack(part.unbind(1))
-        # A column starts as if each later one beat it; then each pair is settled.
+        # beaten[i] counts the columns that outrank column i. It starts as if all later ones did.
         beaten = torch.arange(width - 1, -1, -1, dtype=score.dtype, device=score.device)[:, None].repeat(1, len(part))
         for first in range(width - 1):
             wins = torch.ge(columns[first], columns[first + 1 :], out=torch.empty_like(columns[first + 1 :]))
@@ -116,7 +116,7 @@ def _by_pairs(score: Tensor, count: Tensor) -> Tensor:
 
 
 def _with_first_ties(above: Tensor, reached: Tensor, room: int) -> Tensor:
-    """Add to ``above`` the first ``room`` positions that only ``reached`` has."""
+    """Add to the flags ``score > threshold`` the first ``room`` ties, given ``reached = score >= threshold``."""
     tied = reached ^ above
     start, stop = 0, len(tied)
     while stop - start > _LONG_ROW:
@@ -128,26 +128,26 @@ def _with_first_ties(above: Tensor, reached: Tensor, room: int) -> Tensor:
     return above
 
 
-def _sample(score: Tensor, among: Tensor | None, rivals: int) -> Tensor:
-    stride = max(int(rivals ** (1 / 3)), 8)
-    while math.gcd(stride, len(score)) > 1:  # it then shares no factor with a row's length, and visits all columns
+def _sample(score: Tensor, among: Tensor | None, eligible: int) -> Tensor:
+    stride = max(int(eligible ** (1 / 3)), 8)
+    while math.gcd(stride, len(score)) > 1:  # coprime with the length, so the sample has every column of a weight
         stride += 1
     return _lowered(score[::stride] if among is None else score[::stride][among[::stride]], None)
 
 
 def _bracket(
-    score: Tensor, count: int, among: Tensor | None, rivals: int, sample: Tensor
+    score: Tensor, count: int, among: Tensor | None, eligible: int, sample: Tensor
 ) -> tuple[float, float, Tensor, Tensor | None]:
-    """Return ``low`` and ``high``, which very likely lie around the threshold, and what reaches ``high``.
+    """Return ``low`` and ``high``, which very likely lie around the threshold, and the flags ``score >= high``.
 
-    The last result, where it is known already, is what reaches ``low``.
+    The last result is ``score >= low``, where that has been worked out already.
     """
 
     def value_at(rank: float) -> float:
         inside = 1 <= rank < len(sample)
         return sample.kthvalue(int(rank)).values.item() if inside else _extremes(score.dtype)[rank >= 1]
 
-    share = count / rivals
+    share = count / eligible
     rank = (1 - share) * len(sample)
     guess = value_at(rank)
     if count_true(sample == guess) != 1:  # with ties, a count says little of how far off the guess is
@@ -155,7 +155,7 @@ def _bracket(
         high = value_at(rank + margin)
         return value_at(rank - margin), high, _compare(torch.ge, score, high, among), None
     reached = _compare(torch.ge, score, guess, among)
-    excess = (count_true(reached) - count) * len(sample) / rivals
+    excess = (count_true(reached) - count) * len(sample) / eligible
     other = value_at(rank + excess + math.copysign(4 * math.sqrt(abs(excess)) + 8, excess))
     if excess < 0:
         return other, guess, reached, None
@@ -164,36 +164,36 @@ def _bracket(
 
 def _by_rank(score: Tensor, count: int) -> Tensor:
     """Select in one row without NaN, for a count from 1."""
-    bar = _ranked(score, count)
-    reached = score >= bar
+    threshold = _ranked(score, count)
+    reached = score >= threshold
     if count_true(reached) == count:
         return reached
-    above = score > bar
+    above = score > threshold
     return _with_first_ties(above, reached, count - count_true(above))
 
 
 def _by_bracket(score: Tensor, count: int, among: Tensor | None) -> Tensor | None:
-    """Select in one long row, or return ``None`` if the sample misled."""
-    rivals = len(score) if among is None else count_true(among)
-    if count <= 0 or count >= rivals:
+    """Select in one long row, or return ``None`` if the threshold lies outside the bracket."""
+    eligible = len(score) if among is None else count_true(among)
+    if count <= 0 or count >= eligible:
         return _within(torch.full(score.shape, count > 0, device=score.device), among)
-    if len(sample := _sample(score, among, rivals)) < 64:
+    if len(sample := _sample(score, among, eligible)) < 64:
         return None
-    low, high, sure, possible = _bracket(score, count, among, rivals, sample)
-    certain = count_true(sure)
+    low, high, surely_kept, maybe_kept = _bracket(score, count, among, eligible, sample)
+    certain = count_true(surely_kept)
     if certain >= count:
         above = _compare(torch.gt, score, high, among)
         room = count - count_true(above)
-        return _with_first_ties(above, sure, room) if room >= 0 else None
-    if possible is None:
-        possible = _compare(torch.gt, score, low, among)
-        if (room := count - count_true(possible)) > 0:
+        return _with_first_ties(above, surely_kept, room) if room >= 0 else None
+    if maybe_kept is None:
+        maybe_kept = _compare(torch.gt, score, low, among)
+        if (room := count - count_true(maybe_kept)) > 0:
             reached = _compare(torch.ge, score, low, among)
-            return _with_first_ties(possible, reached, room) if count_true(reached) >= count else None
-    between = _positions(possible.logical_xor_(sure))
+            return _with_first_ties(maybe_kept, reached, room) if count_true(reached) >= count else None
+    between = _positions(maybe_kept.logical_xor_(surely_kept))
     scores, room = score.index_select(0, between), count - certain
     chosen = _by_bracket(scores, room, None) if 4 * _LONG_ROW <= len(scores) < len(score) // 4 else None
-    return sure.scatter_(0, between, _by_rank(scores, room) if chosen is None else chosen)
+    return surely_kept.scatter_(0, between, _by_rank(scores, room) if chosen is None else chosen)
 
 
 def _in_row(score: Tensor, count: int, among: Tensor | None) -> Tensor:

@@ -39,7 +39,7 @@ def make_mask_topk_sparsity(score: Tensor, sparsity: Scalar, score_shaper: Shape
 
 
 def after_drop(kept: Tensor, drop_fraction: Scalar) -> Tensor:
-    """How many of ``kept`` connections outlast a drop."""
+    """How many of ``kept`` connections are left after a drop."""
     return kept - share_of(drop_fraction, kept, "drop_fraction")
 
 
@@ -49,9 +49,9 @@ def make_mask_drop_minimum(
     """Drop the lowest ``drop_fraction`` of the kept connections. Also return how many each competition still has."""
     check_mask(mask, score, "score")
     shaped, unshape = _shape(score, score_shaper)
-    held = _shape(mask, score_shaper)[0]
-    kept = after_drop(held.sum(-1), drop_fraction)
-    return unshape(keep_best(shaped, kept, held)), kept
+    shaped_mask = _shape(mask, score_shaper)[0]
+    kept = after_drop(shaped_mask.sum(-1), drop_fraction)
+    return unshape(keep_best(shaped, kept, shaped_mask)), kept
 
 
 def make_mask_grow_maximum(
@@ -67,14 +67,14 @@ def make_mask_grow_maximum(
     """
     check_mask(mask, score, "score")
     shaped, unshape = _shape(score, score_shaper)
-    held = _shape(mask, score_shaper)[0]
-    kept = held.sum(-1) if mask_nonzero is None else as_int(mask_nonzero)
-    if kept.numel() != 1 and kept.shape != held.shape[:-1]:
+    shaped_mask = _shape(mask, score_shaper)[0]
+    kept = shaped_mask.sum(-1) if mask_nonzero is None else as_int(mask_nonzero)
+    if kept.numel() != 1 and kept.shape != shaped_mask.shape[:-1]:
         raise ValueError(
-            f"mask_nonzero has shape {tuple(kept.shape)}, but the competitions have shape {tuple(held.shape[:-1])}."
+            f"mask_nonzero has shape {tuple(kept.shape)}, but the competitions have shape {tuple(shaped.shape[:-1])}."
         )
     missing = kept_at(sparsity, shaped.shape[-1]) - (kept.reshape(()) if kept.numel() == 1 else kept)
-    return unshape(held | keep_best(shaped, missing, ~held))
+    return unshape(shaped_mask | keep_best(shaped, missing, ~shaped_mask))
 
 
 def make_mask_n_of_m(score: Tensor, n: Step, m: int) -> Tensor:

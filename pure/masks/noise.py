@@ -38,7 +38,7 @@ def _noise_fake(seed_and_step: Tensor, name: str, start: int, size: int) -> Tens
 def _noise(seed_and_step: Tensor, name: str, start: int, size: int) -> Tensor:
     out = _noise_fake(seed_and_step, name, start, size)
     key = _key(seed_and_step[..., :1], seed_and_step[..., 1:], name)
-    stride = (_mix(key ^ 0x5BD1E995) >> 2) | 1  # so that two keys do not walk the same words, shifted
+    stride = (_mix(key ^ 0x5BD1E995) >> 2) | 1  # so that one key's sequence is no shifted copy of another's
     tile = max(_TILE // max(key.numel(), 1), 1) if key.is_cpu else _TILE << 8
     for first in range(0, size, tile):
         index = torch.arange(start + first, start + min(first + tile, size), device=key.device)

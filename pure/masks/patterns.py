@@ -4,7 +4,7 @@ A weight is taken as ``(outputs, inputs, *kernel)``; :class:`Transposed` serves 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,11 @@ class Pattern(ABC):
         arranged, restore = self.arrange(mask)
         units = arranged[..., 0] if arranged.shape[-1] == 1 else arranged.any(-1)
         return units, lambda flags: restore(flags[..., None].expand(arranged.shape)).contiguous()
+
+
+def arranged_shape(shape: Sequence[int], pattern: Pattern) -> torch.Size:
+    """Return ``(competitions, units, weights of a unit)`` for a weight of ``shape``."""
+    return pattern.arrange(torch.empty(shape, device="meta"))[0].shape
 
 
 def _single_weights(shaped: Tensor, unshape: Callable[[Tensor], Tensor]) -> Shaped:

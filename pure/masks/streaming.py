@@ -37,20 +37,20 @@ def split_count(parts: int, read: Callable[[int], tuple[Tensor, Tensor | None]],
     ``read(i)`` gives the flat scores of part ``i`` and which of them compete. Each part is read up to four times,
     one part at a time. Keeping each part's share of its best is then the same as one selection over all.
     """
-    won = torch.zeros(parts, dtype=torch.int64)
+    taken = torch.zeros(parts, dtype=torch.int64)
     prefix = None
     for shift in range(64 - _DIGIT, -1, -_DIGIT):
         histograms = torch.stack([_histogram(*read(part), shift, prefix) for part in range(parts)])
-        room = count - int(won.sum())
+        room = count - int(taken.sum())
         at_least = histograms.sum(0).flip(0).cumsum(0).flip(0)
         digit = max(int((at_least >= room).sum()) - 1, 0)
-        won += histograms[:, digit + 1 :].sum(1)
+        taken += histograms[:, digit + 1 :].sum(1)
         tied = histograms[:, digit]
         prefix = digit - _BINS // 2 if prefix is None else (prefix << _DIGIT) + digit
-        if not 0 < count - int(won.sum()) < int(tied.sum()) or int(tied.count_nonzero()) == 1:
+        if not 0 < count - int(taken.sum()) < int(tied.sum()) or int(tied.count_nonzero()) == 1:
             break
-    room_left = (count - won.sum() - (tied.cumsum(0) - tied)).clamp(min=0)
-    return (won + torch.minimum(tied, room_left)).tolist()
+    room_left = (count - taken.sum() - (tied.cumsum(0) - tied)).clamp(min=0)
+    return (taken + torch.minimum(tied, room_left)).tolist()
 
 
 def best_in_tiles(tiles: Iterable[tuple[Tensor, Tensor]], count: int) -> Tensor:
@@ -60,21 +60,21 @@ def best_in_tiles(tiles: Iterable[tuple[Tensor, Tensor]], count: int) -> Tensor:
     """
     scores: list[Tensor] = []
     positions: list[Tensor] = []
-    start, bar = 0, None
+    start, threshold = 0, None
 
-    def narrow() -> None:
-        held = torch.cat(scores)
-        best = keep_best(held, count).nonzero().squeeze(1)
-        scores[:], positions[:] = [held[best]], [torch.cat(positions)[best]]
+    def keep_only_the_best() -> None:
+        joined = torch.cat(scores)
+        best = keep_best(joined, count).nonzero().squeeze(1)
+        scores[:], positions[:] = [joined[best]], [torch.cat(positions)[best]]
 
     for score, among in tiles:
-        # A later score that only ties with the bar has lost: the lower index wins.
-        found = (among if bar is None else among & (score > bar)).nonzero().squeeze(1)
+        # A later score that only ties with the threshold is out, since the lower index wins.
+        found = (among if threshold is None else among & (score > threshold)).nonzero().squeeze(1)
         scores.append(score[found])
         positions.append(found + start)
         start += len(score)
         if sum(map(len, scores)) > 2 * count:
-            narrow()
-            bar = scores[0].min() if count else None
-    narrow()
+            keep_only_the_best()
+            threshold = scores[0].min() if count else None
+    keep_only_the_best()
     return positions[0]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..scalars import Scalar, number
 from .rule import Rule, State
-from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, root, zeros
+from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, root, times, zeros
 
 
 def _moments(amsgrad: bool) -> tuple[str, ...]:
@@ -28,6 +28,8 @@ def adam_direction(
     if amsgrad:
         second = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
     unbias = (1 - betas[1] ** step) ** 0.5
+    if second.dtype == torch.float16:  # there eps * unbias can round to zero
+        return plus(times(root(second), 1 / unbias), eps), 1 / (1 - betas[0] ** step), state
     return plus(root(second), eps * unbias), unbias / (1 - betas[0] ** step), state
 
 

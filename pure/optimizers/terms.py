@@ -6,6 +6,7 @@ arithmetic, which batches and differentiates.
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from ..scalars import Scalar, is_traced, is_zero
 from .rule import State
@@ -13,6 +14,13 @@ from .rule import State
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def same_shape(x: Tensor, y: Tensor) -> bool:
+    """Compare shapes in one overridable call, so that recording a rule can tell a check from a use of the shape."""
+    if not torch.compiler.is_compiling() and has_torch_function((x, y)):
+        return handle_torch_function(same_shape, (x, y), x, y)
+    return x.shape == y.shape
 
 
 def times(x: Tensor, scale: Scalar) -> Tensor:
@@ -72,7 +80,7 @@ def root(x: Tensor) -> Tensor:
 
 def descent(param: Tensor, grad: Tensor, weight_decay: Scalar, maximize: bool) -> Tensor:
     """The gradient of what is minimized: ``(-grad if maximize else grad) + weight_decay * param``."""
-    if grad.shape != param.shape:
+    if not same_shape(grad, param):
         raise ValueError(f"grad has shape {tuple(grad.shape)}, but param has shape {tuple(param.shape)}.")
     grad = torch.neg(grad) if maximize else grad
     return grad if is_zero(weight_decay) else add_scaled(grad, param, weight_decay)
@@ -94,7 +102,7 @@ def advance(state: State, param: Tensor, *names: str) -> State:
     for name in ("step", *names):
         if name not in state:
             raise ValueError(f"The state has no {name!r}: give init the same options as update.")
-        if name != "step" and state[name].shape != param.shape:
+        if name != "step" and not same_shape(state[name], param):
             raise ValueError(
                 f"state[{name!r}] has shape {tuple(state[name].shape)}, but param has shape {tuple(param.shape)}."
             )

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...pure.optimizers.rule import Rule, State
+from ...pure.optimizers.rule import Rule, initial_state
 from ...pure.scalars import as_float, is_zero
+from ..files.old_pickles import without_caches
 from ..tensors import follow
+from .backends import make_backends
+from .backends.batch import Job, make_batches
+from .backends.direct import step_directly
 from .base import Optimizer
-from .joining import Joiner
-from .loading import check_state_fits
-from .packing import Kept, make_kept, pack, repack, unpack
-from .runners import Job, run_in_place, run_whole
+from .kept import KeptEntries, pack, unpack
+from .loading import check_is_mapping, check_state_fits
 
-_PROBE = torch.zeros(1, device="cpu")
+_NOT_STORED = ("_kept", "_backends", "_state_keys")
 
 
 class RuleOptimizer(Optimizer):
@@ -26,10 +28,14 @@ class RuleOptimizer(Optimizer):
     def __init__(self, params: Any, rule: Rule, **defaults: Any) -> None:
         self.rule = rule
         self._keys = tuple(defaults)
-        self._kept: dict[Tensor, Kept] = {}  # filled by a sparsity wrapper, whose masks then ride along in each tile
-        self._joiner = Joiner()
+        self._start_dense()
         self.check_group(defaults)
         super().__init__(params, defaults)
+
+    def _start_dense(self) -> None:
+        self._kept, self._backends = KeptEntries(), make_backends()
+        # For each parameter, the keys that the rule's init gave, and with which options.
+        self._state_keys: dict[Tensor, tuple[list[Any], frozenset[str]]] = {}
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         """Refuse hyperparameters that make no sense. The base accepts all, since it does not know the rule."""
@@ -40,16 +46,27 @@ class RuleOptimizer(Optimizer):
             self.check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
 
-    def _initial(self, param: Tensor, group: Mapping[str, Any]) -> State:
-        return self.rule.init(param, **self.rule.for_init(group))
-
     def preinitialize(self) -> None:
         for group in self.param_groups:
-            names = set(self._initial(_PROBE, group))
+            options = self._state_options(group)
             for param in group["params"]:
-                if not names <= self.state[param].keys():
-                    like = pack(param.detach(), self._kept.get(param))
-                    self.state[param].update({**self._initial(like, group), **self.state[param]})
+                self._complete_state(param, group, options)
+
+    def _state_options(self, group: Mapping[str, Any]) -> list[Any]:
+        """What decides which state there is. Of a fraction such as a momentum, only whether it is zero."""
+        values = self.rule.for_init(group).values()
+        return [value != 0 if isinstance(value, float) else isinstance(value, Tensor) or value for value in values]
+
+    def _complete_state(self, param: Tensor, group: Mapping[str, Any], options: list[Any]) -> dict[str, Any]:
+        """Return the parameter's state, after adding what it lacks, as when a scheduler has turned momentum on."""
+        state, known = self.state[param], self._state_keys.get(param)
+        if known is None or known[0] != options or not known[1] <= state.keys():
+            initial = initial_state(self.rule, param.detach(), group)
+            for key, value in initial.items():
+                if key not in state:
+                    state[key] = pack(value, self._kept.packed_at.get(param)) if key in self.rule.sparsified else value
+            self._state_keys[param] = options, frozenset(initial)
+        return state
 
     def state_names_to_sparsify(self) -> list[str]:
         held = {name for state in self.state.values() for name in state}
@@ -64,53 +81,50 @@ class RuleOptimizer(Optimizer):
         compiling = torch.compiler.is_compiling()
         work = self._prepare(compiling)
         with torch.no_grad():
-            for jobs, hyperparameters in work:
-                if self.rule.elementwise and not compiling:
-                    run_in_place(self.rule, jobs, hyperparameters, self._joiner)
-                else:
-                    run_whole(self.rule, jobs, hyperparameters)
+            for hyperparameters, jobs in work:
+                if compiling:
+                    for job in jobs:
+                        step_directly(self.rule, hyperparameters, job)
+                    continue
+                for batch in make_batches(self.rule, hyperparameters, jobs):
+                    next(backend for backend in self._backends if backend.supports(batch)).run(batch)
         return loss
 
-    @torch._disable_dynamo
-    def _prepare(self, compiling: bool) -> list[tuple[list[Job], dict[str, Any]]]:
-        """Return a job for each parameter with a gradient, by group with its hyperparameters, after every check."""
-        self._joiner.next_step()
-        work = []
+    @torch.compiler.disable
+    def _prepare(self, compiling: bool) -> list[tuple[dict[str, Any], list[Job]]]:
+        """Make every check. Return each group's hyperparameters, and a job for each parameter with a gradient."""
+        for backend in self._backends:
+            backend.begin_step()
+        work, moments, kept = [], self.rule.sparsified, self._kept
         for group in self.param_groups:
-            initial = self._initial(_PROBE, group)
-            names, moment = initial.keys(), next((key for key in self.rule.sparsified if key in initial), None)
-            jobs = []
+            options, jobs = self._state_options(group), []
             for param in group["params"]:
-                if (grad := param.grad) is not None:
-                    if grad.layout != torch.strided:
-                        raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
-                    state = self.state[param]
-                    if not names <= state.keys():  # a scheduler has turned momentum on
-                        self.preinitialize()
-                    if moment and ((held := state[moment]).dtype != param.dtype or held.device != param.device):
-                        follow(param, state)
-                    jobs.append((param, grad, state, self._kept.get(param)))
+                if (grad := param.grad) is None:
+                    continue
+                if grad.layout != torch.strided:
+                    raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
+                state = self._complete_state(param, group, options)
+                for name in moments:  # the first one shows whether the model has moved
+                    if (moment := state.get(name)) is not None:
+                        if moment.dtype != param.dtype or moment.device != param.device:
+                            follow(param, state)
+                        break
+                if (mask_of := kept.mask_of.get(param)) is None:
+                    jobs.append(Job(param, grad, state, None, None))
+                else:
+                    jobs.append(Job(param, grad, state, mask_of(), kept.packed_at.get(param)))
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
-            work.append((jobs, {key: _coefficient(value, compiling) for key, value in chosen.items()}))
+            work.append(({key: _coefficient(value, compiling) for key, value in chosen.items()}, jobs))
         return work
-
-    def _keep(self, param: Tensor, mask: Tensor | None, packed: bool = False) -> None:
-        """From now on step only the entries of ``param`` that ``mask`` keeps; with ``None``, all of them."""
-        state, old = self.state[param], self._kept.pop(param, None)
-        new = None if mask is None else make_kept(mask, packed)
-        move = repack(param, old, new)
-        for name in state.keys() & self.rule.sparsified:
-            moved = move(state[name])
-            if moved is not state[name]:
-                state[name].set_(moved)
-        if new is not None:
-            self._kept[param] = new
 
     def _unpacked_state(self) -> defaultdict[Tensor, Any]:
         whole: defaultdict[Tensor, Any] = defaultdict(dict)
         for param, state in self.state.items():
-            kept = self._kept.get(param)
-            whole[param] = {k: unpack(v, param, kept) if k in self.rule.sparsified else v for k, v in state.items()}
+            positions = self._kept.packed_at.get(param)
+            whole[param] = {
+                key: unpack(value, positions, param.shape) if key in self.rule.sparsified else value
+                for key, value in state.items()
+            }
         return whole
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,8 +137,14 @@ class RuleOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's dict or its namesake's in ``torch.optim``; what the dict lacks is filled in."""
+        check_is_mapping(state_dict)
+        with self.register_load_state_dict_pre_hook(self._adapted):  # it runs after the user's own hooks
+            super().load_state_dict(state_dict)
+
+    def _adapted(self, _: torch.optim.Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         check_state_fits(self, state_dict, self.rule.sparsified)
-        states, counts_steps = {}, "step" in self._initial(_PROBE, self.defaults)
+        self.preinitialize()
+        states, counts_steps = {}, any("step" in keys for _, keys in self._state_keys.values())
         for key, saved in state_dict["state"].items():
             states[key] = {name: value for name, value in saved.items() if value is not None}
             if states[key] and counts_steps:
@@ -134,18 +154,35 @@ class RuleOptimizer(Optimizer):
         groups = [{**{key: group[key] for key in self._keys}, **saved} for group, saved in pairs]
         for group in groups:
             self.check_group(group)
-        kept, self._kept = self._kept, {}
-        try:
-            super().load_state_dict({**state_dict, "state": states, "param_groups": groups})
-        except BaseException:
-            self._kept = kept
-            raise
-        for param, (mask, _, packed) in kept.items():
-            self._keep(param, mask, packed)
+        return {**state_dict, "state": states, "param_groups": groups}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the optimizer alone is dense: masks belong to the wrapper, which gives its own copy new ones."""
-        return {**super().__getstate__(), "state": self._unpacked_state(), "_kept": {}, "_joiner": Joiner()}
+        stored = {key: value for key, value in super().__getstate__().items() if key not in _NOT_STORED}
+        return {**stored, "state": self._unpacked_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickling and ``load_state_dict`` both end here, with whole moments."""
+        if "_kept" not in vars(self):
+            self._start_dense()
+        self._kept.packed_at.clear()
+        super().__setstate__(without_caches(state))
+
+
+def kept_entries_of(optimizer: RuleOptimizer) -> KeptEntries:
+    """Where a sparsity wrapper tells ``optimizer`` which entries to step."""
+    return optimizer._kept
+
+
+def indices_of(optimizer: RuleOptimizer) -> list[Tensor]:
+    """The positions that ``optimizer`` holds besides its state: those of packed moments, and cached ones."""
+    cached = [indices for backend in optimizer._backends for indices in backend.cached_indices()]
+    return [*optimizer._kept.packed_at.values(), *cached]
+
+
+def hyperparameter_names(optimizer: RuleOptimizer) -> tuple[str, ...]:
+    """The keys of a group that go to the rule. Schedulers and ``torch.optim`` add others."""
+    return optimizer._keys
 
 
 def _coefficient(value: Any, compiling: bool) -> Any:

@@ -10,6 +10,11 @@ from torch import Tensor
 from ..visit import cloned, visit_values
 
 
+def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """All parameters of ``optimizer``, in the order in which its ``state_dict`` numbers them."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 class Optimizer(torch.optim.Optimizer, ABC):
     """A ``torch.optim.Optimizer`` whose state all exists from construction, and that says which of it to sparsify."""
 
@@ -61,8 +66,12 @@ class Optimizer(torch.optim.Optimizer, ABC):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of ``state_dict``, and create any state that it lacks."""
-        super().load_state_dict({**state_dict, "state": cloned(state_dict["state"])})
-        self._fill_state()
+        # As hooks, so that the user's own see the dict as it was given, and then the complete state.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, given: {**given, "state": cloned(given["state"])}),
+            self.register_load_state_dict_post_hook(lambda _: self._fill_state(), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep a subclass's attributes, but no hooks and no patched ``step``, which belong to this object alone."""

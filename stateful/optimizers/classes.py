@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import pure
 from ..checks import check_flag, check_number
-from .adapter import RuleOptimizer
+from .adapter import RuleOptimizer, hyperparameter_names
 
 _FLAGS = ("maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay")
 
@@ -14,7 +14,7 @@ class _Checked(RuleOptimizer):
     """Flags are bools, betas lie in [0, 1), and every other hyperparameter is a number from 0 up."""
 
     def check_group(self, group: Mapping[str, Any]) -> None:
-        for key in self._keys:
+        for key in hyperparameter_names(self):
             value = group[key]
             if key in _FLAGS:
                 check_flag(key, value)

@@ -1,10 +1,7 @@
-"""Masks that belong to the optimizer."""
+"""The in-place driver: masks that belong to the optimizer. ``run.py`` has the order of a step."""
 
-from .adoption import adopt_pruned
 from .algorithms import GMP, SET, RigL, Static
 from .config import sparsify
-from .conversion import dense_state_dict, to_dense_layers, to_sparse_layers
-from .functional import from_functional_state, to_functional_state
 from .optimizer import SparsityOptimizer
 from .wrapper import SparsityWrapperOptimizer
 
@@ -15,11 +12,5 @@ __all__ = [
     "SparsityOptimizer",
     "SparsityWrapperOptimizer",
     "Static",
-    "adopt_pruned",
-    "dense_state_dict",
-    "from_functional_state",
     "sparsify",
-    "to_dense_layers",
-    "to_functional_state",
-    "to_sparse_layers",
 ]

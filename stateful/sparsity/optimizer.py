@@ -1,30 +1,35 @@
 """The optimizer that holds masks."""
 
-import weakref
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ... import pure
 from ..checks import check_integer, check_keys
-from ..tensors import mask_, placed_like
+from ..files.old_pickles import upgrade_sparsity
+from ..model.catalog import Catalog, ParameterInfo, describe
+from ..model.copies import prune_copy
+from ..model.filters import assign
+from ..model.measure import measure
+from ..model.report import Report
+from ..replicas import Replicas
+from ..tensors import local
 from ..visit import visit_values
+from ..writes import Write, commit
 from . import saved
-from .budget import Budget
-from .catalog import Entry, catalog
-from .engine import Engine
-from .filters import check_names, nothing_selected, select
-from .measure import count_uses, measure
-from .moments import Moments
-from .replicas import Replicas
-from .report import Report
-from .settings import DEFAULTS, check_settings
-from .slots import LayerSlot, MaskSlot, Slot
+from .inner import make_inner
+from .other_optimizers import HoldsMasks
+from .run import Gradients, Run
+from .spec import DEFAULTS, check_settings
+from .start import Selection, make_groups, select_groups, start_groups
 
 
-class SparsityOptimizer(torch.optim.Optimizer):
+class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
     """Holds masks, prunes at construction, and runs any pure algorithm on them.
 
     Args:
@@ -38,8 +43,6 @@ class SparsityOptimizer(torch.optim.Optimizer):
         **settings: ``init_method``, ``distribution``, ``pattern``, ``score``, ``rescale``, ``packed``,
             ``param_filter`` and ``exclude``.
     """
-
-    _holds_masks = True
 
     def __init__(
         self,
@@ -57,73 +60,42 @@ class SparsityOptimizer(torch.optim.Optimizer):
         if isinstance(params, Tensor):
             raise TypeError("params is a tensor, but must be a module, or a list of tensors or of groups.")
         settings.update(sparsity=sparsity, algorithm=algorithm, update=update, drop_fraction=drop_fraction)
-        self._remember_model(params)
-        self._entries: dict[Tensor, Entry] = {}
-        self._read: tuple[Mapping[Slot, Any], bool] | None = None
-        items = params if isinstance(params, nn.Module | dict | set) else list(params)
-        groups = items if isinstance(items, list) and items and isinstance(items[0], dict) else [{"params": items}]
-        super().__setstate__({"defaults": {**DEFAULTS, **settings}, "state": {}, "param_groups": []})
+        self._set_up({"defaults": {**DEFAULTS, **settings}, "state": {}, "param_groups": []})
+        replicas = Replicas(process_group)
+        self._run = Run(replicas, replicas.gather(_as_seed(seed))[0])
+        self._catalog = Catalog(model=params if isinstance(params, nn.Module) else None)
+        if not isinstance(params, Selection):
+            items = params if isinstance(params, nn.Module | dict | set) else list(params)
+            groups = items if isinstance(items, list) and items and isinstance(items[0], dict) else [{"params": items}]
+            params = select_groups(self._catalog, groups, self.defaults)
+        self._add(params)
+
+    def _set_up(self, state: dict[str, Any]) -> None:
+        """In place of ``Optimizer.__init__``, which takes no modules."""
+        super().__setstate__(state)
         del self.defaults["differentiable"]
-        if seed is None:
-            seed = int(torch.randint(1 << 62, (), device="cpu"))
-        # torch's own seeds run up to 2 ** 64; they wrap into the int64 that a checkpoint holds.
-        seed = (check_integer("seed", seed, saved.SEEDS[0], (1 << 64) - 1) + (1 << 63)) % (1 << 64) - (1 << 63)
-        self._engine = Engine(seed, Replicas(process_group))
-        self._add_groups(groups)
 
-    def _remember_model(self, model: Any) -> None:
-        self._model = weakref.ref(model) if isinstance(model, nn.Module) else None
-
-    def _add_groups(self, groups: list[dict[str, Any]]) -> None:
-        known = dict(self._entries)
-        plans = []
-        for group in groups:
-            if not isinstance(group, dict) or "params" not in group:
-                raise ValueError("Each group must be a dict with the key 'params'.")
-            settings = check_settings({**self.defaults, **{k: v for k, v in group.items() if k != "params"}})
-            entries = [known.setdefault(entry.param, entry) for entry in catalog(group["params"], len(known))]
-            chosen = select(entries, settings)
-            if not chosen and (len(groups) == 1 or group.get("param_filter") is not None):
-                raise nothing_selected(settings, entries)
-            plans.append((settings, chosen))
-        if not any(chosen for _, chosen in plans):
-            raise nothing_selected(self.defaults, list(known.values()))
-        names = [slot.name for slot in self._engine.slots()]
-        budgets = []
-        for settings, chosen in plans:
-            check_names(settings, list(known.values()))
-            for entry in chosen:
-                if entry.name in names:
-                    raise ValueError(f"{entry.name!r} is in more than one group, but a weight has one mask.")
-                names.append(entry.name)
-            if chosen:
-                budgets.append(Budget({"params": [entry.param for entry in chosen], **settings}, chosen, self.state))
-        for slot in (slot for budget in budgets for slot in budget.slots):
-            self.state[slot.param] = {}
-        try:
-            self._engine.add(budgets)
-        except BaseException:
-            for slot in (slot for budget in budgets for slot in budget.slots):
-                del self.state[slot.param]
-            raise
-        self._entries.update(known)
-        self.param_groups.extend(budget.group for budget in budgets)
+    def _add(self, selection: Selection) -> None:
+        groups = make_groups(self._run, selection)
+        writes: list[Write] = [partial(weight.join, self.state) for group in groups for weight in group.weights]
+        settings = [*self.param_groups, *(group.settings for group in groups)]
+        writes.append(partial(self.param_groups.__setitem__, slice(None), settings))
+        start_groups(self._run, groups, [*writes, partial(setattr, self, "_catalog", selection.catalog)])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Make more parameters sparse, at the schedule's present value."""
-        self._add_groups([param_group])
+        self._add(select_groups(self._catalog, [param_group], self.defaults))
 
     @property
     def updates(self) -> int:
         """How many mask updates there have been, over all groups."""
-        return sum(budget.updates for budget in self._engine.budgets)
+        return sum(group.updates for group in self._run.groups)
 
     def manage_optimizer_state_sparsity(self, optimizer: torch.optim.Optimizer, names: Iterable[str] | None) -> None:
         """Keep the state ``names`` of ``optimizer`` zero where weights are pruned; with ``None``, all its moments."""
-        moments = Moments(optimizer, names)
-        self._engine.managed[:] = [*(old for old in self._engine.managed if old.optimizer is not optimizer), moments]
-        for slot in self._engine.mask_slots():
-            moments.take_mask(slot.param, slot.mask)
+        inner = self._run.manage(make_inner(optimizer, names))
+        for weight in self._run.weights:
+            weight.enforce(inner.moments(weight))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """After the optimizer's step: zero the pruned weights, count the step, and change the masks if it is time."""
@@ -131,86 +103,104 @@ class SparsityOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        self._run.step_alone()
         return loss
-
-    @torch._disable_dynamo
-    def _step(self) -> None:
-        engine = self._engine
-        read, self._read = self._read, None  # a wrapper reads the gradients before its inner step, and prunes itself
-        if read is None:
-            engine.begin()
-            for slot in engine.wanting_dense_gradients():
-                if isinstance(slot, LayerSlot):
-                    raise RuntimeError(
-                        f"{slot.name!r} is a SparseLinear, for which RigL needs the wrapper: use sparsify."
-                    )
-            read = engine.due_gradients()
-            engine.prune()
-        engine.advance(*read)
 
     def masks(self) -> dict[str, Tensor]:
         """Return copies of the masks, by parameter name. A sharded weight's mask is sharded too."""
-        return {slot.name: slot.copy_mask() for slot in self._engine.slots()}
+        return {weight.name: weight.mask.clone() for weight in self._run.weights}
 
     @torch.no_grad()
     def apply_masks(self, model: nn.Module | None = None) -> None:
         """Zero the pruned weights again: in the model, or in ``model``, a copy of it such as a moving average."""
         if model is None:
-            self._engine.prune()
-            return
-        if isinstance(model, torch.optim.swa_utils.AveragedModel):
-            model = model.module
-        twins = {name: entry for entry in catalog(model) for name in entry.names}
-        pairs = []
-        for slot in self._engine.slots():
-            twin = twins.get(slot.name)
-            if twin is None or twin.shape != slot.shape:
-                raise ValueError(f"The model has no parameter {slot.name!r} of shape {tuple(slot.shape)}.")
-            mask = slot.mask if isinstance(slot, MaskSlot) else slot.copy_mask()
-            if twin.layer is None:
-                pairs.append((twin.param, mask))
-            elif not torch.equal(twin.layer.mask, mask):
-                raise ValueError(
-                    f"{slot.name!r} is a SparseLinear with other positions: use to_dense_layers on the copy."
-                )
-        for param, mask in pairs:
-            mask_([param], placed_like(mask, param))
+            commit([self._run.enforce, self._run.check.after_applying_masks])
+        else:
+            prune_copy(model, {weight.name: weight.mask for weight in self._run.weights})
 
     def report(self, example: Any = None) -> Report:
         """Return target and real sparsity, bytes and multiply-adds, for each layer and in total.
 
         Each weight counts as used once, unless ``example``, an input or a tuple of them, shows how often it is.
         """
-        model = self._model() if self._model else None
-        if example is not None and model is None:
-            raise ValueError("example needs the model, but this optimizer was given only parameters, or is a copy.")
-        uses = None if example is None or model is None else count_uses(model, example)
-        return measure(self._engine, self._entries.values(), uses)
+        run = self._run
+        stored = [tensor for weight in run.weights for tensor in weight.stored_tensors()]
+        stored += [tensor for inner in run.inners for tensor in inner.stored_tensors()]
+        sparse = {weight.param: (weight.count(), weight.target) for weight in run.weights}
+        return measure(self._catalog, sparse, example, sum(local(tensor).nbytes for tensor in stored))
 
     def visit_state(self, fn: Callable[[Any], Any]) -> None:
         """Call ``fn`` on each mask and each schedule's state, and replace the value where it returns something."""
         visit_values(self.state, fn)
-        for budget in self._engine.budgets:
-            for schedule in budget.schedules().values():
+        for group in self._run.groups:
+            for schedule in group.spec.schedules().values():
                 schedule.visit_state(fn)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the masks, the counter, the seed and the schedules' state, with a format version."""
-        return saved.save(self._engine)
+        return saved.save(self._run)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what :meth:`state_dict` returned. The weights stay as they are."""
-        saved.read(self._engine, state_dict).commit()
+        saved.read(self._run, state_dict).put_in_force()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            "_engine": self._engine,
-            "_entries": self._entries,
-            "_model": None,
-            "_read": None,
-        }
+        parameters = [info.plain() for info in self._catalog.infos.values()]
+        return {**super().__getstate__(), "parameters": parameters, "run": saved.for_pickle(self._run)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(upgrade_sparsity(state))
+        self._catalog, run = Catalog(ParameterInfo(**fields) for fields in state.pop("parameters")), state.pop("run")
+        self._set_up(state)
+        self._run = saved.from_pickle(run, self, self._catalog)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy stays in the same process group."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        state = copy.deepcopy(self.__getstate__(), memo)
+        state["run"]["process_group"] = self._run.replicas.group
+        twin.__setstate__(state)
+        return twin
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.state)} sparse tensors, step {self._engine.step})"
+        return f"{type(self).__name__}({len(self.state)} sparse tensors, step {self._run.count})"
+
+
+def _as_seed(seed: int | None) -> int:
+    """torch's own seeds run up to 2 ** 64. They wrap into the int64 that a checkpoint holds."""
+    if seed is None:
+        return int(torch.randint(1 << 62, (), device="cpu"))
+    return (check_integer("seed", seed, saved.SEEDS[0], (1 << 64) - 1) + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def run_of(sparsity: SparsityOptimizer) -> Run:
+    """The run that ``sparsity`` holds."""
+    return sparsity._run
+
+
+def catalog_of(sparsity: SparsityOptimizer) -> Catalog:
+    """The parameters that ``sparsity`` knows."""
+    return sparsity._catalog
+
+
+def add_matching(sparsity: SparsityOptimizer, params: list[Tensor], configs: Sequence[Mapping[str, Any]]) -> None:
+    """Make those of ``params`` sparse that one of ``configs`` selects. The model may have gained them since."""
+    known = sparsity._catalog
+    catalog = Catalog([*(describe(known.model) if known.model is not None else ()), *known.infos.values()], known.model)
+    catalog.add([param for param in params if param not in catalog.infos])
+    shares = assign(configs, [catalog.infos[param] for param in params if param not in sparsity.state], strict=False)
+    if groups := [(check_settings(config), infos) for config, infos in zip(configs, shares, strict=True) if infos]:
+        sparsity._add(Selection(catalog, groups))
+    sparsity._catalog = catalog
+
+
+@torch.compiler.disable
+def advance_as_step(sparsity: SparsityOptimizer, gradients: Gradients) -> None:
+    """End a wrapper's step as a step of ``sparsity``: within its step hooks, or through a subclass's own ``step``."""
+    if inspect.unwrap(sparsity.step) is inspect.unwrap(SparsityOptimizer.step):
+        torch.optim.Optimizer.profile_hook_step(lambda _: sparsity._run.advance(gradients))(sparsity)
+        return
+    for weight, gradient in gradients.by_weight.items():  # such a step reads them from the parameters, unmasked
+        if weight.param.grad is not None and gradient.of_param is not None:
+            weight.param.grad = gradient.of_param
+    sparsity.step()

@@ -1,89 +1,91 @@
-"""The sparsity state as it is stored. It holds tensors and plain values only, and is a promise to users."""
+"""A run as it is stored, in a ``state_dict`` or a pickle. Both hold only plain values, and are a promise to users."""
 
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...pure import Unstructured, plan
+from ...pure.validation import as_mask, check_mask_shape, has_pattern
 from ..checks import check_integer
-from ..tensors import local
+from ..model.catalog import Catalog
+from ..replicas import Replicas
+from ..tensors import whole
 from ..visit import cloned
-from .engine import Engine
-from .first_masks import as_mask, check_pattern
-from .slots import LayerSlot, Slot
+from ..weights import Change, SparseWeight, make_weight
+from ..writes import Write, commit
+from .group import Group
+from .inner import make_inner
+from .run import Run
 
 VERSION = 1
 SEEDS = (torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max)
 
 
-def save(engine: Engine) -> dict[str, Any]:
+def save(run: Run) -> dict[str, Any]:
     """Return a copy of all that a resumed run needs. Distributed checkpoints want string keys, and no lists."""
-    groups = {
-        str(index): {
-            "updates": budget.updates,
-            **{key: cloned(s.state_dict()) for key, s in budget.schedules().items()},
-        }
-        for index, budget in enumerate(engine.budgets)
-    }
+
+    def group_state(group: Group) -> dict[str, Any]:
+        schedules = group.spec.schedules()
+        return {"updates": group.updates, **{key: cloned(schedule.state_dict()) for key, schedule in schedules.items()}}
+
     return {
         "version": VERSION,
-        "step": torch.tensor(engine.step, dtype=torch.int64, device="cpu"),
-        "seed": torch.tensor(engine.seed, dtype=torch.int64, device="cpu"),
-        "masks": {slot.name: slot.copy_mask() for slot in engine.slots()},
-        "targets": {slot.name: slot.target for slot in engine.slots()},
-        "groups": groups,
+        "step": torch.tensor(run.count, dtype=torch.int64, device="cpu"),
+        "seed": torch.tensor(run.seed, dtype=torch.int64, device="cpu"),
+        "masks": {weight.name: weight.mask.clone() for weight in run.weights},
+        "targets": {weight.name: weight.target for weight in run.weights},
+        "groups": {str(index): group_state(group) for index, group in enumerate(run.groups)},
     }
 
 
 @dataclass
 class Loaded:
-    """A saved state that is known to fit ``engine``."""
+    """A saved state that is known to fit ``run``."""
 
-    engine: Engine
+    run: Run
     step: int
     seed: int
-    masks: dict[Slot, Tensor]
-    targets: Mapping[str, float]
+    changes: dict[SparseWeight, Change]
+    targets: dict[SparseWeight, float]
     groups: list[Mapping[str, Any]]
 
-    def commit(self) -> None:
-        """Put it in force. No weight changes."""
-        engine = self.engine
-        # A load of the engine's own state, as Accelerate makes, says nothing of what the other ranks hold.
-        engine.ranks_agree |= (self.step, self.seed) != (engine.step, engine.seed)
-        engine.step, engine.seed = self.step, self.seed
-        for slot, mask in self.masks.items():
-            slot.target = float(self.targets.get(slot.name, slot.target))
-            if isinstance(slot, LayerSlot):
-                slot.expected = mask
-            else:
-                engine.set_mask(slot, mask)
-        for budget, saved in zip(engine.budgets, self.groups, strict=True):
-            budget.updates = int(saved.get("updates", 0))
-            for key, schedule in budget.schedules().items():
-                if saved.get(key):
-                    schedule.load_state_dict(cloned(saved[key]))
-        engine.cut.note_load()
-        engine.check_again()
+    def put_in_force(self) -> None:
+        """Take the masks, and mask the optimizers' state by them. No weight changes."""
+        run = self.run
+        # A load of the run's own state, as Accelerate makes, says nothing of what the other ranks hold.
+        ranks_agree = run.ranks_agree or (self.step, self.seed) != (run.count, run.seed)
+        writes: list[Write] = [partial(vars(run).update, count=self.step, seed=self.seed, ranks_agree=ranks_agree)]
+        writes += [partial(setattr, weight, "target", target) for weight, target in self.targets.items()]
+        writes += [partial(_load_group, group, saved) for group, saved in zip(run.groups, self.groups, strict=True)]
+        commit([*writes, *run.writes_for(self.changes), run.check.after_loading_masks, run.start_afresh])
 
 
-def _read_mask(saved: Mapping[str, Any], slot: Slot) -> Tensor:
-    if slot.name not in saved:
-        raise ValueError(f"The state_dict has no mask for {slot.name!r}. It has: {', '.join(map(str, saved))}.")
-    mask = as_mask(saved[slot.name], slot, "the state_dict")
-    check_pattern(mask, slot, "the state_dict", partly_pruned=True)
-    if not isinstance(slot, LayerSlot):
-        return slot.placed(mask)
-    if (count := int(local(mask).count_nonzero())) != slot.kept():
-        raise ValueError(f"The saved mask of {slot.name!r} keeps {count} weights, but its SparseLinear {slot.kept()}.")
-    return mask.cpu().clone()
+def _load_group(group: Group, saved: Mapping[str, Any]) -> None:
+    group.updates = int(saved.get("updates", 0))
+    for key, schedule in group.spec.schedules().items():
+        if saved.get(key):
+            schedule.load_state_dict(cloned(saved[key]))
 
 
-def read(engine: Engine, state: Any) -> Loaded:
-    """Check a saved state against ``engine``, changing neither."""
+def _read_mask(masks: Mapping[str, Any], weight: SparseWeight, group: Group) -> Tensor:
+    name, method, pattern = weight.name, group.spec.init_method, weight.info.oriented(group.spec.pattern)
+    if name not in masks:
+        raise ValueError(f"The state_dict has no mask for {name!r}. It has: {', '.join(map(str, masks))}.")
+    check_mask_shape(masks[name], name, weight.shape, "the state_dict")
+    mask = masks[name] if masks[name].dtype == torch.bool else as_mask(whole(masks[name]), name, "the state_dict")
+    may_lack_pattern = pattern == Unstructured() or plan.adopts(method) or callable(method)
+    if not may_lack_pattern and not has_pattern(whole(mask), pattern, still_pruning=True):
+        raise ValueError(f"The mask of {name!r} in the state_dict does not have the pattern {pattern}: leave that out.")
+    return mask
+
+
+def read(run: Run, state: Any) -> Loaded:
+    """Check a saved state against ``run``, changing neither."""
     if not isinstance(state, Mapping) or not isinstance(state.get("masks"), Mapping):
         raise ValueError("This is no sparsity state: it lacks 'masks'.")
     version = check_integer("The sparsity state's version", state.get("version"), 1)
@@ -93,15 +95,49 @@ def read(engine: Engine, state: Any) -> Loaded:
         )
     step = check_integer("The saved step", state.get("step"))
     seed = check_integer("The saved seed", state.get("seed"), *SEEDS)
-    masks = {slot: _read_mask(state["masks"], slot) for slot in engine.slots()}
-    names = {slot.name for slot in masks}
+    changes = {
+        weight: weight.prepare_load(_read_mask(state["masks"], weight, group))
+        for group in run.groups
+        for weight in group.weights
+    }
+    names = {weight.name for weight in changes}
     for name in state["masks"]:
         if name not in names:
             raise ValueError(f"The state_dict has a mask for {name!r}, which this optimizer does not make sparse.")
-    groups = [state.get("groups", {}).get(str(index), {}) for index in range(len(engine.budgets))]
-    for budget, saved in zip(engine.budgets, groups, strict=True):
+    groups = [state.get("groups", {}).get(str(index), {}) for index in range(len(run.groups))]
+    for group, saved in zip(run.groups, groups, strict=True):
         check_integer("The saved count of updates", saved.get("updates", 0))
-        for key, schedule in budget.schedules().items():
+        for key, schedule in group.spec.schedules().items():
             if saved.get(key):
                 copy.deepcopy(schedule).load_state_dict(cloned(saved[key]))
-    return Loaded(engine, step, seed, masks, state.get("targets", {}), groups)
+    targets = {weight: float(state.get("targets", {}).get(weight.name, weight.target)) for weight in changes}
+    return Loaded(run, step, seed, changes, targets, groups)
+
+
+def for_pickle(run: Run) -> dict[str, Any]:
+    """What a pickle holds of ``run``, besides the optimizer's ``state`` and ``param_groups``."""
+    return {
+        "seed": run.seed,
+        "step": run.count,
+        "process_group": False if run.replicas.group is False else None,
+        "ranks_agree": run.ranks_agree,
+        "updates": [group.updates for group in run.groups],
+        "weights": {one.name: {"target": one.target, "loaded_mask": one.loaded_mask} for one in run.weights},
+        "managed": [(inner.optimizer, inner.names) for inner in run.inners],
+        "check": run.check.plain_state(),
+    }
+
+
+def from_pickle(state: Mapping[str, Any], holder: torch.optim.Optimizer, catalog: Catalog) -> Run:
+    """Undo :func:`for_pickle`, for the sparsity optimizer ``holder``."""
+    run = Run(Replicas(state["process_group"]), state["seed"], state["step"])
+    run.ranks_agree = state["ranks_agree"]
+    for settings, updates in zip(holder.param_groups, state["updates"], strict=True):
+        weights = [make_weight(catalog.infos[param], holder.state) for param in settings["params"]]
+        run.groups.append(Group(settings, weights, updates))
+        run.weights += weights
+    for weight in run.weights:
+        vars(weight).update(state["weights"][weight.name])
+    run.inners = [make_inner(optimizer, names) for optimizer, names in state["managed"]]
+    run.check.restore(run.weights, state["check"])
+    return run

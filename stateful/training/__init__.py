@@ -1,5 +1,6 @@
 """A small training loop whose optimizer, checkpoints, progress and logs are callbacks."""
 
+from ...pure.public import publish
 from .callback import Callback, Loop
 from .checkpoint import Checkpoint
 from .log_sparsity import LogSparsity
@@ -20,3 +21,5 @@ __all__ = [
     "TensorBoardLogger",
     "Trainer",
 ]
+
+publish(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..atomic import remove_leftovers
 from ..checks import check_integer
+from ..files.atomic import remove_leftovers
 from .callback import Callback, Loop
 from .trainer import Trainer
 

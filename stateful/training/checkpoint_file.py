@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ..atomic import replacing
-from ..compact import load_compact
+from ..files.atomic import replacing
+from ..files.compact import load_compact
 
 FORMAT = "regrow.checkpoint"
 VERSION = 1

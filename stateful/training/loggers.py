@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..extras import require
 from .callback import Callback, Loop
-from .extras import require
 from .trainer import Trainer
 
 

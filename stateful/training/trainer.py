@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from ..checks import check_integer, check_number
-from ..sparsity import dense_state_dict
-from ..sparsity.replicas import Replicas
+from ..layers.replacing import dense_state_dict
+from ..replicas import Replicas
 from . import distributed, random_state
 from .callback import Callback, Loop
 from .checkpoint_file import check_fit, read_checkpoint, write_checkpoint

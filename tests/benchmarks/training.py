@@ -36,10 +36,10 @@ class Run:
     def held_bytes(self):
         """Weights, gradients, indices, moments and masks, as they stand between two steps."""
         tensors = [tensor for param in self.model.parameters() for tensor in (param, param.grad)]
-        tensors += [*self.model.buffers(), *(v for state in self.optimizer.state.values() for v in state.values())]
-        if sparse := getattr(self.optimizer, "optimizer", None):
-            tensors += [kept.positions for kept in sparse._kept.values() if kept.positions is not None]
-        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        if hasattr(self.optimizer, "report"):
+            return sum(tensor.nbytes for tensor in tensors) + self.optimizer.report().optimizer_bytes
+        tensors += [value for state in self.optimizer.state.values() for value in state.values()]
+        return sum(tensor.nbytes for tensor in tensors)
 
 
 if __name__ == "__main__":

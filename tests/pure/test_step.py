@@ -5,7 +5,8 @@ from torch.utils._pytree import tree_map
 
 from regrow import pure
 from regrow.pure import ADAGRAD, RIGL, STATE_DIMS, Recipe, sparse_init, sparse_update
-from tests.helpers import assert_same, count_selections, inputs_at, mlp
+from regrow.stateful import SGD, sparsify
+from tests.helpers import assert_same, count_selections, counts, inputs_at, mlp, train
 from tests.pure.calls import HYPERPARAMETERS, assert_agree
 
 MODEL = mlp()
@@ -148,9 +149,8 @@ def test_snip_at_the_start():
         (lambda call: call["state"]["optimizer"]["0.bias"].update(sum=torch.ones(1)), r"'0.bias'.*'sum'.*\(1,\)"),
         (lambda call: call["state"]["masks"].update({"2.weight": torch.ones(2, 2) > 0}), r"\(2, 2\).*'2.weight'"),
         (lambda call: call.update(recipe=Recipe(pure.ADAM)), "no 'exp_avg'"),
-        (lambda call: call.update(recipe=Recipe(ADAGRAD, pure.GMP)), "sparsity is None"),
         (lambda call: call.update(recipe=Recipe(ADAGRAD, pattern=pure.NOfM(2, 4)), sparsity=0.9), "means a sparsity"),
-        (lambda call: call.update(update=None), "update is None"),
+        (lambda call: call.update(update=None), "update is missing"),
         (lambda call: call.update(sparsity=1.5), "sparsity is 1.5"),
         (lambda call: call.update(drop_fraction=-0.1), "drop_fraction is -0.1"),
     ],
@@ -162,3 +162,53 @@ def test_arguments_that_disagree(spoil, message):
     spoil(call)
     with pytest.raises(ValueError, match=message):
         sparse_update(**call)
+
+
+def wrapped(config):
+    model = mlp()
+    return model, sparsify(model, SGD(model.parameters()), config)
+
+
+@pytest.mark.parametrize(("algorithm", "distribution"), [("rigl", "global"), ("set", "global"), ("gmp", "uniform")])
+def test_without_a_sparsity_both_drivers_keep_each_layers_count(algorithm, distribution):
+    recipe = Recipe(pure.SGD, getattr(pure, algorithm.upper()), distribution)
+    params, state = sparse_init(PARAMS, recipe, sparsity=0.6)
+    config = {"algorithm": algorithm, "distribution": distribution, "update": {"freq": 1}, "seed": 0}
+    model, optimizer = wrapped({**config, "init_method": state["masks"]})
+    before = counts(optimizer)
+    train(model, optimizer, 1)
+    state = sparse_update(params, grad(loss)(params, inputs_at(0, MODEL)), state, recipe, update=True)[1]
+    assert_same(optimizer.masks(), state["masks"])
+    assert counts(optimizer) == before
+
+
+def test_both_drivers_adopt_a_mask_that_breaks_its_pattern_and_warn():
+    masks = {name: torch.arange(param.numel()).view(param.shape) % 3 > 0 for name, param in PARAMS.items()}
+    del masks["0.bias"], masks["2.bias"]
+    with pytest.warns(pure.SparsityWarning, match="weight' does not have the pattern.*init_method='topk'") as ours:
+        state = sparse_init(PARAMS, Recipe(pure.SGD, pattern=pure.NOfM(2, 4)), masks=masks)[1]
+    with pytest.warns(pure.SparsityWarning) as theirs:
+        _, optimizer = wrapped({"pattern": "2:4", "init_method": masks})
+    assert [str(one.message) for one in ours] == [str(one.message) for one in theirs]
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same([state["masks"], optimizer.masks()], [masks] * 2)
+    with pytest.raises(ValueError, match="in the state_dict does not have the pattern"):
+        wrapped({"pattern": "2:4"})[1].load_state_dict(optimizer.state_dict())
+
+
+def test_both_drivers_take_the_sparsity_from_n_of_m():
+    state = sparse_init(PARAMS, Recipe(pure.SGD, pattern=pure.NOfM(1, 4)), seed=4)[1]
+    assert_same(state["masks"], wrapped({"pattern": "1:4", "seed": 4})[1].masks())
+    with pytest.raises(ValueError, match="sparsity is None"):
+        sparse_init(PARAMS, Recipe(pure.SGD))
+
+
+def test_a_dense_start_needs_no_gradient():
+    recipe = Recipe(pure.SGD, pure.Algorithm(pure.gradient_score))
+    assert sparse_init(PARAMS, recipe, sparsity=0)[1]["masks"]["0.weight"].all()
+
+
+def test_a_random_start_on_pruned_weights_warns():
+    pruned = sparse_init(PARAMS, Recipe(pure.SGD), sparsity=0.5)[0]
+    with pytest.warns(pure.SparsityWarning, match="'0.weight' looks pruned already"):
+        sparse_init(pruned, Recipe(pure.SGD), sparsity=0.75)

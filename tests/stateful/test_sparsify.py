@@ -212,7 +212,6 @@ def test_cerebras_spellings(theirs, ours):
         ({**CONFIGS["gmp"], "pattern": "2:4"}, "sparsity comes to 0.8"),
         ({"pattern": "2:4", "distribution": "erk"}, "distribution is 'erk'"),
         ({"sparsity": 0.5, "pattern": "output_groups", "distribution": "global"}, "distribution is 'global'"),
-        ({"pattern": "2:4", "init_method": "from_zeros"}, "does not have the pattern"),
         ({"sparsity": 0.5, "pattern": "chanels"}, "Did you mean 'channels'"),
     ],
 )

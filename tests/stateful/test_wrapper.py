@@ -73,7 +73,7 @@ def test_the_inner_optimizers_step_is_masked_too():
     twin, wrapper = build({**RIGL, "seed": 1}, torch.optim.Adam)
     train(twin, wrapper, 7)
     assert_same(snapshot(model, optimizer), snapshot(twin, wrapper))
-    with pytest.raises(RuntimeError, match="pass the masks by"):
+    with pytest.raises(RuntimeError, match="would bypass the masks"):
         taken_before()
 
 

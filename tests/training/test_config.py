@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from regrow.stateful.training.config import load_config, resolve_shares
-from regrow.stateful.training.yaml_file import format_yaml
+from regrow.stateful.training.cli.config import load_config, resolve_shares
+from regrow.stateful.training.cli.yaml_file import format_yaml
 
 CLEAN = """\
 model: {type: mlp, hidden: [32]}

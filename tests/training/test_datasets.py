@@ -4,8 +4,8 @@ import struct
 import pytest
 import torch
 
+from regrow.stateful.training.cli.loaders import make_loaders
 from regrow.stateful.training.datasets import digits, idx
-from regrow.stateful.training.loaders import make_loaders
 
 from .runs import assert_equal
 

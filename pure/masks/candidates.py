@@ -1,0 +1,153 @@
+"""Weights that are ranked together for one keep-count. A mask update is written against them, whatever holds them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..algorithms import Score, ScoreInput
+from ..scalars import Step
+from .patterns import Pattern, arranged_shape
+from .selection import comparable, keep_best
+from .streaming import split_count
+
+Among: TypeAlias = Literal["all", "kept", "pruned"]
+
+
+class Candidates(Protocol):
+    """Weights ranked together for one keep-count."""
+
+    def count(self) -> Tensor:
+        """How many are kept, in the measure that :meth:`select` counts in."""
+
+    def select(self, score: Score, count: Tensor, among: Among) -> Self:
+        """Keep the best ``count`` of all or of the kept weights, or add the best ``count`` of the pruned."""
+
+
+class Shards(NamedTuple):
+    """For a weight that is spread over ranks: how to get a whole tensor, and this rank's part of a whole mask."""
+
+    gather: Callable[[Tensor], Tensor]
+    cut: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class MaskedLayer:
+    """A dense weight whose mask is ``kept``. It counts units, for each competition of its pattern.
+
+    With ``shards`` its tensors are sharded, and only its :meth:`gathered` form can be ranked.
+    """
+
+    name: str
+    weight: Tensor
+    grad: Tensor | None
+    kept: Tensor
+    pattern: Pattern
+    seed: Step
+    step: Step
+    shards: Shards | None = None
+    resizable: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight.shape
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a tensor that is sharded like the weight."""
+        return tensor if self.shards is None else self.shards.gather(tensor)
+
+    def stored(self, kept: Tensor) -> Tensor:
+        """What this rank holds of a whole mask."""
+        return kept if self.shards is None else self.shards.cut(kept)
+
+    def gathered(self) -> Self:
+        """The layer with whole tensors."""
+        if self.shards is None:
+            return self
+        grad = None if self.grad is None else self.whole(self.grad)
+        return replace(self, weight=self.whole(self.weight), grad=grad, kept=self.whole(self.kept), shards=None)
+
+    def kept_weights(self) -> Tensor:
+        """How many weights are kept, whatever the pattern."""
+        return count_kept(self.whole(self.kept).reshape(-1))
+
+    def count(self) -> Tensor:
+        return count_kept(self.pattern.unit_mask(self.kept)[0])
+
+    def select(self, score: Score, count: Tensor, among: Among) -> Self:
+        units, to_mask = self.pattern.unit_mask(self.kept)
+        chosen = keep_best(self._unit_scores(score), count, _eligible(units, among))
+        return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
+
+    def flat_scores(self, score: Score, among: Among) -> tuple[Tensor, Tensor | None]:
+        """To be ranked with other layers: each weight's score, which is its unit's, and whether it is eligible."""
+        kept = self.pattern.arrange(self.kept)[0]
+        scores = self._unit_scores(score)[..., None].expand(kept.shape)
+        return scores.reshape(-1), _eligible(kept.reshape(-1), among)
+
+    def with_flat_choice(self, chosen: Tensor, among: Among) -> Self:
+        """Take a selection over :meth:`flat_scores`. The one unit that it may cut in two is rounded."""
+        units, to_mask = self.pattern.unit_mask(self.kept)
+        size = arranged_shape(self.shape, self.pattern)[2]
+        chosen = chosen.reshape(units.shape) if size == 1 else 2 * chosen.reshape(*units.shape, size).sum(-1) >= size
+        return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
+
+    def _unit_scores(self, score: Score) -> Tensor:
+        scores = score(ScoreInput(self.weight, self.grad, self.seed, self.step, self.name))
+        if not isinstance(scores, Tensor) or scores.shape != self.shape:
+            found = f"has shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"is {scores!r}"
+            raise ValueError(f"The score of {self.name!r} {found}, but must have shape {tuple(self.shape)}.")
+        return self.pattern.unit_scores(comparable(scores))
+
+
+@dataclass(frozen=True)
+class JointLayers:
+    """The weights of several layers, ranked together. It counts weights."""
+
+    layers: tuple[MaskedLayer, ...]
+
+    def count(self) -> Tensor:
+        device = self.layers[0].kept.device
+        return torch.stack([layer.kept_weights().to(device) for layer in self.layers]).sum(0)
+
+    def select(self, score: Score, count: Tensor, among: Among) -> Self:
+        if any([layer.shards is not None for layer in self.layers]):  # noqa: C419  the compiler takes no generator
+            return self._select_layer_by_layer(score, count, among)
+        flat = [layer.flat_scores(score, among) for layer in self.layers]
+        device = flat[0][0].device
+        scores = torch.cat([scores.to(device) for scores, _ in flat])
+        eligible = None if among == "all" else torch.cat([flags.to(device) for _, flags in flat if flags is not None])
+        parts = keep_best(scores, count, eligible).split([layer.kept.numel() for layer in self.layers])
+        pairs = zip(self.layers, parts, strict=True)
+        return replace(
+            self, layers=tuple(one.with_flat_choice(part.to(one.kept.device, copy=True), among) for one, part in pairs)
+        )
+
+    def _select_layer_by_layer(self, score: Score, count: Tensor, among: Among) -> Self:
+        """The same result, with one layer whole at a time. Every rank gathers the same layers in the same order."""
+
+        def choose(layer: MaskedLayer, share: int) -> MaskedLayer:
+            whole = layer.gathered()
+            scores, eligible = whole.flat_scores(score, among)
+            chosen = whole.with_flat_choice(keep_best(scores, share, eligible), among)
+            return replace(layer, kept=layer.stored(chosen.kept))
+
+        shares = split_count(
+            len(self.layers), lambda i: self.layers[i].gathered().flat_scores(score, among), int(count)
+        )
+        return replace(self, layers=tuple(map(choose, self.layers, shares)))
+
+
+def _eligible(kept: Tensor, among: Among) -> Tensor | None:
+    return None if among == "all" else kept if among == "kept" else ~kept
+
+
+def count_kept(flags: Tensor) -> Tensor:
+    """Count along the last dimension. Long rows are summed in bytes first, which needs no int64 copy of them."""
+    runs = flags.shape[-1] // 128
+    if runs < 128 or torch.compiler.is_compiling():
+        return flags.sum(-1)
+    head = flags[..., : runs * 128].view(torch.uint8).reshape(*flags.shape[:-1], 128, runs).sum(-2, dtype=torch.uint8)
+    return head.sum(-1) + flags[..., runs * 128 :].sum(-1)

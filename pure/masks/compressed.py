@@ -1,0 +1,96 @@
+"""The candidates of a layer that stores only its kept weights. Eager only."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..algorithms import Score, ScoreInput
+from ..scalars import Scalar, Step, as_int
+from .candidates import Among
+from .patterns import Pattern
+from .selection import keep_best
+from .streaming import best_in_tiles
+
+GradientRows: TypeAlias = Callable[[int, int], Tensor]
+"""``rows(start, stop)`` gives those rows of a dense gradient that never exists whole."""
+
+_TILE = 1 << 18
+
+
+@dataclass(frozen=True)
+class CompressedLayer:
+    """A weight with ``values`` at the rising flat positions ``kept``. It drops by value, and grows tile by tile.
+
+    ``grad`` is the gradient of ``values``. The count of kept weights cannot change, since ``values`` is a parameter.
+    """
+
+    name: str
+    shape: torch.Size
+    values: Tensor
+    grad: Tensor | None
+    grad_rows: GradientRows | None
+    kept: Tensor
+    pattern: Pattern
+    seed: Step
+    step: Step
+    resizable: ClassVar[bool] = False
+
+    def stored(self, kept: Tensor) -> Tensor:
+        return kept
+
+    def gathered(self) -> Self:
+        return self
+
+    def kept_weights(self) -> Tensor:
+        return as_int(len(self.kept))
+
+    def count(self) -> Tensor:
+        return self.kept_weights()
+
+    def select(self, score: Score, count: Tensor, among: Among) -> Self:
+        if among == "kept":
+            stay = keep_best(score(ScoreInput(self.values, name=self.name)), int(count)).nonzero().squeeze(1)
+            return replace(self, kept=self.kept[stay], values=self.values[stay])
+        if among == "all":
+            raise ValueError(f"{self.name!r} stores only its kept weights, so it cannot rank all of them.")
+        if count == 0:
+            return self
+        grown = best_in_tiles(self._pruned_scores(score), int(count))
+        kept, order = torch.cat([self.kept, grown]).sort()
+        values = torch.cat([self.values, self.values.new_zeros(len(grown))])
+        return replace(self, kept=kept, values=values[order])
+
+    def _pruned_scores(self, score: Score) -> Iterator[tuple[Tensor, Tensor]]:
+        """For a few rows at a time: the flat scores, and which of those weights are pruned."""
+        outputs, inputs = self.shape[0], self.shape[1:].numel()
+        rows = max(_TILE // inputs, 1)
+        for start in range(0, outputs, rows):
+            stop = min(start + rows, outputs)
+            first, last = torch.searchsorted(self.kept, torch.tensor([start * inputs, stop * inputs]))
+            pruned = torch.ones((stop - start) * inputs, dtype=torch.bool)
+            pruned.index_fill_(0, self.kept[first:last] - start * inputs, False)
+            zeros = self.values.new_zeros(()).expand(stop - start, inputs)
+            grad = None if self.grad_rows is None else self.grad_rows(start, stop)
+            scores = score(ScoreInput(zeros, grad, self.seed, self.step, self.name, start * inputs))
+            yield scores.reshape(-1), pruned
+
+
+def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:
+    """Return ``move(values, fill=0)``, which takes values from the rising positions ``old`` to ``new``."""
+    found = torch.searchsorted(old, new).clamp_(max=len(old) - 1)
+    stayed = old.index_select(0, found) == new if len(old) else None
+
+    def move(values: Tensor, fill: Scalar = 0) -> Tensor:
+        if stayed is None:
+            return values.new_zeros(len(new)) + fill
+        return torch.where(stayed, values.index_select(0, found), fill)
+
+    return move
+
+
+def scatter_flat(values: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
+    """A tensor of ``shape`` with ``values`` at the flat ``positions``, and zeros elsewhere."""
+    return values.new_zeros(shape.numel()).scatter_(0, positions.to(values.device, torch.int64), values).view(shape)

@@ -1,0 +1,244 @@
+"""Every decision about masks, made once for both drivers: ``sparse_update`` and the classes.
+
+Each function takes the layers of one group, which share a budget, and changes nothing. A result holds each layer's new
+``kept``: a mask, or the positions of a layer that stores only its kept weights.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .algorithms import SET, Algorithm, Score, magnitude_score
+from .initial_scores import checkerboard_zeros_first, random_zeros_first
+from .masks.budgets import global_budget, layer_budgets
+from .masks.candidates import Candidates, JointLayers, MaskedLayer
+from .masks.compressed import CompressedLayer
+from .masks.make import after_drop, apply_mask
+from .masks.patterns import Pattern, arranged_shape
+from .predicates import is_freq_update_step, is_gmp_update_step
+from .scalars import Scalar, Step, is_readable
+from .validation import as_mask, check_mask_shape, has_pattern, warn
+
+C = TypeVar("C", bound=Candidates)
+Layer: TypeAlias = MaskedLayer | CompressedLayer
+Kept: TypeAlias = dict[str, Tensor]
+
+INIT_METHODS = ("random", "topk", "checkerboard", "from_zeros")
+
+
+def with_score(algorithm: Algorithm | None, score: Score | None) -> Algorithm | None:
+    """``algorithm``, dropping by a user's score if there is one. That score may read the gradient."""
+    return algorithm if algorithm is None or score is None else replace(algorithm, drop=score, reads_grad=True)
+
+
+def init_method_for(given: Any, algorithm: Algorithm | None, score: Score | None = None) -> Any:
+    """By default a run starts from the best weights if it has a score of its own or only prunes, else at random."""
+    if given is not None:
+        return given
+    return "topk" if score is not None or (algorithm is not None and algorithm.grow is None) else "random"
+
+
+def adopts(init_method: Any) -> bool:
+    """Whether the first masks are taken as they are, whatever the sparsity."""
+    return isinstance(init_method, Mapping) or init_method == "from_zeros"
+
+
+def implied_sparsity(pattern: Pattern) -> float:
+    """The sparsity of a first mask that is not adopted, where none was given."""
+    if pattern.sparsity is None:
+        raise ValueError(
+            "sparsity is None, but must be a number in [0, 1] or a schedule, unless masks are given or init_method "
+            "is 'from_zeros'."
+        )
+    return pattern.sparsity
+
+
+def first_masks(
+    layers: Sequence[Layer],
+    init_method: Any,
+    algorithm: Algorithm | None,
+    sparsity: Scalar | None,
+    distribution: str,
+    score: Score | None = None,
+) -> Kept:
+    """Return the masks that a run starts with. ``layers`` keep everything, unless their count is fixed already.
+
+    ``init_method`` is a name, ``None`` for the default, masks by name, or a function of a weight and its sparsity.
+    """
+    method = init_method_for(init_method, algorithm, score)
+    if sparsity is not None and (algorithm is not None or not adopts(method)):
+        _check_fixed_counts(layers, sparsity, distribution)
+    masked = _resizable(layers)
+    if adopts(method) or callable(method):
+        meant = target_sparsities(layers, sparsity, distribution) if callable(method) and sparsity is not None else {}
+        return {layer.name: _given_mask(layer, method, meant.get(layer.name)) for layer in masked}
+    if sparsity is not None and is_readable(sparsity) and sparsity <= 0:
+        return {layer.name: layer.kept for layer in masked}  # a score that reads a gradient may have none yet
+    best = score or (magnitude_score if algorithm is None else algorithm.drop)
+    pruning = Algorithm({"random": random_zeros_first, "checkerboard": checkerboard_zeros_first, "topk": best}[method])
+    if sparsity is None:
+        return {one.name: _select([one], [one], pruning, implied_sparsity(one.pattern))[one.name] for one in masked}
+    return _select(layers, masked, pruning, sparsity, distribution)
+
+
+def is_random_by_default(init_method: Any, algorithm: Algorithm | None, score: Score | None = None) -> bool:
+    """Whether the first masks are random although nobody asked for that."""
+    return init_method is None and init_method_for(None, algorithm, score) == "random"
+
+
+def harm_of_random_masks(layers: Sequence[Layer], masks: Kept) -> str | None:
+    """Return a message if the random ``masks`` cut into a model that looks pruned already."""
+
+    def nonzero(layer: MaskedLayer) -> Tensor:
+        return layer.whole(layer.weight) != 0
+
+    masked = _resizable(layers)
+    if not all(is_readable(tensor) for layer in masked for tensor in (layer.weight, masks[layer.name])):
+        return None
+    pruned = [layer.name for layer in masked if 0 < nonzero(layer).count_nonzero() < 0.9 * layer.shape.numel()]
+    if not pruned or not any((nonzero(layer) & ~layer.whole(masks[layer.name])).any() for layer in masked):
+        return None
+    return (
+        f"{pruned[0]!r} looks pruned already, and a random mask would remove weights that are not zero. Set "
+        "init_method: 'from_zeros' keeps the zeros as they are, 'topk' prunes the smallest, 'random' goes ahead."
+    )
+
+
+def is_periodic_update(algorithm: Algorithm, step: Step, freq: int, start: int, stop: int | None) -> Tensor:
+    """An algorithm that only prunes makes one last update at ``stop``, so that it reaches its final sparsity."""
+    return (is_gmp_update_step if algorithm.grow is None else is_freq_update_step)(step, freq, start, stop)
+
+
+def seen_gradient(algorithm: Algorithm, grad: Tensor, mask: Tensor | None) -> Tensor:
+    """What an update sees of a gradient: all of it if a score reads it, else what ``mask`` keeps."""
+    return grad if algorithm.reads_grad or mask is None else apply_mask(grad, mask)
+
+
+def all_finite(tensors: Iterable[Tensor]) -> Tensor:
+    """Whether no tensor holds NaN or infinity. An update that sees such a gradient is skipped."""
+    finite = torch.ones((), dtype=torch.bool)
+    for tensor in tensors:
+        if tensor.numel():
+            real = tensor.abs() if tensor.is_complex() else tensor
+            finite = (real.amin().isfinite() & real.amax().isfinite()).to(finite.device) & finite
+    return finite
+
+
+def next_masks(
+    layers: Sequence[Layer],
+    algorithm: Algorithm,
+    sparsity: Scalar | None,
+    distribution: str,
+    drop_fraction: Scalar,
+    frozen: Collection[str] = (),
+) -> Kept:
+    """Work out one update. Without a sparsity, each layer keeps its count.
+
+    A layer that is ``frozen`` or unused cannot learn a new connection, so it rests: it is not rewired, and only follows
+    a changing sparsity. Under a global budget it stays as it is.
+    """
+    needs_learning = algorithm.grow is not None or algorithm.reads_grad
+    # Where no layer has a gradient, none counts as unused, unless a score reads it.
+    needs_grad = algorithm.reads_grad or len([layer for layer in layers if layer.grad is not None]) > 0
+
+    def rests(layer: Layer) -> bool:
+        return needs_learning and (layer.name in frozen or (needs_grad and layer.grad is None))
+
+    active, resting = [layer for layer in layers if not rests(layer)], [layer for layer in layers if rests(layer)]
+    kept = _select(layers, active, algorithm, sparsity, distribution, drop_fraction)
+    if resting and not _is_global(sparsity, distribution):
+        kept.update(_select(layers, resting, SET, sparsity, distribution))
+    return kept
+
+
+def rewire(candidates: C, algorithm: Algorithm, target: Tensor | None, drop_fraction: Scalar) -> C:
+    """Bring ``candidates`` to ``target``, or keep their count: drop a share, more if the target needs it, then grow."""
+    if algorithm.grow is None:
+        return candidates.select(algorithm.drop, candidates.count() if target is None else target, "all")
+    kept = candidates.count()
+    target = kept if target is None else target
+    dropped = candidates.select(algorithm.drop, torch.minimum(after_drop(kept, drop_fraction), target), "kept")
+    return dropped.select(algorithm.grow, target - dropped.count(), "pruned")
+
+
+def target_sparsities(layers: Sequence[Layer], sparsity: Scalar, distribution: str) -> dict[str, float]:
+    """The sparsity that each layer is meant to have. Under a global budget, only their total is held to it."""
+    if distribution != "erk":
+        return {layer.name: min(max(float(sparsity), 0.0), 1.0) for layer in layers}
+    budgets = _budgets(layers, sparsity, distribution)
+    return {one.name: 1 - int(budgets[one.name]) / max(arranged_shape(one.shape, one.pattern)[1], 1) for one in layers}
+
+
+def _is_global(sparsity: Scalar | None, distribution: str) -> bool:
+    return sparsity is not None and distribution == "global"
+
+
+def _resizable(layers: Sequence[Layer]) -> list[MaskedLayer]:
+    return cast("list[MaskedLayer]", [layer for layer in layers if layer.resizable])
+
+
+def _budgets(layers: Sequence[Layer], sparsity: Scalar, distribution: str) -> dict[str, Tensor]:
+    shapes, patterns = {one.name: one.shape for one in layers}, {one.name: one.pattern for one in layers}
+    return layer_budgets(shapes, patterns, sparsity, distribution)
+
+
+def _select(
+    layers: Sequence[Layer],
+    chosen: Sequence[Layer],
+    algorithm: Algorithm,
+    sparsity: Scalar | None,
+    distribution: str = "uniform",
+    drop_fraction: Scalar = 0,
+) -> Kept:
+    """Run ``algorithm`` on the ``chosen`` ones of ``layers``, under the budget of them all."""
+    if sparsity is None or distribution != "global":
+        budgets = {} if sparsity is None else _budgets(layers, sparsity, distribution)
+        kept = {}
+        for layer in chosen:
+            target = budgets.get(layer.name) if layer.resizable else None
+            kept[layer.name] = layer.stored(rewire(layer.gathered(), algorithm, target, drop_fraction).kept)
+        return kept
+    joint = {layer.name: layer for layer in _resizable(chosen)}
+    if not joint:
+        return {}
+    total = global_budget({layer.name: layer.shape for layer in layers}, sparsity)
+    for layer in layers:
+        if layer.name not in joint:
+            total = total - layer.kept_weights().to(total.device)
+    rewired = rewire(JointLayers(tuple(joint.values())), algorithm, total, drop_fraction)
+    return {layer.name: layer.kept for layer in rewired.layers}
+
+
+def _check_fixed_counts(layers: Sequence[Layer], sparsity: Scalar, distribution: str) -> None:
+    fixed = [layer for layer in layers if not layer.resizable]
+    if not fixed or distribution == "global":
+        return
+    budgets = _budgets(layers, sparsity, distribution)
+    for layer in fixed:
+        competitions, _, unit_size = arranged_shape(layer.shape, layer.pattern)
+        if (wanted := int(budgets[layer.name]) * competitions * unit_size) != (kept := int(layer.kept_weights())):
+            raise ValueError(
+                f"{layer.name!r} is a SparseLinear of {kept} weights, but the sparsity asks for {wanted}. Give "
+                "to_sparse_layers the same config, or use init_method='from_zeros' with no sparsity."
+            )
+
+
+def _given_mask(layer: MaskedLayer, method: Any, sparsity: float | None) -> Tensor:
+    if isinstance(method, Mapping):
+        if layer.name not in method:
+            raise ValueError(f"init_method has no mask for {layer.name!r}: add one, or name the weight in exclude.")
+        given = method[layer.name]
+    else:
+        weight = layer.whole(layer.weight)
+        given = method(weight, sparsity) if callable(method) else weight != 0
+    check_mask_shape(given, layer.name, layer.shape, "init_method")
+    mask = as_mask(layer.whole(given), layer.name, "init_method").clone()
+    if is_readable(mask) and not has_pattern(mask, layer.pattern):
+        warn(
+            f"The first mask of {layer.name!r} does not have the pattern {layer.pattern}, and is adopted as it is. "
+            "Leave the pattern out, or use init_method='topk' to prune to it."
+        )
+    return layer.stored(mask)

@@ -1,0 +1,65 @@
+"""Every use of a private API of torch, each for want of a public one. A new torch version is checked against this file.
+
+Two classes also override private methods that torch calls: ``_load_from_state_dict`` in ``SparseLayer``, and
+``_update_lr`` in ``HyperParameterScheduler``, which keeps that base class's ``_step_count`` and ``_last_lr`` too.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = [
+    "HANDLES_GRAD_SCALING",
+    "foreach",
+    "is_batched",
+    "is_dispatch_mode_active",
+    "is_transformed",
+    "state_dict_hooks",
+    "tree_leaves",
+    "tree_map",
+    "version_of",
+]
+
+HANDLES_GRAD_SCALING = "_step_supports_amp_scaling"
+"""An optimizer with this attribute true is stepped by ``GradScaler`` even after an overflow, and skips by itself."""
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a ``torch.func`` transform or forward-mode autograd is following ``tensor``."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether some enclosing ``vmap`` gives each member its own value of ``tensor``."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
+def is_dispatch_mode_active() -> bool:
+    """Whether a mode such as ``make_fx``'s sees each operation."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that in-place writes raise, except those through ``.data``. Inference tensors have none, and give -1."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def foreach(operation: str) -> Callable[..., Any]:
+    """The form of an operation, such as ``"add_"``, that takes lists of tensors."""
+    return getattr(torch, f"_foreach_{operation}")
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
+    """An optimizer's hooks: ``kind`` is ``state_dict_pre``, ``state_dict_post``, or either after ``load_``."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())

@@ -1,0 +1,110 @@
+"""What settings and masks go together. ``sparse_update`` and the classes refuse, and warn of, the same things."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .algorithms import RIGL, SET, Algorithm
+from .masks.patterns import Pattern, Unstructured, arranged_shape
+from .scalars import is_readable
+
+
+class SparsityWarning(UserWarning):
+    """Something is legal, but almost surely not what was meant. The message names the layer and the way out."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
+
+def warn(message: str) -> None:
+    """Give a :class:`SparsityWarning`."""
+    warnings.warn(message, SparsityWarning, stacklevel=2)
+
+
+def check_pattern_fits(name: str, shape: Sequence[int], pattern: Pattern, distribution: str) -> None:
+    """Refuse a pattern that does not fit a layer or its budget."""
+    try:
+        competitions = arranged_shape(shape, pattern)[0]
+    except ValueError as error:
+        raise ValueError(
+            f"The pattern does not fit {name!r}, whose shape is {tuple(shape)}. {error} "
+            f"Choose another pattern for it, or leave it dense with exclude=[{name!r}]."
+        ) from None
+    fixed = pattern.sparsity is not None
+    if (fixed and distribution != "uniform") or (competitions > 1 and distribution == "global"):
+        raise ValueError(
+            f"distribution is {distribution!r}, but the pattern {pattern} balances the parts of {name!r} and allows "
+            f"only 'uniform'{'' if fixed else ' or erk'}."
+        )
+
+
+def check_pattern_sparsity(pattern: Pattern, algorithm: Algorithm | None, first: float, last: float) -> None:
+    """N:M is a sparsity too, which a run must have throughout. An algorithm that only prunes may rise to it."""
+    if pattern.sparsity is None:
+        return
+    rises = algorithm is not None and algorithm.grow is None and first <= last
+    for value in [first] if algorithm is None else [last] if rises else [first, last]:
+        if abs(value - pattern.sparsity) > 1e-6:
+            raise ValueError(
+                f"sparsity comes to {value:.6g}, but the pattern {pattern} means a sparsity of "
+                f"{pattern.sparsity:.6g}. Leave sparsity out, or make it end there."
+            )
+
+
+def check_has_update(algorithm: Algorithm | None, update: Any) -> None:
+    """Refuse to rewire at every step just because no update schedule was given."""
+    if algorithm is not None and algorithm.grow is not None and update is None:
+        raise ValueError(
+            "update is missing, but an algorithm that regrows needs one: {'freq': 100} in a config, or a function "
+            "such as lambda t: t % 100 == 0."
+        )
+
+
+def why_not_compressed(
+    algorithm: Algorithm | None, sparsity: str | None, distribution: str, pattern: Pattern
+) -> str | None:
+    """Why a layer that stores only its kept weights cannot be trained so, if it cannot.
+
+    ``sparsity`` is ``"constant"``, ``"scheduled"`` or ``None``.
+    """
+    if algorithm is None:
+        return None
+    if algorithm not in (SET, RIGL):
+        return "only Static, SET and RigL train a SparseLinear"
+    if sparsity == "scheduled":
+        return "a scheduled sparsity changes the count of its weights"
+    if sparsity is not None and distribution == "global":
+        return "a global budget changes the count of its weights"
+    return None if pattern == Unstructured() else "a SparseLinear regrows without a pattern"
+
+
+def check_mask_shape(value: Any, name: str, shape: torch.Size, source: str) -> None:
+    """Refuse what ``source`` gave as the mask of ``name``, unless it is a tensor of ``shape``."""
+    if not isinstance(value, Tensor) or value.shape != shape:
+        found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+        raise ValueError(f"The mask of {name!r} in {source} {found}, but the weight has shape {tuple(shape)}.")
+
+
+def as_mask(value: Tensor, name: str, source: str) -> Tensor:
+    """Return ``value`` as a bool tensor, if it is one or holds only zeros and ones."""
+    if value.dtype == torch.bool:
+        return value
+    if not is_readable(value) or not ((value == 0) | (value == 1)).all():
+        raise ValueError(f"The mask of {name!r} in {source} is {value.dtype}, but must be bool, or only 0 and 1.")
+    return value != 0
+
+
+def has_pattern(mask: Tensor, pattern: Pattern, still_pruning: bool = False) -> bool:
+    """Whether ``mask`` has the pattern. With ``still_pruning``, N:M may keep more than N, but as many in each run."""
+    if pattern == Unstructured():
+        return True
+    units, to_mask = pattern.unit_mask(mask)
+    counts = units.sum(-1)
+    if pattern.sparsity is None or still_pruning:
+        balanced = (counts == counts[:1]).all()
+    else:  # a kept weight may happen to be zero, and fewer than N of M is still N:M
+        balanced = (counts <= round((1 - pattern.sparsity) * units.shape[-1])).all()
+    return bool(balanced) and torch.equal(to_mask(units), mask)

@@ -1,0 +1,103 @@
+"""What every layer that stores only its kept weights has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...pure.masks.compressed import GradientRows, scatter_flat
+from .. import registry
+from ..files.old_pickles import without_caches
+from ..writes import Write, commit
+from .gradient_record import GradientRecord
+
+
+class SparseLayer(nn.Module, ABC):
+    """The parameter ``values`` holds the kept weights in row order, and buffers say where they lie.
+
+    While ``gradient_record`` is set, ``forward`` must go through :meth:`GradientRecord.watch`.
+    """
+
+    values: nn.Parameter
+    gradient_record: GradientRecord | None = None
+
+    @property
+    @abstractmethod
+    def weight_shape(self) -> torch.Size:
+        """The shape of the dense weight."""
+
+    @abstractmethod
+    def positions(self) -> Tensor:
+        """The rising flat positions of the kept weights."""
+
+    @abstractmethod
+    def buffers_for(self, positions: Tensor) -> dict[str, Tensor]:
+        """The buffers, by name, that stand for ``positions``."""
+
+    @abstractmethod
+    def _saved_positions(self, state_dict: Mapping[str, Any], prefix: str) -> Tensor:
+        """The positions in a ``state_dict``. A ``ValueError`` says that they do not fit this layer."""
+
+    @property
+    def weight(self) -> Tensor:
+        """A dense copy of the weight, made anew each time. Writing to it changes nothing."""
+        to_dense = partial(scatter_flat, positions=self.positions(), shape=self.weight_shape)
+        if self.gradient_record is None:
+            return to_dense(self.values)
+        return self.gradient_record.watch(self.values, to_dense, _rows_of_dense)
+
+    @property
+    def mask(self) -> Tensor:
+        """A dense copy of the mask."""
+        return scatter_flat(torch.ones_like(self.values, dtype=torch.bool), self.positions(), self.weight_shape)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "values":
+            registry.claim("layer", param, self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "gradient_record"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(without_caches(state))
+        registry.claim("layer", self.values, self)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        try:
+            positions = self._saved_positions(state_dict, prefix)
+        except ValueError as error:
+            args[-1].append(str(error))  # the list of errors, which torch raises together
+            return
+        load: Callable[..., None] = super()._load_from_state_dict
+        commit([partial(load, state_dict, prefix, *args), *prepare_move(self, positions)])
+
+
+def _rows_of_dense(grad: Tensor) -> GradientRows:
+    rows = grad.flatten(1)
+    return lambda start, stop: rows[start:stop]
+
+
+def prepare_move(layer: SparseLayer, positions: Tensor) -> list[Write]:
+    """Give ``layer`` as many other positions, in place, since DDP and compiled graphs hold on to its buffers."""
+
+    def store(name: str, indices: Tensor) -> None:
+        layer.get_buffer(name).copy_(indices)
+
+    return [partial(store, name, indices) for name, indices in layer.buffers_for(positions).items()]
+
+
+def layer_of(param: Tensor) -> SparseLayer | None:
+    """The layer whose ``values`` are ``param``, if there is one."""
+    layer = registry.owner_of("layer", param)
+    return layer if getattr(layer, "values", None) is param else None
+
+
+def stop_recording(layer: SparseLayer | None) -> None:
+    """Let go of the layer's gradient record, and of the batches in it."""
+    if layer is not None and layer.gradient_record is not None:
+        layer.gradient_record.close()
+        del layer.gradient_record

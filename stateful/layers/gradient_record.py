@@ -1,0 +1,135 @@
+"""The dense gradient of a sparse layer, for the steps on which RigL grows by it.
+
+It is never built whole. The record keeps each use's input and output gradient, and multiplies out a few rows at a time.
+It must hold just what ``values.grad`` does, so it follows how that is accumulated, zeroed, scaled or assigned.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from ...pure.masks.compressed import GradientRows
+from ..replicas import Replicas
+
+_UNACCUMULATED_PASSES = 8  # how many results of torch.autograd.grad are remembered, in case one becomes the gradient
+
+
+class _Gradient(NamedTuple):
+    """A gradient of ``values``, and the dense gradient that it is part of, as a weighted sum of terms."""
+
+    kept: Tensor
+    terms: list[tuple[float, GradientRows]]
+
+
+class GradientRecord:
+    """Records the backward passes through the layer whose parameter is ``values``, until :meth:`close`."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+        self._handles: list[RemovableHandle] = []
+        self._this_pass: list[GradientRows] = []
+        self._unaccumulated: deque[_Gradient] = deque(maxlen=_UNACCUMULATED_PASSES)
+        self._accumulated: _Gradient | None = None
+
+    def close(self) -> None:
+        """Remove the hooks."""
+        while self._handles:
+            self._handles.pop().remove()
+
+    @torch.compiler.disable
+    def watch(
+        self, values: Tensor, compute: Callable[[Tensor], Tensor], term_of: Callable[[Tensor], GradientRows]
+    ) -> Tensor:
+        """Return ``compute(values)``. ``term_of`` turns its gradient into this use's part of the dense gradient."""
+        if values is not self._values or not (values.requires_grad and torch.is_grad_enabled()):
+            return compute(values)
+        if not self._handles:
+            self._handles = [
+                values.register_hook(unserializable_hook(lambda grad: self._end_pass(grad))),
+                values.register_post_accumulate_grad_hook(self._accumulate),
+            ]
+        # A hook on this view runs only in a pass that wants the weights' gradient, not in one for the input's alone.
+        used = values.view_as(values)
+        output = compute(used).clone()  # a hook on a view would be lost to an in-place activation
+        latest: dict[str, Tensor | None] = {}
+
+        def note_use(_: Tensor) -> None:
+            if (grad := latest.pop("grad", None)) is not None and self._handles:
+                self._this_pass.append(term_of(grad.detach().clone()))
+
+        output.register_hook(lambda grad: latest.update(grad=grad))
+        used.register_hook(note_use)
+        return output
+
+    @torch.compiler.disable
+    def _end_pass(self, grad: Tensor | None) -> None:
+        terms, self._this_pass = [(1.0, rows) for rows in self._this_pass], []
+        self.follow_edits()
+        kept = torch.zeros_like(self._values) if grad is None else grad.detach().clone()
+        self._unaccumulated.append(_Gradient(kept, terms))
+
+    @torch.compiler.disable
+    def _accumulate(self, values: Tensor) -> None:
+        if values.grad is not None and self._unaccumulated:
+            earlier = [] if self._accumulated is None else self._accumulated.terms
+            self._accumulated = _Gradient(values.grad.detach().clone(), earlier + self._unaccumulated.pop().terms)
+
+    def follow_edits(self) -> None:
+        """Catch up with ``values.grad``, which may have been zeroed, scaled, or set from ``torch.autograd.grad``."""
+        grad, self._this_pass = self._values.grad, []
+        if grad is None or not grad.any():
+            # A gradient that was zero when it was accumulated may still be large where weights are pruned.
+            if grad is None or (self._accumulated is not None and self._accumulated.kept.any()):
+                self._accumulated = None
+            return
+        accumulated = [] if self._accumulated is None else [self._accumulated]
+        for parts in (accumulated, [*accumulated, *self._unaccumulated]):
+            if scales := _coefficients(grad, [part.kept for part in parts]):
+                pairs = zip(scales, parts, strict=True)
+                terms = [(scale * factor, rows) for scale, part in pairs for factor, rows in part.terms if scale]
+                self._accumulated = _Gradient(grad.detach().clone(), terms)
+                return
+
+    def dense_rows(self, positions: Tensor, width: int, replicas: Replicas) -> GradientRows | None:
+        """The dense gradient over all ranks, or ``None`` where ``values.grad`` has come from no recorded pass."""
+        self.follow_edits()
+        assert self._values.grad is not None
+        grad = self._values.grad.detach().clone()
+        known = replicas.gather(self._accumulated is not None or not grad.any())
+        if not any(known):
+            return None
+        kept, terms = self._accumulated or _Gradient(torch.zeros_like(grad), [])
+        # The ranks' gradients have been averaged since, and perhaps clipped or unscaled.
+        (scale,) = _coefficients(grad, [replicas.sum_(kept.clone())]) or [1 / len(known)]
+
+        def rows(start: int, stop: int) -> Tensor:
+            total = grad.new_zeros(stop - start, width)
+            for factor, term in terms:
+                total.add_(term(start, stop), alpha=factor * scale)
+            replicas.sum_(total).nan_to_num_(0.0, 0.0, 0.0)  # a pruned weight's product may overflow unseen
+            # At kept weights the gradient itself counts, since it may have other terms, such as a penalty.
+            first, last = torch.searchsorted(positions, torch.tensor([start * width, stop * width])).tolist()
+            total.view(-1).scatter_(0, positions[first:last] - start * width, grad[first:last])
+            return total
+
+        return rows
+
+
+def _coefficients(target: Tensor, parts: Sequence[Tensor]) -> list[float] | None:
+    """The factors with which ``parts`` add up to ``target``, to rounding, if there are such."""
+    if len(parts) == 1 and target.any() and torch.equal(target, parts[0]):
+        return [1.0]
+    if not parts:
+        return None
+    basis, wanted = torch.stack(list(parts)).double(), target.detach().double()
+    products, tolerance = basis @ basis.T, 100 * torch.finfo(target.dtype).eps * wanted.norm()
+    if not (products.isfinite().all() and 0 < tolerance < torch.inf):
+        return None
+    factors = torch.linalg.pinv(products, rtol=1e-12, hermitian=True) @ (basis @ wanted)
+    if (factors @ basis - wanted).norm() > tolerance:
+        return None
+    return torch.where(factors.abs() * basis.norm(dim=1) > tolerance, factors, 0).tolist()

@@ -1,0 +1,38 @@
+"""Take over a model that ``torch.nn.utils.prune`` has pruned."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import prune
+
+from .catalog import clean_modules, join
+
+
+def pruned_names(module: nn.Module | None) -> list[str]:
+    """The module's own tensors that ``torch.nn.utils.prune`` computes, from ``<name>_orig`` and ``<name>_mask``."""
+    if module is None:
+        return []
+    originals = [
+        key.removesuffix("_orig") for key, _ in module.named_parameters(recurse=False) if key.endswith("_orig")
+    ]
+    return [name for name in originals if hasattr(module, f"{name}_mask") and prune.is_pruned(module)]
+
+
+def adopt_pruned(model: nn.Module) -> dict[str, Any]:
+    """Turn the model's ``torch.nn.utils.prune`` masks into real zeros, and return the config that keeps them.
+
+    Each ``weight_orig`` is ``weight`` again, and still the same parameter, so an optimizer made earlier stays good.
+
+    >>> from torch.nn.utils import prune
+    >>> model = prune.l1_unstructured(torch.nn.Linear(4, 2), "weight", amount=0.75)
+    >>> int(adopt_pruned(model)["init_method"]["weight"].sum())
+    2
+    """
+    masks = {}
+    for path, module in clean_modules(model):
+        for name in pruned_names(module):
+            masks[join(path, name)] = getattr(module, f"{name}_mask") != 0
+            prune.remove(module, name)
+    if not masks:
+        raise ValueError("No parameter is pruned by torch.nn.utils.prune. After prune.remove, use 'from_zeros'.")
+    return {"init_method": masks, "param_filter": list(masks)}

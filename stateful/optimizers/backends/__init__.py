@@ -1,0 +1,10 @@
+"""The ways to run a pure rule in place. A batch of parameters goes to the first back end that supports it."""
+
+from .batch import StepBackend
+from .direct import DirectBackend
+from .portable import PortableBackend
+
+
+def make_backends() -> list[StepBackend]:
+    """Fresh back ends for one optimizer, fastest first. The last supports every batch."""
+    return [PortableBackend(), DirectBackend()]

@@ -1,0 +1,149 @@
+"""Replay a recorded rule with torch's own operations, in pieces that stay in the cache.
+
+A row is ``[param, grad, *moments]``, followed by the mask or the kept positions if the parameter has them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import TypeAlias
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ....pure.masks.kernel import count_true
+from ....pure.torch_private import foreach, version_of
+from ...tensors import SMALL, bits, local, tile_size, tiles
+from ...writes import commit
+from ..kept import kept_positions
+from .batch import Batch, StepBackend
+from .joining import Joiner
+from .recording import PARAM, Program
+
+Row: TypeAlias = list[Tensor]
+
+_GATHER_BELOW_DENSITY = 0.21  # from here down, gathering and scattering beats a pass over every weight
+
+
+class PortableBackend(StepBackend):
+    """Small tensors are stepped together, large ones tile by tile, and above 79% sparsity only their kept entries."""
+
+    def __init__(self) -> None:
+        self._joiner = Joiner()
+        self._positions = WeakIdKeyDictionary()  # mask -> its version, and its kept positions if it is sparse enough
+
+    def begin_step(self) -> None:
+        self._joiner.begin_step()
+
+    def cached_indices(self) -> list[Tensor]:
+        return [positions for _, positions in self._positions.values() if positions is not None]
+
+    def supports(self, batch: Batch) -> bool:
+        return batch.program is not None
+
+    def run(self, batch: Batch) -> None:
+        program, moments = batch.program, batch.moments
+        assert program is not None
+        dense, masked, packed = [], [], []
+        for param, grad, state, mask, packed_at in batch.jobs:
+            row = [param, grad, *[state[name] for name in moments]]
+            if mask is not None:
+                row.append(mask if packed_at is None else packed_at)
+            row = row if type(param) is nn.Parameter else list(map(local, row))
+            if not (size := row[PARAM].numel()):
+                continue
+            if mask is None:
+                dense.append(row)
+            elif packed_at is not None:
+                packed.append(row)
+            elif size > SMALL and (positions := self._positions_to_gather(mask, row)) is not None:
+                _step_gathered(program, [*row[:-1], positions], packed=False)
+            else:
+                masked.append(row)
+        _step_dense(program, dense)
+        self._step_joining_small(partial(_step_masked, program), masked, packed=False)
+        self._step_joining_small(partial(_step_packed, program), packed, packed=True)
+        for key, value in program.rankless.items():
+            foreach("copy_")([job.state[key] for job in batch.jobs], [value] * len(batch.jobs))
+
+    def _positions_to_gather(self, mask: Tensor, row: Row) -> Tensor | None:
+        if type(mask) is not Tensor or not mask.is_cpu or not all(tensor.is_contiguous() for tensor in row):
+            return None
+        version, positions = self._positions.get(mask, (None, None))
+        if version != version_of(mask):
+            positions = kept_positions(mask) if count_true(mask) <= _GATHER_BELOW_DENSITY * mask.numel() else None
+            self._positions[mask] = version_of(mask), positions
+        return positions
+
+    def _step_joining_small(self, step: Callable[[Row], None], rows: list[Row], packed: bool) -> None:
+        small, large = _split_by_size(rows)
+        for row in large:
+            step(row)
+        for together in small:
+            if len(together) == 1:
+                step(together[0])
+            else:
+                self._joiner.run(step, together, packed)
+
+
+def _split_by_size(rows: list[Row]) -> tuple[list[list[Row]], list[Row]]:
+    """Return the rows of small parameters, in lists that fit the cache together, and the other rows."""
+    size = tile_size(rows[0][PARAM]) // 8 if rows else 0
+    small: list[list[Row]] = []
+    large, entries = [], size
+    for row in rows:
+        if (count := row[PARAM].numel()) > size // 4:
+            large.append(row)
+            continue
+        if entries >= size:
+            small.append([])
+            entries = 0
+        small[-1].append(row)
+        entries += count
+    return small, large
+
+
+def _step_dense(program: Program, rows: list[Row]) -> None:
+    small, large = _split_by_size(rows)
+    for together in small:
+        program.run(list(map(list, zip(*together, strict=True))))
+    for row in large:
+        for tile in tiles(row, tile_size(row[PARAM])):
+            program.run([[part] for part in tile])
+
+
+def _step_masked(program: Program, row: Row) -> None:
+    """Step every entry, then zero the pruned ones. Entries do not mix, so the gradient needs no mask."""
+    for param, grad, *moments, mask in tiles(row, tile_size(row[PARAM])):
+        program.run([[tensor] for tensor in (param, grad, *moments)])
+        factor = mask.to(bits(param).dtype)
+        for tensor in (param, *moments):
+            bits(tensor).mul_(factor)
+
+
+def _step_packed(program: Program, row: Row) -> None:
+    param = row[PARAM]
+    contiguous = param.contiguous()
+    _step_gathered(program, [contiguous, row[1].contiguous(), *row[2:]], packed=True)
+    if contiguous is not param:
+        param.copy_(contiguous)
+
+
+def _step_gathered(program: Program, row: Row, packed: bool) -> None:
+    """Gather the kept entries of contiguous tensors, step them, and scatter them back. Packed moments step in place."""
+    param, grad, *moments, positions = (tensor.view(-1) for tensor in row)
+    size = tile_size(param) // 8
+    edges = [0, *positions[size::size].tolist(), len(param)]
+    dense = [param] if packed else [param, *moments]
+    for number, (part, (start, stop)) in enumerate(zip(positions.split(size), pairwise(edges), strict=True)):
+        kept = [tensor.index_select(0, part) for tensor in dense]
+        kept_moments = [moment[number * size : (number + 1) * size] for moment in moments] if packed else kept[1:]
+        program.run([[tensor] for tensor in (kept[0], grad.index_select(0, part), *kept_moments)])
+        commit([partial(_overwrite, dense, slice(start, stop), part.long(), kept)])
+
+
+def _overwrite(tensors: Sequence[Tensor], span: slice, positions: Tensor, values: Sequence[Tensor]) -> None:
+    """Zeroing the span first clears whatever was written to pruned entries, even through ``.data``."""
+    for tensor, kept in zip(tensors, values, strict=True):
+        tensor[span].zero_()
+        tensor.scatter_(0, positions, kept)

@@ -1,0 +1,57 @@
+"""Which entries of each parameter one of our optimizers steps, and moments that hold those entries alone."""
+
+from collections.abc import Callable, Collection, MutableMapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...pure.masks.compressed import carry_over, scatter_flat
+from ..writes import Write
+
+
+def kept_positions(mask: Tensor) -> Tensor:
+    """The rising flat positions of what ``mask`` keeps, in int32 where that is enough."""
+    positions = mask.reshape(-1).nonzero().squeeze(1)
+    return positions.int() if mask.numel() <= torch.iinfo(torch.int32).max else positions
+
+
+def pack(tensor: Tensor, positions: Tensor | None) -> Tensor:
+    """The entries of ``tensor`` at ``positions``; with ``None``, the tensor itself."""
+    return tensor if positions is None else tensor.reshape(-1).index_select(0, positions.to(tensor.device))
+
+
+def unpack(values: Tensor, positions: Tensor | None, shape: torch.Size) -> Tensor:
+    """Undo :func:`pack`, with zeros at the other positions."""
+    return values if positions is None else scatter_flat(values, positions, shape)
+
+
+class KeptEntries:
+    """A sparsity wrapper fills this in, so that the optimizer masks each tile while it is in the cache.
+
+    Attributes:
+        mask_of: for a masked parameter, the function that asks its owner for the mask.
+        packed_at: for a parameter with packed moments, the flat positions that those stand for.
+    """
+
+    def __init__(self) -> None:
+        self.mask_of: dict[Tensor, Callable[[], Tensor | None]] = {}
+        self.packed_at: dict[Tensor, Tensor] = {}
+
+    def prepare_packing(
+        self, param: Tensor, state: MutableMapping[str, Tensor], moments: Collection[str], mask: Tensor | None
+    ) -> list[Write]:
+        """Return the writes that pack the ``moments`` of ``param`` by ``mask``, or with ``None`` make them whole."""
+        old, new = self.packed_at.get(param), None if mask is None else kept_positions(mask)
+        if old is None and new is None:
+            return []
+        held = [state[name] for name in moments if name in state]
+        if old is None or new is None:
+            moved = [pack(unpack(values, old, param.shape), new) for values in held]
+        else:  # from packed to packed, a moment is never whole
+            move = carry_over(old.to(new.device), new)
+            moved = [move(values.to(new.device)).to(values.device) for values in held]
+        writes: list[Write] = [partial(values.set_, after) for values, after in zip(held, moved, strict=True)]
+        if new is None:
+            return [*writes, partial(self.packed_at.pop, param, None)]
+        return [*writes, partial(self.packed_at.update, {param: new})]

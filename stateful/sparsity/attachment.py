@@ -1,0 +1,200 @@
+"""Tie an optimizer to a sparsity optimizer, so that every step of the first is a sparse step."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...pure.torch_private import HANDLES_GRAD_SCALING
+from .. import registry
+from ..optimizers.base import params_of
+from ..tensors import is_sharded, local
+from ..weights import SparseWeight
+from .inner import make_inner
+from .optimizer import SparsityOptimizer, add_matching, advance_as_step, run_of
+from .other_optimizers import watch
+from .spec import GroupSpec
+
+_PROXIES = {
+    "AcceleratedOptimizer": "call sparsify first, then prepare",
+    "LightningOptimizer": "call sparsify in configure_optimizers",
+    "_FabricOptimizer": "call sparsify first, then setup",
+    "ZeroRedundancyOptimizer": "shard with fully_shard, and give sparsify a plain optimizer",
+}
+
+
+def check_can_attach(optimizer: torch.optim.Optimizer, packed: bool) -> None:
+    """Refuse another library's proxy, which skips steps, or keeps moments and checkpoints out of our reach."""
+    for cls in type(optimizer).__mro__:
+        if way := _PROXIES.get(cls.__name__):
+            raise ValueError(f"optimizer is a {cls.__name__}, which steps another optimizer in its own way: {way}.")
+    if packed:
+        make_inner(optimizer).check_can_pack()
+
+
+class Attachment:
+    """Owns every hook, and redirects the optimizer's ``step``, as a learning-rate scheduler does.
+
+    The hooks hold it weakly, and go when it does. ``configs`` say which parameters that join the optimizer later become
+    sparse too.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, sparsity: SparsityOptimizer, configs: list[Any]) -> None:
+        self.optimizer, self.sparsity, self.configs, self.run = optimizer, sparsity, configs, run_of(sparsity)
+        self.attached = self._stepping = False
+        self._weights: dict[int, SparseWeight] = {}  # like the next two, by the id of the parameter
+        self._hook_removers: dict[int, Callable[[], None]] = {}
+        self._trained_elsewhere: set[int] = set()
+        self._taken_over: str | None = None  # the name of a weight that a later sparsify has taken
+        self._tracked: tuple[int, list[GroupSpec]] = len(optimizer.param_groups), []
+        weakref.finalize(self, _remove_hooks, self._hook_removers)
+
+    def attach(self) -> None:
+        """Take over the optimizer and the weights, from an earlier attachment if they have one."""
+        optimizer = self.optimizer
+        check_can_attach(optimizer, any(group.spec.packed for group in self.run.groups))
+        with registry.LOCK:
+            if (earlier := registry.claim("attachment", optimizer, self)) is not None:
+                earlier.detach()
+        for group in optimizer.param_groups:
+            group.pop("sparsity", None)  # left by loading a wrapper's state_dict into the plain optimizer
+        names = optimizer.state_names_to_sparsify() if hasattr(optimizer, "state_names_to_sparsify") else None
+        self.sparsity.manage_optimizer_state_sparsity(optimizer, names)
+        self._track()
+        self._redirect_step()
+        self.attached = True
+
+    def detach(self) -> None:
+        """Undo everything but the zeros."""
+        if not self.attached:
+            return
+        self.attached = False
+        _remove_hooks(self._hook_removers)
+        for key in (self.optimizer, *(weight.param for weight in self._weights.values())):
+            registry.release("attachment", key, self)
+        self.run.stop_managing(self.optimizer)
+        self._bypass_guard.remove()
+        attributes = vars(self.optimizer)
+        for key, (ours, before) in self._replaced_attributes.items():
+            if attributes.get(key) is ours:  # otherwise a scheduler has wrapped our step since
+                del attributes[key]
+                attributes.update(before)
+
+    def _redirect_step(self) -> None:
+        plain_step, attributes = self.optimizer.step, vars(self.optimizer)
+
+        @functools.wraps(plain_step)
+        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._step(plain_step, *args, **kwargs) if self.attached else plain_step(*args, **kwargs)
+
+        step.__wrapped__ = getattr(plain_step, "__func__", plain_step)
+        # Without the flag, GradScaler itself skips a step that has overflowed, so that the step does not count.
+        ours = {"step": types.MethodType(step, self.optimizer), HANDLES_GRAD_SCALING: False}
+        self._replaced_attributes = {
+            key: (value, {key: attributes[key]} if key in attributes else {}) for key, value in ours.items()
+        }
+        attributes.update(ours)
+        self._bypass_guard = self.optimizer.register_step_pre_hook(self._refuse_bypass)
+
+    def _refuse_bypass(self, *_: Any) -> None:
+        if not self._stepping:
+            raise RuntimeError(
+                "This step was saved before sparsify() and would bypass the masks. Call the wrapper's step, or its "
+                "remove() to train dense."
+            )
+
+    @torch.compiler.disable(recursive=False)
+    def _step(self, plain_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        self._stepping = True
+        try:
+            if closure is None and self._only_fills_state():
+                return plain_step(**kwargs)
+            self.take_new_groups()
+            step_inner = functools.partial(plain_step, **kwargs)
+            advance = functools.partial(advance_as_step, self.sparsity)
+            loss = self.run.step(self.run.inner_for(self.optimizer), step_inner, closure, advance)
+            self._trained_elsewhere.clear()
+        finally:
+            self._stepping = False
+            self.expect_backward()
+        return loss
+
+    @torch.compiler.disable
+    def _only_fills_state(self) -> bool:
+        """``torch.distributed.checkpoint`` steps an optimizer without state once, with zero gradients and no ``lr``."""
+        if self.optimizer.state or any(group.get("lr", 1) != 0 for group in self.optimizer.param_groups):
+            return False
+        grads = [param.grad for param in params_of(self.optimizer) if param.grad is not None]
+        moving = any(local(grad).any() for grad in grads)
+        # One rank's shards may be empty or zero. A replicated model may be saved by one rank alone, so it asks none.
+        return not (any(self.run.replicas.gather(moving)) if any(map(is_sharded, grads)) else moving)
+
+    @torch.compiler.disable
+    def take_new_groups(self) -> None:
+        """Catch up with the groups that either optimizer has gained, and with edited settings."""
+        if self._taken_over is not None:
+            raise RuntimeError(
+                f"A later sparsify has taken over {self._taken_over!r}. Step that wrapper, or call remove() on this."
+            )
+        groups, (known_groups, specs) = self.optimizer.param_groups, self._tracked
+        if self.configs and (params := [param for group in groups[known_groups:] for param in group["params"]]):
+            add_matching(self.sparsity, params, self.configs)
+        if len(groups) != known_groups or [group.spec for group in self.run.groups] != specs:
+            self._track()
+
+    def _track(self) -> None:
+        run = self.run
+        inner = run.inner_for(self.optimizer)
+        packed = {weight for group in run.groups if group.spec.packed for weight in group.weights}
+        if packed:
+            inner.check_can_pack()
+        for weight in run.weights:
+            if id(weight.param) not in self._weights:
+                self._hook(weight)
+        inner.track(run.weights, packed)
+        self._tracked = len(self.optimizer.param_groups), [group.spec for group in run.groups]
+        self.expect_backward()
+
+    def _hook(self, weight: SparseWeight) -> None:
+        key = id(weight.param)
+        with registry.LOCK:
+            if (earlier := watch("attachment", weight.param, self)) is not None:
+                earlier._taken_over = weight.name
+                earlier._hook_removers.pop(key)()
+            self._weights[key] = weight
+            self._hook_removers[key] = weight.add_hook(functools.partial(_mask_gradient, weakref.ref(self), key))
+
+    @torch.compiler.disable
+    def expect_backward(self) -> None:
+        """Get the weights ready for the backward passes of the coming step."""
+        for key in self._hook_removers.keys() - self._trained_elsewhere:
+            self._weights[key].expect_backward(self.run.wants_dense_grad)
+
+    def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Weights that a plain optimizer takes over get dense gradients, until the wrapper steps again."""
+        if optimizer is not self.optimizer:
+            for key in self._hook_removers.keys() & map(id, params_of(optimizer)):
+                self._trained_elsewhere.add(key)
+                self._weights[key].forget_backward()
+
+
+@torch.compiler.disable
+def _mask_gradient(reference: "weakref.ref[Attachment]", key: int, param: Tensor) -> None:
+    """Mask a gradient as backward makes it, so that clipping and logging see the kept weights alone."""
+    attachment, grad = reference(), param.grad
+    if attachment is None or grad is None or grad.layout != torch.strided or grad.requires_grad:
+        return
+    run, weight = attachment.run, attachment._weights[key]
+    if key in attachment._trained_elsewhere or run.wants_dense_grad(weight):
+        return
+    if run.ranks_agree or not run.replicas.several:  # until then this rank's mask may be wrong; the step masks anyway
+        weight.enforce([grad])
+
+
+def _remove_hooks(removers: dict[int, Callable[[], None]]) -> None:
+    while removers:
+        removers.popitem()[1]()

@@ -1,0 +1,69 @@
+"""One parameter group: weights that share settings and a sparsity budget."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ...pure import plan
+from ...pure.validation import check_pattern_fits
+from ..schedules import FreqSchedule
+from ..weights import Gradient, SparseWeight
+from .spec import DEFAULTS, GroupSpec
+
+
+class Group:
+    """Hands its weights to ``plan``, and changes none of them. ``settings`` is the live dict in ``param_groups``."""
+
+    def __init__(self, settings: dict[str, Any], weights: list[SparseWeight], updates: int = 0) -> None:
+        self.settings, self.weights, self.updates = settings, weights, updates
+        self._parsed_from: list[Any] = []
+
+    @property
+    def spec(self) -> GroupSpec:
+        """The settings, parsed again if the user has edited them."""
+        values = list(map(self.settings.get, DEFAULTS))
+        if not self._parsed_from or not all(map(operator.is_, values, self._parsed_from)):
+            spec = GroupSpec.parse(self.settings)
+            for weight in self.weights:
+                check_pattern_fits(weight.name, weight.shape, weight.info.oriented(spec.pattern), spec.distribution)
+            self.settings.update(vars(spec))
+            self._spec, self._parsed_from = spec, list(map(self.settings.get, DEFAULTS))
+        return self._spec
+
+    def is_due(self, step: int) -> bool:
+        """Whether the masks change when the counter reaches ``step``."""
+        algorithm, update = self.spec.algorithm, self.spec.update
+        if algorithm is None:
+            return False
+        if type(update) is FreqSchedule:
+            return bool(plan.is_periodic_update(algorithm, step, update.freq, update.start, update.stop))
+        return bool(update(step))
+
+    def layers(self, gradients: Mapping[SparseWeight, Gradient], seed: int, step: int) -> list[plan.Layer]:
+        """The weights as ``plan`` takes them."""
+        pattern = self.spec.pattern
+        return [
+            weight.candidates(weight.info.oriented(pattern), gradients.get(weight, Gradient(None)), seed, step)
+            for weight in self.weights
+        ]
+
+    def first_masks(self, layers: list[plan.Layer], step: int) -> dict[str, Tensor]:
+        """Work out the masks to start with."""
+        spec, method = self.spec, self.spec.init_method
+        if isinstance(method, Mapping):  # a tied weight's mask may be given under any of its names
+            method = {w.name: method[name] for w in self.weights for name in reversed(w.info.names) if name in method}
+        return plan.first_masks(layers, method, spec.algorithm, spec.sparsity_at(step), spec.distribution, spec.score)
+
+    def next_masks(self, layers: list[plan.Layer], step: int) -> dict[str, Tensor]:
+        """Work out one update."""
+        spec, frozen = self.spec, {weight.name for weight in self.weights if not weight.param.requires_grad}
+        assert spec.algorithm is not None
+        sparsity, drop_fraction = spec.sparsity_at(step), spec.drop_fraction(step)
+        return plan.next_masks(layers, spec.algorithm, sparsity, spec.distribution, drop_fraction, frozen)
+
+    def targets(self, layers: list[plan.Layer], step: int) -> dict[str, float]:
+        """The sparsity that each weight is meant to have at ``step``; nothing if the group has no sparsity."""
+        sparsity = self.spec.sparsity_at(step)
+        return {} if sparsity is None else plan.target_sparsities(layers, sparsity, self.spec.distribution)

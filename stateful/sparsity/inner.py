@@ -1,0 +1,202 @@
+"""Keep an optimizer's weights and moments zero where they are pruned, with as few passes over memory as it allows."""
+
+import inspect
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...pure.torch_private import version_of
+from ..optimizers.adapter import RuleOptimizer, indices_of, kept_entries_of
+from ..optimizers.base import params_of
+from ..optimizers.loading import NOT_MOMENTS
+from ..tensors import SMALL, follow
+from ..weights import Change, SparseWeight
+from ..writes import Write, commit
+
+# Their moments are averages of the gradient: with no decay coupled to it, a zero gradient keeps a zero moment.
+_AVERAGING = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
+
+
+class Inner:
+    """Any optimizer. Its moments are the state ``names``, or with ``None`` whatever has its parameter's shape.
+
+    Gradients are masked before its step and weights after it. Moments are masked too, unless they are known to be zero.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, names: Iterable[str] | None) -> None:
+        self.optimizer = optimizer
+        self.names = None if names is None else {names} if isinstance(names, str) else set(names)
+        if self.names is not None and isinstance(optimizer, RuleOptimizer):
+            self.names.update(optimizer.rule.sparsified)  # some appear only once a scheduler turns them on
+        self._masked_here: list[SparseWeight] = []
+        self._placements: dict[int, tuple[torch.dtype, torch.device]] = {}
+        self._noted: tuple[list[Tensor], list[int]] = [], []
+
+    def _state_like(self, weight: SparseWeight, moments: bool) -> list[Tensor]:
+        shape, names = weight.param.shape, self.names
+        return [
+            value
+            for key, value in self.optimizer.state.get(weight.param, {}).items()
+            if (key not in NOT_MOMENTS if names is None else key in names) == moments
+            and isinstance(value, Tensor)
+            and value.shape == shape
+        ]
+
+    def moments(self, weight: SparseWeight) -> list[Tensor]:
+        """The tensors that must be zero where ``weight`` is pruned."""
+        return self._state_like(weight, moments=True)
+
+    def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
+        """The writes that make the optimizer's state follow a change of ``weight``."""
+        return change.carry(self.moments(weight), self._state_like(weight, moments=False))
+
+    def after_update(self) -> None:
+        """LBFGS remembers flat directions over all weights, which point into pruned ones once the masks change."""
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            self.optimizer.state.clear()
+
+    def stored_tensors(self) -> list[Tensor]:
+        """All that the optimizer holds, for the report."""
+        states = self.optimizer.state.values()
+        return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+
+    def check_can_pack(self) -> None:
+        """Refuse packed state, unless the optimizer can keep it."""
+        cls = type(self.optimizer)
+        raise ValueError(
+            f"packed is True, but {cls.__module__}.{cls.__name__} cannot keep packed state. Use an optimizer of "
+            "regrow.stateful, or leave packed out."
+        )
+
+    def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
+        """From now on, steps go through :meth:`before_step` and :meth:`after_step`, for these weights."""
+        self._masked_here = list(weights)
+        self._follow_moves()
+
+    def overwrites_gradient(self, weight: SparseWeight) -> bool:
+        """Whether ``weight.param.grad`` may be another after a step than before it."""
+        return True
+
+    def before_step(self) -> None:
+        """Clean up after whatever has moved the parameters, or has written to the state, since the last step."""
+        self._follow_moves()
+        if self._masked_here:
+            tensors, (noted, versions) = self.stored_tensors(), self._noted
+            if not _same_objects(tensors, noted) or versions != list(map(version_of, tensors)):
+                for weight in self._masked_here:
+                    weight.enforce(self.moments(weight))
+            self._noted = tensors, []
+
+    @torch.compiler.disable
+    def mask_gradients(self) -> None:
+        """Let the optimizer see only the kept weights' gradients."""
+        for weight in self._masked_here:
+            if (grad := weight.param.grad) is not None:
+                if grad.layout != torch.strided:
+                    raise RuntimeError(f"{weight.name!r} has a sparse gradient, but a masked weight needs a dense one.")
+                weight.enforce([grad])
+
+    def after_step(self) -> None:
+        """Zero what the step has written to pruned entries."""
+        moments_stay_zero = self._keeps_zero_moments()
+        for weight in self._masked_here:
+            # A write through .data shows in no version. For a small tensor it costs little to mask in any case.
+            trusted = moments_stay_zero and weight.param.numel() > SMALL
+            weight.enforce([weight.param] if trusted else [weight.param, *self.moments(weight)])
+
+    def note_versions(self) -> None:
+        """The invariant holds now."""
+        tensors = self.stored_tensors() if self._masked_here else []
+        self._noted = tensors, list(map(version_of, tensors))
+
+    def _keeps_zero_moments(self) -> bool:
+        groups = self.optimizer.param_groups
+        return (
+            type(self.optimizer) in _AVERAGING
+            and all(not group["weight_decay"] or group.get("decoupled_weight_decay") for group in groups)
+            and not any(group.get("amsgrad") for group in groups)
+            and _same_objects(self.stored_tensors(), self._noted[0])
+        )
+
+    def _follow_moves(self) -> None:
+        """Move the state after parameters that ``model.to`` has given another dtype or device."""
+        params = params_of(self.optimizer)
+        placements = {id(param): (param.dtype, param.device) for param in params}
+        for param in params if placements != self._placements else ():
+            if self._placements.get(id(param), placements[id(param)]) != placements[id(param)]:
+                follow(param, self.optimizer.state.get(param, {}))
+        self._placements = placements
+
+
+class RuleInner(Inner):
+    """One of our optimizers. It masks the weights that it steps by itself, and can keep their moments packed."""
+
+    optimizer: RuleOptimizer
+
+    def __init__(self, optimizer: RuleOptimizer, names: Iterable[str] | None) -> None:
+        super().__init__(optimizer, names)
+        self._masked_inside: dict[SparseWeight, None] = {}
+        self._packed: dict[SparseWeight, None] = {}
+
+    def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
+        return (
+            self._prepare_packing(weight, change.param_mask)
+            if weight in self._packed
+            else super().remap(weight, change)
+        )
+
+    def stored_tensors(self) -> list[Tensor]:
+        return [*super().stored_tensors(), *indices_of(self.optimizer)]
+
+    def check_can_pack(self) -> None:
+        if not self.optimizer.rule.packable:
+            super().check_can_pack()
+
+    def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
+        held = set(params_of(self.optimizer))
+        inside = dict.fromkeys(weight for weight in weights if weight.param in held and weight.param_mask() is not None)
+        super().track([weight for weight in weights if weight.param not in held], ())
+        for weight in [weight for weight in self._packed if weight not in packed]:
+            commit(self._prepare_packing(weight, None))
+        self._masked_inside, self._packed = inside, dict.fromkeys(weight for weight in inside if weight in packed)
+        kept_entries_of(self.optimizer).mask_of = {weight.param: weight.param_mask for weight in inside}
+        self._pack_whole_moments()
+
+    def overwrites_gradient(self, weight: SparseWeight) -> bool:
+        return weight not in self._masked_inside
+
+    def before_step(self) -> None:
+        super().before_step()
+        self._pack_whole_moments()
+
+    def after_step(self) -> None:
+        super().after_step()
+        for weight in self._masked_inside:
+            if weight.param.grad is None:  # the step has passed it over
+                weight.enforce([weight.param, *self.moments(weight)])
+
+    def _pack_whole_moments(self) -> None:
+        """A load leaves whole moments."""
+        packed_at = kept_entries_of(self.optimizer).packed_at
+        for weight in self._packed if len(packed_at) < len(self._packed) else ():
+            if weight.param not in packed_at:
+                commit(self._prepare_packing(weight, weight.param_mask()))
+
+    def _prepare_packing(self, weight: SparseWeight, mask: Tensor | None) -> list[Write]:
+        state, moments = self.optimizer.state[weight.param], self.optimizer.rule.sparsified
+        return kept_entries_of(self.optimizer).prepare_packing(weight.param, state, moments, mask)
+
+
+def make_inner(optimizer: Any, names: Iterable[str] | None = None) -> Inner:
+    """A subclass of ours with a ``step`` of its own is masked from outside, like any other optimizer."""
+    ours = isinstance(optimizer, RuleOptimizer) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(
+        RuleOptimizer.step
+    )
+    return RuleInner(optimizer, names) if ours else Inner(optimizer, names)
+
+
+def _same_objects(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

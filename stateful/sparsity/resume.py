@@ -1,0 +1,132 @@
+"""At the first step after construction or a load, check that the weights belong to the masks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...pure.masks.kernel import count_true
+from ...pure.torch_private import version_of
+from .. import registry
+from ..replicas import Replicas
+from ..tensors import local
+from ..weights import SparseWeight, has_weights_outside
+from .other_optimizers import watch
+
+
+class ResumeCheck:
+    """Catches weights that are not zero where the masks prune, and weights that were pruned before their masks came.
+
+    The second happens in Lightning's order: it loads the weights, calls ``sparsify``, then loads the optimizer. If the
+    checkpoint is denser than step 0, the first masks have by then removed weights that the loaded masks keep.
+    """
+
+    def __init__(self, replicas: Replicas) -> None:
+        self.pending = False
+        self._replicas = replicas
+        self._weights: Sequence[SparseWeight] = ()
+        self._mismatched_weights: list[str] | None = None
+        self._forget_first_masks()
+
+    def _forget_first_masks(self) -> None:
+        self._first_counts: dict[str, int] = {}  # of the first masks that removed a weight, in this rank's shard
+        self._after_pruning: dict[SparseWeight, tuple[tuple[int, float], int]] = {}
+        self._denser_weights: list[str] = []
+
+    def require(self, weights: Sequence[SparseWeight]) -> None:
+        """Have the next step check ``weights``."""
+        self.pending, self._weights, self._mismatched_weights = True, weights, None
+        for weight in weights:
+            watch("resume check", weight.param, self)
+
+    def after_pruning(self, weights: Sequence[SparseWeight], first_counts: dict[str, int]) -> None:
+        """Note the weights as the first masks have left them. ``first_counts`` is from :func:`counts_that_remove`."""
+        self._forget_first_masks()
+        self._first_counts = first_counts
+        if first_counts:
+            self._after_pruning = {weight: (_summary(weight.param), version_of(weight.param)) for weight in weights}
+
+    def after_loading_masks(self) -> None:
+        """The masks have been replaced by saved ones."""
+        cut = [weight for weight in self._after_pruning if weight.name in self._first_counts]
+        self._denser_weights = [one.name for one in cut if count_true(local(one.mask)) > self._first_counts[one.name]]
+
+    def after_applying_masks(self) -> None:
+        """The user has accepted whatever the masks remove."""
+        self._mismatched_weights = None
+        self._forget_first_masks()
+
+    def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Without a wrapper the user's optimizer steps first, and fills the pruned weights, so look before it does."""
+        if self.pending and self._mismatched_weights is None:
+            self._mismatched_weights = self._mismatched()
+
+    def run(self, optimizer_has_stepped: bool) -> None:
+        """Raise on every rank if one finds a fault. Otherwise there is nothing to check until the next load."""
+        seen_earlier, self._mismatched_weights = self._mismatched_weights, None
+        mismatched = seen_earlier if optimizer_has_stepped and seen_earlier is not None else self._mismatched()
+        if name := self._first_on_any_rank(mismatched):
+            raise RuntimeError(
+                f"{name!r} has weights that are not zero where its mask prunes. Load the optimizer's state that "
+                "belongs to these weights too, or call sparsify after loading the weights, or call apply_masks() to "
+                "prune them."
+            )
+        if name := self._first_on_any_rank([] if self._weights_were_loaded() else self._denser_weights):
+            raise RuntimeError(
+                f"sparsify pruned weights of {name!r} that the loaded masks keep: the checkpoint is denser than "
+                "step 0. Load the weights again after sparsify, or call apply_masks() to go on without them."
+            )
+        self._forget_first_masks()
+        for weight in self._weights:
+            weight.loaded_mask = None
+            registry.release("resume check", weight.param, self)
+        self.pending = False
+
+    def _mismatched(self) -> list[str]:
+        return [weight.name for weight in self._weights if not weight.fits()]
+
+    def _first_on_any_rank(self, names: list[str]) -> str | None:
+        return next((name for found in self._replicas.gather(names) for name in found), None)
+
+    def _weights_were_loaded(self) -> bool:
+        """Whether the weights have been written to since the first masks pruned them."""
+        noted = self._after_pruning.items()
+        if any(_summary(weight.param) != summary for weight, (summary, _) in noted):
+            return True
+        # A write of the same values is a load too, as of a run that has not yet left the zeros of sparsity 1. Among
+        # several ranks it is more likely DDP's broadcast, unless those zeros are all that there is.
+        if self._replicas.several and any(nonzero for _, ((nonzero, _), _) in noted):
+            return False
+        return any(version_of(weight.param) != version for weight, (_, version) in noted)
+
+    def plain_state(self) -> dict[str, Any]:
+        """What a pickle holds."""
+        loaded = self._weights_were_loaded()
+        return {
+            "pending": self.pending,
+            "mismatched": self._mismatched_weights,
+            "first_counts": {} if loaded else self._first_counts,
+            "denser": [] if loaded else self._denser_weights,
+        }
+
+    def restore(self, weights: Sequence[SparseWeight], state: Mapping[str, Any]) -> None:
+        """Undo :meth:`plain_state`."""
+        if state["pending"]:
+            self.require(weights)
+            self.after_pruning(weights, state["first_counts"])
+            self._mismatched_weights, self._denser_weights = state["mismatched"], state["denser"]
+
+
+def counts_that_remove(masks: Mapping[SparseWeight, Tensor]) -> dict[str, int]:
+    """Before pruning: what each first mask keeps on this rank, if it removes a trainable weight that is not zero."""
+    return {
+        weight.name: count_true(local(mask))
+        for weight, mask in masks.items()
+        if weight.param.requires_grad and has_weights_outside(weight.param, mask)
+    }
+
+
+def _summary(param: Tensor) -> tuple[int, float]:
+    values = local(param).detach()
+    return int(values.count_nonzero()), float(values.sum().real)

@@ -1,0 +1,151 @@
+"""The settings of one group, checked and brought into one form."""
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from ... import pure
+from ...pure import plan
+from ...pure.algorithms import Score
+from ...pure.masks.budgets import DISTRIBUTIONS
+from ...pure.validation import check_has_update, check_pattern_sparsity, why_not_compressed
+from ..checks import check_flag, check_keys, check_number, choose, construct
+from ..schedules import (
+    Constant,
+    Cycling,
+    HyperParameterSchedule,
+    UpdateSchedule,
+    make_hyperparam_schedule,
+    make_update_schedule,
+)
+
+ALGORITHMS = {"static": None, "gmp": pure.GMP, "set": pure.SET, "rigl": pure.RIGL}
+DEFAULTS: dict[str, Any] = {
+    "sparsity": None,
+    "algorithm": None,
+    "update": None,
+    "drop_fraction": 0.3,
+    "init_method": None,
+    "distribution": "uniform",
+    "pattern": None,
+    "score": None,
+    "rescale": False,
+    "packed": False,
+    "param_filter": None,
+    "exclude": None,
+}
+_PATTERNS: dict[str, Any] = {
+    "unstructured": pure.Unstructured,
+    "n_of_m": pure.NOfM,
+    "blocks": pure.Blocks,
+    "channels": pure.Channels,
+    "output_groups": pure.OutputGroups,
+    "input_groups": pure.InputGroups,
+}
+
+
+def make_pattern(config: Any) -> pure.Pattern:
+    """Make a pattern from a pattern, ``None``, ``"2:4"``, ``"4x4"``, a name, or ``{"type": name, ...}``."""
+    if isinstance(config, pure.Pattern):
+        return config
+    if config is None:
+        return pure.Unstructured()
+    if isinstance(config, str) and (short := re.fullmatch(r"\s*(\d+)\s*([:xX])\s*(\d+)\s*", config)):
+        return (pure.NOfM if short[2] == ":" else pure.Blocks)(int(short[1]), int(short[3]))
+    arguments = dict(config) if isinstance(config, Mapping) else {"type": config}
+    cls = choose("pattern, unless it is like '2:4' or '4x4',", arguments.pop("type", None), _PATTERNS)
+    return construct("pattern", cls, arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupSpec:
+    """A group's settings, with schedules, an ``Algorithm`` and a ``Pattern`` in place of their configs."""
+
+    sparsity: HyperParameterSchedule | None
+    algorithm: pure.Algorithm | None
+    update: UpdateSchedule
+    drop_fraction: HyperParameterSchedule
+    init_method: str | Mapping[str, Tensor] | Callable[[Tensor, float], Tensor] | None
+    distribution: str
+    pattern: pure.Pattern
+    score: Score | None
+    rescale: bool
+    packed: bool
+    param_filter: Any
+    exclude: Any
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "GroupSpec":
+        """Parse each setting by itself. Other keys, such as those that a user keeps in a live group, are left out."""
+        settings = {key: given.get(key, default) for key, default in DEFAULTS.items()}
+        algorithm, method, score = settings["algorithm"], settings["init_method"], settings["score"]
+        if algorithm is not None and not isinstance(algorithm, pure.Algorithm):
+            algorithm = choose("algorithm", algorithm, ALGORITHMS)
+        if score is not None and not callable(score):
+            raise ValueError(f"score is {score!r}, but must be a function from a regrow.pure.ScoreInput to a tensor.")
+        if method is not None and not callable(method) and not isinstance(method, Mapping):
+            choices = {name: name for name in plan.INIT_METHODS}
+            method = choose("init_method, unless it is a function or a dict of masks,", method, choices)
+        settings.update(
+            sparsity=None if settings["sparsity"] is None else _schedule("sparsity", settings["sparsity"]),
+            algorithm=plan.with_score(algorithm, score),
+            update=make_update_schedule(settings["update"]),
+            drop_fraction=_schedule("drop_fraction", settings["drop_fraction"]),
+            init_method=method,
+            distribution=choose("distribution", settings["distribution"], {name: name for name in DISTRIBUTIONS}),
+            pattern=make_pattern(settings["pattern"]),
+            rescale=check_flag("rescale", settings["rescale"]),
+            packed=check_flag("packed", settings["packed"]),
+        )
+        return cls(**settings)
+
+    def schedules(self) -> dict[str, HyperParameterSchedule]:
+        """The schedules that may have state, by key."""
+        return {**({} if self.sparsity is None else {"sparsity": self.sparsity}), "drop_fraction": self.drop_fraction}
+
+    def sparsity_at(self, step: int) -> Tensor | None:
+        return None if self.sparsity is None else self.sparsity(step)
+
+    def why_not_compressed(self) -> str | None:
+        """Why these settings cannot train a sparse layer, if they cannot."""
+        kind = None if self.sparsity is None else "constant" if isinstance(self.sparsity, Constant) else "scheduled"
+        return why_not_compressed(self.algorithm, kind, self.distribution, self.pattern)
+
+
+def _schedule(key: str, config: Any) -> HyperParameterSchedule:
+    try:
+        return make_hyperparam_schedule(config)
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from None
+
+
+def check_settings(given: Mapping[str, Any]) -> GroupSpec:
+    """Parse the settings of a new group, and refuse those that do not go together."""
+    check_keys("The sparsity config", given, list(DEFAULTS))
+    spec = GroupSpec.parse(given)
+    check_has_update(spec.algorithm, given.get("update"))
+    if spec.sparsity is None and not plan.adopts(spec.init_method):
+        spec = replace(spec, sparsity=Constant(plan.implied_sparsity(spec.pattern)))
+    own_schedules: dict[str, Any] = {}
+    for key, schedule in spec.schedules().items():
+        # A schedule may run out of range later, and is clamped there; a start out of range is a mistake.
+        for value in schedule.values if isinstance(schedule, Cycling) else [round(float(schedule(0)), 12)]:
+            check_number(key, value, 0, 1)
+        if schedule.state_dict():  # it moves at each update of its group, so no two groups may share it
+            own_schedules[key] = copy.deepcopy(schedule)
+    if spec.sparsity is not None and spec.pattern.sparsity is not None:
+        for first, last in _first_and_last(spec, spec.sparsity):
+            check_pattern_sparsity(spec.pattern, spec.algorithm, first, last)
+    return replace(spec, **own_schedules)
+
+
+def _first_and_last(spec: GroupSpec, sparsity: HyperParameterSchedule) -> list[tuple[float, float]]:
+    """The sparsity at the first and the last update. Each value of a cycle may be either."""
+    if isinstance(sparsity, Cycling):
+        return [(value, value) for value in sparsity.values]
+    stop = 0 if spec.algorithm is None else getattr(spec.update, "stop", None)
+    return [(float(sparsity(0)), float(sparsity(1 << 40 if stop is None else stop)))]

@@ -1,0 +1,170 @@
+"""Build all that a config describes, so that any mistake in it shows before training starts."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, TensorDataset
+
+from ...layers.conversion import to_sparse_layers
+from ...optimizers import make_optimizer
+from ...scheduler import HyperParameterScheduler
+from ...sparsity import sparsify
+from .. import distributed, random_state
+from ..checkpoint_file import check_fit, read_weights
+from ..datasets import DATASETS
+from ..evaluation import split_batch
+from ..models import LOSSES, MODELS
+from .config import Config, resolve_shares
+from .loaders import as_datasets, make_loaders
+from .targets import blaming, call_target, make_loss_target
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Config
+    """The config, with ``steps`` set and every share of the run resolved."""
+    device: torch.device
+    model: nn.Module
+    loss: Callable[[Any, Any], Tensor]
+    optimizer: Optimizer
+    schedulers: list[HyperParameterScheduler]
+    train_loader: DataLoader
+    val_loader: DataLoader
+    conversion: str | None
+    """What ``sparse_layers`` chose."""
+
+
+def build_experiment(config: Config) -> Experiment:
+    device = _device(config["device"])
+    random_state.seed_all(config["seed"])
+    if "target" in config["data"]:
+        train, val = as_datasets(call_target("data", config["data"], config["code_folder"]))
+    else:
+        train, val = _built_in(DATASETS, config["data"])
+    train_loader, val_loader = make_loaders(train, val, config["batch_size"], config["seed"], config["workers"])
+    steps = config["steps"] or config["epochs"] * len(train_loader)
+    settings = resolve_shares(config | {"steps": steps}, steps)
+    _try_optimizer(settings["optimizer"], device)
+    for key, schedule in settings["schedules"].items():
+        _check_schedule(key, schedule, settings, device)
+
+    random_state.seed_all(config["seed"])  # again, since a data target may draw only when its cache is cold
+    model, loss = _model(settings, train, val).to(device), _loss(settings, device)
+    _try_a_batch(model, loss, train_loader, device)
+    if config["weights"] is not None:
+        weights, _ = read_weights(config["weights"])
+        check_fit(model.state_dict(), weights, config["weights"])
+        model.load_state_dict(weights)
+
+    conversion = None
+    if config["sparse_layers"]:
+        conversion = str(to_sparse_layers(model, settings["sparsity"], batch_size=config["batch_size"]))
+    optimizer = make_optimizer(model.parameters(), settings["optimizer"])
+    if settings["sparsity"] is not None:
+        optimizer = sparsify(model, optimizer, settings["sparsity"])
+    schedulers = [HyperParameterScheduler(optimizer, value, key=key) for key, value in settings["schedules"].items()]
+    random_state.seed_all(config["seed"] + 1 + distributed.rank())  # each rank has its own dropout
+    return Experiment(settings, device, model, loss, optimizer, schedulers, train_loader, val_loader, conversion)
+
+
+def _built_in(choices: Mapping[str, Callable[..., Any]], section: Config, *leading: Any) -> Any:
+    return choices[section["type"]](*leading, **{key: value for key, value in section.items() if key != "type"})
+
+
+def _device(name: object) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    choices = ["cpu", "auto"]
+    if accelerator is not None:
+        choices += [accelerator.type, *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count()))]
+    if name not in choices:
+        raise ValueError(f"device is {name!r}, but on this machine it must be one of: {', '.join(choices)}.")
+    if accelerator is None or name == "cpu":
+        return torch.device("cpu")
+    if name in ("auto", accelerator.type):
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    if distributed.world_size() > 1:
+        raise ValueError(f"device is {name!r}, but under torchrun it must be {accelerator.type!r}, with no index.")
+    return torch.device(str(name))
+
+
+def _model(settings: Config, train: Any, val: Any) -> nn.Module:
+    if "target" in settings["model"]:
+        model = call_target("model", settings["model"], settings["code_folder"])
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model.target returned {model!r:.60}, but must return a torch.nn.Module.")
+        return model
+    with blaming("A built-in model needs tensors for inputs and targets"):
+        inputs, target = map(torch.as_tensor, train[0])
+    if target.is_floating_point() or target.ndim or settings["loss"].get("type") == "mse":
+        outputs = target.numel()
+    else:
+        outputs = max(_largest_label(train), _largest_label(val)) + 1
+    try:
+        return _built_in(MODELS, settings["model"], inputs.shape, outputs)
+    except RuntimeError as error:
+        raise ValueError(f"model is {settings['model']}, which cannot be built: {error}") from error
+
+
+def _largest_label(dataset: Any) -> int:
+    if type(dataset) is TensorDataset:
+        return int(dataset.tensors[1].max())
+    return max(int(dataset[index][1]) for index in range(len(dataset)))
+
+
+def _loss(settings: Config, device: torch.device) -> Callable[[Any, Any], Tensor]:
+    section = settings["loss"]
+    loss = make_loss_target(section, settings["code_folder"]) if "target" in section else _built_in(LOSSES, section)
+    if not callable(loss):
+        raise ValueError(f"loss.target returned {loss!r:.60}, but must return a function of output and target.")
+    return loss.to(device) if isinstance(loss, nn.Module) else loss
+
+
+def _try_a_batch(
+    model: nn.Module, loss: Callable[[Any, Any], Tensor], loader: DataLoader, device: torch.device
+) -> None:
+    """Show that data, model and loss go together. This also gives lazy layers their shapes."""
+    with blaming("The data cannot be batched"):
+        inputs, targets = split_batch(next(iter(loader)), device)
+    with torch.no_grad():
+        with blaming(f"The model fails on a batch of {_describe(inputs)}"):
+            outputs = model.eval()(inputs)
+        with blaming(f"The loss fails on outputs of {_describe(outputs)} and targets of {_describe(targets)}"):
+            value = loss(outputs, targets)
+    model.train()
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise ValueError(f"The loss returned {_describe(value)}, but must return a tensor of one number.")
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
+    return f"type {type(value).__name__}"
+
+
+def _try_optimizer(config: Config, device: torch.device) -> torch.optim.Optimizer:
+    """Step the optimizer on a spare weight, since ``torch.optim`` refuses some settings only then."""
+    weight = nn.Parameter(torch.ones(2, 2, device=device))
+    optimizer = make_optimizer([weight], config)
+
+    def closure() -> float:
+        weight.grad = weight.detach().clone()
+        return 1.0
+
+    with blaming(f"optimizer is {config}, which cannot step"):
+        optimizer.step(closure)
+    return optimizer
+
+
+def _check_schedule(key: str, schedule: Any, settings: Config, device: torch.device) -> None:
+    """Have the optimizer's constructor judge the schedule's values at both ends of the run."""
+    for step in (0, settings["steps"] - 1):
+        spare = _try_optimizer(settings["optimizer"], device)
+        with blaming(f"schedules.{key}"):
+            HyperParameterScheduler(spare, schedule, key=key, last_epoch=step - 1)
+        name = key.partition(".")[0]
+        with blaming(f"schedules.{key} at step {step}"):
+            make_optimizer(spare.param_groups[0]["params"], settings["optimizer"] | {name: spare.param_groups[0][name]})

@@ -1,0 +1,113 @@
+"""The folder of one run: what it holds, and the rules that keep runs out of each other's way."""
+
+import contextlib
+import itertools
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ...files.atomic import remove_leftovers, replacing
+from ..checkpoint_file import read_checkpoint
+from .config import Config, first_difference, load_config
+from .yaml_file import format_yaml, parse_yaml
+
+RUNS = Path("runs")
+CONFIG, CHECKPOINT, MODEL = "config.yaml", "checkpoint.pt", "model.pt"
+METRICS, PICTURE, TENSORBOARD = "metrics.jsonl", "summary.png", "tensorboard"
+# A restart deletes in this order, so that a kill halfway never leaves a checkpoint beside another run's config.
+_RESULTS = (CHECKPOINT, MODEL, METRICS, PICTURE, TENSORBOARD)
+
+
+def find_run(config_path: Path | None, out: Path | None) -> Path:
+    """Return the run to resume: ``out``, the run that saved this config, or the latest one that has it."""
+    if out is not None:
+        if config_path is None and not (out / CONFIG).exists():
+            raise ValueError(f"There is no run to resume in {out}: it has no {CONFIG}.")
+        return out
+    if config_path is not None and config_path.name == CONFIG and _is_run(config_path.parent):
+        return config_path.parent
+    config = None if config_path is None else load_config(config_path)
+    for number in sorted(_numbers(), reverse=True):
+        folder = RUNS / str(number)
+        with contextlib.suppress(ValueError):
+            if (folder / CONFIG).exists() and not (config and first_difference(config, load_config(folder / CONFIG))):
+                return folder
+    which = "" if config_path is None else f" of {config_path}"
+    raise ValueError(f"There is no run{which} to resume in {RUNS}/. Name its folder with --out, or leave out --resume.")
+
+
+def prepare(folder: Path, config: Config, config_path: Path | None, *, resume: bool, overwrite: bool) -> bool:
+    """Return ``True`` if the run goes on from the folder's checkpoint. Otherwise set the folder up for step 0."""
+    taken = [name for name in (*_RESULTS, CONFIG) if (folder / name).exists()]
+    text = format_yaml(config).encode()
+    is_source = CONFIG in taken and config_path is not None and config_path.samefile(folder / CONFIG)
+    if is_source and not _is_run(folder) and (folder / CONFIG).read_bytes() != text:
+        raise ValueError(f"The run would save its own {CONFIG} over {config_path}. Choose another --out.")
+    if resume and CHECKPOINT in taken:
+        saved = read_checkpoint(folder / CHECKPOINT).get("config")
+        if not isinstance(saved, str):
+            raise ValueError(f"Cannot resume {folder / CHECKPOINT}: it was not saved by regrow train.")
+        _check_same_run(folder, config, parse_yaml(saved, str(folder / CHECKPOINT)))
+        return True
+    if resume and taken:
+        if MODEL in taken or CONFIG not in taken:
+            raise ValueError(f"Cannot resume {folder}: it has no {CHECKPOINT}. Start again with --overwrite.")
+        _check_same_run(folder, config, load_config(folder / CONFIG))
+    elif taken and not overwrite:
+        raise ValueError(
+            f"{folder} already holds {taken[0]}. Go on with --resume, start again with --overwrite, or choose "
+            "another --out."
+        )
+    _clear(folder)
+    with replacing(folder / CONFIG) as file:
+        file.write(text)
+    return False
+
+
+def new_folder() -> Path:
+    """Make the next numbered folder. Of two runs that start together, each gets its own."""
+    RUNS.mkdir(exist_ok=True)
+    for number in itertools.count(max(_numbers(), default=0) + 1):
+        with contextlib.suppress(FileExistsError):
+            (RUNS / str(number)).mkdir()
+            break
+    return RUNS / str(number)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only run that writes to ``folder``. The system lets go of the lock if the process is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another run is writing to {folder}.") from None
+    with lock:
+        for name in (*_RESULTS, CONFIG):
+            remove_leftovers(folder / name)
+        yield
+
+
+def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
+    if difference := first_difference(config, saved):
+        raise ValueError(f"Cannot resume {folder} with another config: {difference}.")
+
+
+def _clear(folder: Path) -> None:
+    """Delete a run's results, and nothing else in its folder."""
+    for name in _RESULTS:
+        if name == TENSORBOARD and (folder / name).is_dir():
+            shutil.rmtree(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CHECKPOINT, METRICS))
+
+
+def _numbers() -> list[int]:
+    names = [path.name for path in RUNS.iterdir()] if RUNS.is_dir() else []
+    return [int(name) for name in names if name.isascii() and name.isdigit()]

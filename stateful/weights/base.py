@@ -1,0 +1,128 @@
+"""What a driver asks of a sparse weight, whichever way it is stored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from ...pure import Pattern, plan
+from ...pure.masks.compressed import GradientRows
+from ..model.catalog import ParameterInfo
+from ..replicas import Replicas
+from ..tensors import mask_
+from ..writes import Write
+
+States: TypeAlias = dict[Tensor, dict[str, Any]]
+
+
+class Gradient(NamedTuple):
+    """A parameter's gradient, and the dense weight's where that is another one and is wanted."""
+
+    of_param: Tensor | None
+    rows: GradientRows | None = None
+
+
+class Change(NamedTuple):
+    """A change of one weight that has been worked out, but not made.
+
+    Attributes:
+        writes: those to the weight itself.
+        param_mask: the weight's ``param_mask`` afterwards.
+        carry: from an optimizer's moments, and its other state of the parameter's shape, to the writes that they need.
+    """
+
+    writes: list[Write]
+    param_mask: Tensor | None
+    carry: Callable[[list[Tensor], list[Tensor]], list[Write]]
+
+
+class SparseWeight(ABC):
+    """Owns which entries of a weight are kept. ``states`` is the sparsity optimizer's ``state``.
+
+    Attributes:
+        target: the sparsity that was meant at the last update.
+        loaded_mask: a mask from a checkpoint that could not be put in force, and that the model must turn out to have.
+    """
+
+    def __init__(self, info: ParameterInfo, states: States) -> None:
+        self.info, self.states = info, states
+        self.param, self.name, self.shape = info.param, info.name, info.shape
+        self.target = 0.0
+        self.loaded_mask: Tensor | None = None
+
+    @property
+    @abstractmethod
+    def mask(self) -> Tensor:
+        """The mask, in the shape of the dense weight. It may be the live one."""
+
+    @abstractmethod
+    def param_mask(self) -> Tensor | None:
+        """Which entries of ``param`` are kept; ``None`` stands for all of them."""
+
+    @abstractmethod
+    def kept(self) -> Tensor:
+        """What is stored of the kept entries, in the form of the candidates' ``kept``."""
+
+    @abstractmethod
+    def count(self) -> int:
+        """How many weights are kept, over all ranks."""
+
+    @abstractmethod
+    def stored_tensors(self) -> list[Tensor]:
+        """The mask or the indices, for the report."""
+
+    @abstractmethod
+    def check(self, packed: bool, why_not_compressed: str | None) -> None:
+        """Refuse settings that cannot train this weight."""
+
+    @abstractmethod
+    def candidates(self, pattern: Pattern, grad: Gradient, seed: int, step: int) -> plan.Layer:
+        """The weight as the functions of ``plan`` take it."""
+
+    @abstractmethod
+    def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:
+        """The gradient of every weight, pruned or not. With ``copy``, it outlasts a change of ``param.grad``."""
+
+    @abstractmethod
+    def prepare_update(self, kept: Tensor) -> Change:
+        """Work out the change to a result of ``plan``: dropped weights go, and grown ones start at zero."""
+
+    @abstractmethod
+    def prepare_load(self, mask: Tensor) -> Change:
+        """Work out the change to a saved mask, which leaves the parameter as it is."""
+
+    @abstractmethod
+    def prepare_agreement(self, replicas: Replicas) -> Change:
+        """Work out the change to the first rank's mask."""
+
+    @abstractmethod
+    def fits(self) -> bool:
+        """Whether this rank's part of the model agrees with the mask."""
+
+    @abstractmethod
+    def add_hook(self, after_backward: Callable[[Tensor], None]) -> Callable[[], None]:
+        """Start following backward passes. Return the function that ends it, which holds the model only weakly."""
+
+    def enforce(self, tensors: Sequence[Tensor]) -> None:
+        """Zero the pruned entries of tensors that have the parameter's shape."""
+        if tensors and (mask := self.param_mask()) is not None:
+            mask_(tensors, mask)
+
+    def expect_backward(self, wants_dense_grad: Callable[["SparseWeight"], bool]) -> None:  # noqa: B027
+        """Get ready for backward passes, so that :meth:`dense_grad` has an answer if it will be wanted."""
+
+    def forget_backward(self) -> None:  # noqa: B027
+        """Let go of whatever was kept for :meth:`dense_grad`."""
+
+    def note_versions(self) -> None:  # noqa: B027
+        """The invariant holds now."""
+
+    def written_since(self) -> tuple[bool, bool]:
+        """Whether the parameter, and whether the mask, is seen to have been written to since :meth:`note_versions`."""
+        return False, False
+
+    def join(self, states: States) -> None:
+        """Keep this weight's state in ``states`` from now on."""
+        states[self.param] = self.states[self.param]
+        self.states = states

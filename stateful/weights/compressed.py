@@ -1,0 +1,102 @@
+"""The values and positions of a sparse layer."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...pure import Pattern, plan
+from ...pure.masks.compressed import CompressedLayer, carry_over
+from ...pure.masks.kernel import count_true
+from ..layers.base import SparseLayer, prepare_move, stop_recording
+from ..layers.gradient_record import GradientRecord
+from ..model.catalog import ParameterInfo
+from ..replicas import Replicas
+from ..writes import Write
+from .base import Change, Gradient, SparseWeight, States
+
+
+class CompressedWeight(SparseWeight):
+    """The ``values`` of a sparse layer. The model stores the positions, so a loaded mask is only checked."""
+
+    def __init__(self, info: ParameterInfo, states: States, layer: SparseLayer) -> None:
+        super().__init__(info, states)
+        self._layer = layer
+
+    @property
+    def mask(self) -> Tensor:
+        return self._layer.mask if self.loaded_mask is None else self.loaded_mask
+
+    def param_mask(self) -> None:
+        return None
+
+    def kept(self) -> Tensor:
+        return self._layer.positions()
+
+    def count(self) -> int:
+        return self.param.numel()
+
+    def stored_tensors(self) -> list[Tensor]:
+        return list(self._layer.buffers(recurse=False))
+
+    def check(self, packed: bool, why_not_compressed: str | None) -> None:
+        if why_not_compressed:
+            raise ValueError(
+                f"{self.name!r} is a SparseLinear, but {why_not_compressed}. Train it masked, after "
+                "to_dense_layers(model), and convert afterwards."
+            )
+
+    def candidates(self, pattern: Pattern, grad: Gradient, seed: int, step: int) -> plan.Layer:
+        return CompressedLayer(self.name, self.shape, self.param.detach(), *grad, self.kept(), pattern, seed, step)
+
+    def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:
+        if self.param.grad is None:
+            return Gradient(None)
+        if (record := self._layer.gradient_record) is None:
+            raise RuntimeError(f"{self.name!r} is a SparseLinear, for which RigL needs the wrapper: use sparsify.")
+        rows = record.dense_rows(self.kept(), self.shape[1:].numel(), replicas)
+        return Gradient(None if rows is None else self.param.grad, rows)
+
+    def prepare_update(self, kept: Tensor) -> Change:
+        move = carry_over(self.kept(), kept)
+
+        def carry(moments: list[Tensor], others: list[Tensor]) -> list[Write]:
+            # Other state is, for example, Rprop's step size, with which at zero a grown weight would never move.
+            fills = [*((tensor, 0) for tensor in moments), *((tensor, tensor.median()) for tensor in others)]
+            return [partial(tensor.detach().copy_, move(tensor.detach(), fill)) for tensor, fill in fills]
+
+        own = [tensor for tensor in (self.param, self.param.grad) if tensor is not None]
+        return Change([*carry(own, []), *prepare_move(self._layer, kept)], None, carry)
+
+    def prepare_load(self, mask: Tensor) -> Change:
+        if (count := count_true(mask)) != self.count():
+            raise ValueError(
+                f"The saved mask of {self.name!r} keeps {count} weights, but its SparseLinear {self.count()}."
+            )
+        return Change([partial(setattr, self, "loaded_mask", mask.cpu().clone())], None, lambda *_: [])
+
+    def prepare_agreement(self, replicas: Replicas) -> Change:
+        raise RuntimeError(
+            f"{self.name!r} is a SparseLinear whose positions differ between the ranks. Let "
+            "DistributedDataParallel broadcast buffers, or pass process_group=False for independent runs."
+        )
+
+    def fits(self) -> bool:
+        return self.loaded_mask is None or torch.equal(self.loaded_mask, self._layer.mask)
+
+    def add_hook(self, after_backward: Callable[[Tensor], None]) -> Callable[[], None]:
+        layer = weakref.ref(self._layer)  # its gradient needs no mask, and it is recorded only before an update
+        return lambda: stop_recording(layer())
+
+    def expect_backward(self, wants_dense_grad: Callable[[SparseWeight], bool]) -> None:
+        if not wants_dense_grad(self):
+            self.forget_backward()
+        elif self._layer.gradient_record is None:
+            self._layer.gradient_record = GradientRecord(self.param)
+        else:
+            self._layer.gradient_record.follow_edits()
+
+    def forget_backward(self) -> None:
+        stop_recording(self._layer)

@@ -1,0 +1,111 @@
+"""A dense parameter with a mask."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...pure import Pattern, plan
+from ...pure.masks.candidates import MaskedLayer, Shards
+from ...pure.masks.kernel import count_true
+from ...pure.torch_private import version_of
+from ..model.adoption import pruned_names
+from ..replicas import Replicas
+from ..tensors import cut_from_rank0, is_sharded, local, mask_, placed_like, whole
+from .base import Change, Gradient, SparseWeight
+
+
+class MaskedWeight(SparseWeight):
+    """A parameter with real zeros. Its one mask is ``states[param]["mask"]``, sharded if the parameter is."""
+
+    _noted: tuple[Tensor | None, int, int] = None, 0, 0
+
+    @property
+    def mask(self) -> Tensor:
+        state = self.states[self.param]
+        if "mask" not in state:  # before the first mask
+            return torch.ones_like(self.param, dtype=torch.bool)
+        if state["mask"].device != self.param.device:
+            state["mask"] = placed_like(state["mask"], self.param)
+        return state["mask"]
+
+    def param_mask(self) -> Tensor:
+        return self.mask
+
+    def kept(self) -> Tensor:
+        return self.mask
+
+    def count(self) -> int:
+        return count_true(whole(self.mask))
+
+    def stored_tensors(self) -> list[Tensor]:
+        return [self.mask]
+
+    def check(self, packed: bool, why_not_compressed: str | None) -> None:
+        name, key = self.name, self.name.rpartition(".")[2]
+        if self.param.is_meta:
+            raise ValueError(f"{name!r} is on the meta device: give the weights their values, then sparsify.")
+        if key.endswith("_orig") and key.removesuffix("_orig") in pruned_names(self.info.module):
+            raise ValueError(f"{name!r} is pruned by torch.nn.utils.prune: use the config from adopt_pruned(model).")
+        if packed and is_sharded(self.param):
+            raise ValueError(f"packed is True, but {name!r} is sharded. Leave packed out: masked state shards.")
+
+    def candidates(self, pattern: Pattern, grad: Gradient, seed: int, step: int) -> plan.Layer:
+        # A user's function may give each rank another first mask, and shards of several would have no exact count.
+        cut = placed_like if "mask" in self.states[self.param] else cut_from_rank0
+        shards = Shards(whole, partial(cut, like=self.param)) if is_sharded(self.param) else None
+        dense = None if grad.of_param is None else grad.of_param.detach()
+        return MaskedLayer(self.name, self.param.detach(), dense, self.mask, pattern, seed, step, shards)
+
+    def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:
+        grad = self.param.grad
+        return Gradient(grad.detach().clone() if copy and grad is not None else grad)
+
+    def prepare_update(self, kept: Tensor) -> Change:
+        old, new = self.states[self.param].get("mask"), self._placed(kept)
+
+        def prune(tensors: list[Tensor]) -> None:  # by both masks, so that a grown entry starts at zero
+            mask_(tensors, new if old is None else placed_like(old, new) & new)
+
+        store = partial(self.states[self.param].update, mask=new)
+        return Change([store, partial(prune, [self.param])], new, lambda moments, _: [partial(prune, moments)])
+
+    def prepare_load(self, mask: Tensor) -> Change:
+        new = mask if mask is self.mask and mask.stride() == self.param.stride() else self._placed(mask.clone())
+        store = partial(self.states[self.param].update, mask=new)
+        return Change([store], new, lambda moments, _: [partial(mask_, moments, new)])
+
+    def prepare_agreement(self, replicas: Replicas) -> Change:
+        return self.prepare_load(replicas.mask_from_rank0(self.mask))
+
+    def _placed(self, mask: Tensor) -> Tensor:
+        """``mask`` where the parameter is, and in its memory layout."""
+        mask = placed_like(mask, self.param)
+        if is_sharded(mask) or mask.stride() == self.param.stride():
+            return mask
+        return torch.empty_like(self.param, dtype=torch.bool).copy_(mask)
+
+    def fits(self) -> bool:
+        return not has_weights_outside(self.param, self.mask)
+
+    def add_hook(self, after_backward: Callable[[Tensor], None]) -> Callable[[], None]:
+        param, trainable = self.param, self.param.requires_grad
+        if not (param.is_floating_point() or param.is_complex()):
+            return lambda: None
+        handle = param.requires_grad_(True).register_post_accumulate_grad_hook(after_backward)
+        param.requires_grad_(trainable)  # a frozen weight may be unfrozen later, but takes no hook while it is frozen
+        return handle.remove
+
+    def note_versions(self) -> None:
+        mask = self.mask
+        self._noted = mask, version_of(mask), version_of(self.param)
+
+    def written_since(self) -> tuple[bool, bool]:
+        mask, mask_version, param_version = self._noted
+        return version_of(self.param) != param_version, mask is not self.mask or version_of(mask) != mask_version
+
+
+def has_weights_outside(param: Tensor, mask: Tensor) -> bool:
+    """Whether ``mask`` prunes an entry that is not zero, in this rank's shard."""
+    return count_true((local(param) != 0) & ~local(mask)) > 0
