@@ -80,10 +80,11 @@ def bits(tensor: Tensor) -> Tensor:
 
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place, reading the mask once."""
-    if type(mask) is Tensor and mask.numel() <= SMALL and not any(tensor.is_complex() for tensor in tensors):
+    if type(mask) is Tensor and mask.numel() <= SMALL and not any(map(Tensor.is_complex, tensors)):
         factor = mask
         for tensor in map(bits, tensors):
-            factor = factor.to(tensor.dtype)
+            if factor.dtype != tensor.dtype:
+                factor = factor.to(tensor.dtype)
             tensor.mul_(factor)
         return
     mask = local(mask)

@@ -34,8 +34,8 @@ class RuleOptimizer(Optimizer):
 
     def _start_dense(self) -> None:
         self._kept, self._backends = KeptEntries(), make_backends()
-        # For each parameter, the keys that the rule's init gave, and with which options.
-        self._state_keys: dict[Tensor, tuple[list[Any], frozenset[str]]] = {}
+        # By the id of each parameter: the options that the rule's init was last given, and the keys that it returned.
+        self._state_keys: dict[int, tuple[list[Any], frozenset[str]]] = {}
 
     def check_group(self, group: Mapping[str, Any]) -> None:
         """Refuse hyperparameters that make no sense. The base accepts all, since it does not know the rule."""
@@ -59,13 +59,15 @@ class RuleOptimizer(Optimizer):
 
     def _complete_state(self, param: Tensor, group: Mapping[str, Any], options: list[Any]) -> dict[str, Any]:
         """Return the parameter's state, after adding what it lacks, as when a scheduler has turned momentum on."""
-        state, known = self.state[param], self._state_keys.get(param)
+        state, known = self.state[param], self._state_keys.get(id(param))
         if known is None or known[0] != options or not known[1] <= state.keys():
             initial = initial_state(self.rule, param.detach(), group)
             for key, value in initial.items():
                 if key not in state:
-                    state[key] = pack(value, self._kept.packed_at.get(param)) if key in self.rule.sparsified else value
-            self._state_keys[param] = options, frozenset(initial)
+                    state[key] = (
+                        pack(value, self._kept.packed_at.get(id(param))) if key in self.rule.sparsified else value
+                    )
+            self._state_keys[id(param)] = options, frozenset(initial)
         return state
 
     def state_names_to_sparsify(self) -> list[str]:
@@ -109,10 +111,10 @@ class RuleOptimizer(Optimizer):
                         if moment.dtype != param.dtype or moment.device != param.device:
                             follow(param, state)
                         break
-                if (mask_of := kept.mask_of.get(param)) is None:
+                if (mask_of := kept.mask_of.get(id(param))) is None:
                     jobs.append(Job(param, grad, state, None, None))
                 else:
-                    jobs.append(Job(param, grad, state, mask_of(), kept.packed_at.get(param)))
+                    jobs.append(Job(param, grad, state, mask_of(), kept.packed_at.get(id(param))))
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
             work.append(({key: _coefficient(value, compiling) for key, value in chosen.items()}, jobs))
         return work
@@ -120,7 +122,7 @@ class RuleOptimizer(Optimizer):
     def _unpacked_state(self) -> defaultdict[Tensor, Any]:
         whole: defaultdict[Tensor, Any] = defaultdict(dict)
         for param, state in self.state.items():
-            positions = self._kept.packed_at.get(param)
+            positions = self._kept.packed_at.get(id(param))
             whole[param] = {
                 key: unpack(value, positions, param.shape) if key in self.rule.sparsified else value
                 for key, value in state.items()

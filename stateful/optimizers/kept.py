@@ -29,20 +29,22 @@ def unpack(values: Tensor, positions: Tensor | None, shape: torch.Size) -> Tenso
 class KeptEntries:
     """A sparsity wrapper fills this in, so that the optimizer masks each tile while it is in the cache.
 
+    Both tables go by the id of a parameter.
+
     Attributes:
         mask_of: for a masked parameter, the function that asks its owner for the mask.
         packed_at: for a parameter with packed moments, the flat positions that those stand for.
     """
 
     def __init__(self) -> None:
-        self.mask_of: dict[Tensor, Callable[[], Tensor | None]] = {}
-        self.packed_at: dict[Tensor, Tensor] = {}
+        self.mask_of: dict[int, Callable[[], Tensor | None]] = {}
+        self.packed_at: dict[int, Tensor] = {}
 
     def prepare_packing(
         self, param: Tensor, state: MutableMapping[str, Tensor], moments: Collection[str], mask: Tensor | None
     ) -> list[Write]:
         """Return the writes that pack the ``moments`` of ``param`` by ``mask``, or with ``None`` make them whole."""
-        old, new = self.packed_at.get(param), None if mask is None else kept_positions(mask)
+        old, new = self.packed_at.get(id(param)), None if mask is None else kept_positions(mask)
         if old is None and new is None:
             return []
         held = [state[name] for name in moments if name in state]
@@ -53,5 +55,5 @@ class KeptEntries:
             moved = [move(values.to(new.device)).to(values.device) for values in held]
         writes: list[Write] = [partial(values.set_, after) for values, after in zip(held, moved, strict=True)]
         if new is None:
-            return [*writes, partial(self.packed_at.pop, param, None)]
-        return [*writes, partial(self.packed_at.update, {param: new})]
+            return [*writes, partial(self.packed_at.pop, id(param), None)]
+        return [*writes, partial(self.packed_at.update, {id(param): new})]

@@ -23,7 +23,7 @@ _AVERAGING = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.
 class Inner:
     """Any optimizer. Its moments are the state ``names``, or with ``None`` whatever has its parameter's shape.
 
-    Gradients are masked before its step and weights after it. Moments are masked too, unless they are known to be zero.
+    Weights are masked after its step. So are moments, unless a masked gradient is known to keep them zero.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, names: Iterable[str] | None) -> None:
@@ -31,7 +31,8 @@ class Inner:
         self.names = None if names is None else {names} if isinstance(names, str) else set(names)
         if self.names is not None and isinstance(optimizer, RuleOptimizer):
             self.names.update(optimizer.rule.sparsified)  # some appear only once a scheduler turns them on
-        self._masked_here: list[SparseWeight] = []
+        self._masked_around: list[SparseWeight] = []  # the gradient before the step, and the rest after it
+        self._masked_after: list[SparseWeight] = []
         self._placements: dict[int, tuple[torch.dtype, torch.device]] = {}
         self._noted: tuple[list[Tensor], list[int]] = [], []
 
@@ -73,7 +74,10 @@ class Inner:
 
     def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
         """From now on, steps go through :meth:`before_step` and :meth:`after_step`, for these weights."""
-        self._masked_here = list(weights)
+        # Where entries do not mix, masking the moments serves as well as masking the gradient. It is cheaper for a
+        # small tensor, because it needs no check for writes from outside.
+        after = dict.fromkeys(w for w in weights if type(self.optimizer) in _AVERAGING and w.param.numel() <= SMALL)
+        self._masked_after, self._masked_around = list(after), [weight for weight in weights if weight not in after]
         self._follow_moves()
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
@@ -83,34 +87,38 @@ class Inner:
     def before_step(self) -> None:
         """Clean up after whatever has moved the parameters, or has written to the state, since the last step."""
         self._follow_moves()
-        if self._masked_here:
-            tensors, (noted, versions) = self.stored_tensors(), self._noted
-            if not _same_objects(tensors, noted) or versions != list(map(version_of, tensors)):
-                for weight in self._masked_here:
-                    weight.enforce(self.moments(weight))
-            self._noted = tensors, []
+        tensors, (noted, versions) = self._watched_state(), self._noted
+        if not _same_objects(tensors, noted) or versions != list(map(version_of, tensors)):
+            for weight in self._masked_around:
+                weight.enforce(self.moments(weight))
+        self._noted = tensors, []
 
     @torch.compiler.disable
-    def mask_gradients(self) -> None:
-        """Let the optimizer see only the kept weights' gradients."""
-        for weight in self._masked_here:
-            if (grad := weight.param.grad) is not None:
-                if grad.layout != torch.strided:
+    def mask_gradients(self, updating: bool) -> None:
+        """Let the optimizer see only the kept weights' gradients. Before an update, backward leaves them dense."""
+        for weights, mask in ((self._masked_around, True), (self._masked_after, updating)):
+            for weight in weights:
+                if (grad := weight.param.grad) is not None and grad.layout != torch.strided:
                     raise RuntimeError(f"{weight.name!r} has a sparse gradient, but a masked weight needs a dense one.")
-                weight.enforce([grad])
+                if grad is not None and mask:
+                    weight.enforce([grad])
 
     def after_step(self) -> None:
         """Zero what the step has written to pruned entries."""
-        moments_stay_zero = self._keeps_zero_moments()
-        for weight in self._masked_here:
-            # A write through .data shows in no version. For a small tensor it costs little to mask in any case.
-            trusted = moments_stay_zero and weight.param.numel() > SMALL
-            weight.enforce([weight.param] if trusted else [weight.param, *self.moments(weight)])
+        moments_are_zero = self._keeps_zero_moments()
+        for weight in self._masked_around:
+            weight.enforce([weight.param] if moments_are_zero else [weight.param, *self.moments(weight)])
+        for weight in self._masked_after:
+            weight.enforce([weight.param, *self.moments(weight)])
 
     def note_versions(self) -> None:
         """The invariant holds now."""
-        tensors = self.stored_tensors() if self._masked_here else []
+        tensors = self._watched_state()
         self._noted = tensors, list(map(version_of, tensors))
+
+    def _watched_state(self) -> list[Tensor]:
+        states = [self.optimizer.state.get(weight.param, {}) for weight in self._masked_around]
+        return [value for state in states for value in state.values() if isinstance(value, Tensor)]
 
     def _keeps_zero_moments(self) -> bool:
         groups = self.optimizer.param_groups
@@ -118,7 +126,7 @@ class Inner:
             type(self.optimizer) in _AVERAGING
             and all(not group["weight_decay"] or group.get("decoupled_weight_decay") for group in groups)
             and not any(group.get("amsgrad") for group in groups)
-            and _same_objects(self.stored_tensors(), self._noted[0])
+            and _same_objects(self._watched_state(), self._noted[0])
         )
 
     def _follow_moves(self) -> None:
@@ -162,7 +170,7 @@ class RuleInner(Inner):
         for weight in [weight for weight in self._packed if weight not in packed]:
             commit(self._prepare_packing(weight, None))
         self._masked_inside, self._packed = inside, dict.fromkeys(weight for weight in inside if weight in packed)
-        kept_entries_of(self.optimizer).mask_of = {weight.param: weight.param_mask for weight in inside}
+        kept_entries_of(self.optimizer).mask_of = {id(weight.param): weight.param_mask for weight in inside}
         self._pack_whole_moments()
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
@@ -182,7 +190,7 @@ class RuleInner(Inner):
         """A load leaves whole moments."""
         packed_at = kept_entries_of(self.optimizer).packed_at
         for weight in self._packed if len(packed_at) < len(self._packed) else ():
-            if weight.param not in packed_at:
+            if id(weight.param) not in packed_at:
                 commit(self._prepare_packing(weight, weight.param_mask()))
 
     def _prepare_packing(self, weight: SparseWeight, mask: Tensor | None) -> list[Write]:

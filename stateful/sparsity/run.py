@@ -59,7 +59,7 @@ class Run:
             loss = None if closure is None else closure()
             if not gradients:
                 gradients.append(self._read_gradients(inner))
-            inner.mask_gradients()
+            inner.mask_gradients(updating=bool(gradients[0].by_weight))
             return loss
 
         try:

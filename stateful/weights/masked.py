@@ -19,19 +19,21 @@ from .base import Change, Gradient, SparseWeight
 class MaskedWeight(SparseWeight):
     """A parameter with real zeros. Its one mask is ``states[param]["mask"]``, sharded if the parameter is."""
 
-    _noted: tuple[Tensor | None, int, int] = None, 0, 0
+    _param_version = 0
+    _committed: tuple[Tensor | None, int] = None, 0  # the mask that the optimizers have followed, and its version
 
     @property
     def mask(self) -> Tensor:
-        state = self.states[self.param]
-        if "mask" not in state:  # before the first mask
-            return torch.ones_like(self.param, dtype=torch.bool)
-        if state["mask"].device != self.param.device:
-            state["mask"] = placed_like(state["mask"], self.param)
-        return state["mask"]
+        return self.param_mask()
 
     def param_mask(self) -> Tensor:
-        return self.mask
+        param = self.param
+        mask = self.states[param].get("mask")
+        if mask is None:  # before the first mask
+            return torch.ones_like(param, dtype=torch.bool)
+        if not (mask.is_cpu and param.is_cpu) and mask.device != param.device:
+            mask = self.states[param]["mask"] = placed_like(mask, param)
+        return mask
 
     def kept(self) -> Tensor:
         return self.mask
@@ -68,16 +70,20 @@ class MaskedWeight(SparseWeight):
         def prune(tensors: list[Tensor]) -> None:  # by both masks, so that a grown entry starts at zero
             mask_(tensors, new if old is None else placed_like(old, new) & new)
 
-        store = partial(self.states[self.param].update, mask=new)
-        return Change([store, partial(prune, [self.param])], new, lambda moments, _: [partial(prune, moments)])
+        return Change(
+            [partial(self._store, new), partial(prune, [self.param])], new, lambda moments, _: [partial(prune, moments)]
+        )
 
     def prepare_load(self, mask: Tensor) -> Change:
         new = mask if mask is self.mask and mask.stride() == self.param.stride() else self._placed(mask.clone())
-        store = partial(self.states[self.param].update, mask=new)
-        return Change([store], new, lambda moments, _: [partial(mask_, moments, new)])
+        return Change([partial(self._store, new)], new, lambda moments, _: [partial(mask_, moments, new)])
 
     def prepare_agreement(self, replicas: Replicas) -> Change:
         return self.prepare_load(replicas.mask_from_rank0(self.mask))
+
+    def _store(self, mask: Tensor) -> None:
+        self.states[self.param]["mask"] = mask
+        self._committed = mask, version_of(mask)
 
     def _placed(self, mask: Tensor) -> Tensor:
         """``mask`` where the parameter is, and in its memory layout."""
@@ -98,12 +104,11 @@ class MaskedWeight(SparseWeight):
         return handle.remove
 
     def note_versions(self) -> None:
-        mask = self.mask
-        self._noted = mask, version_of(mask), version_of(self.param)
+        self._param_version = version_of(self.param)
 
     def written_since(self) -> tuple[bool, bool]:
-        mask, mask_version, param_version = self._noted
-        return version_of(self.param) != param_version, mask is not self.mask or version_of(mask) != mask_version
+        mask, (committed, version) = self.param_mask(), self._committed
+        return version_of(self.param) != self._param_version, mask is not committed or version_of(mask) != version
 
 
 def has_weights_outside(param: Tensor, mask: Tensor) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -116,7 +117,7 @@ def _step_masked(program: Program, row: Row) -> None:
     """Step every entry, then zero the pruned ones. Entries do not mix, so the gradient needs no mask."""
     for param, grad, *moments, mask in tiles(row, tile_size(row[PARAM])):
         program.run([[tensor] for tensor in (param, grad, *moments)])
-        factor = mask.to(bits(param).dtype)
+        factor = mask.view(torch.uint8).to(bits(param).dtype)
         for tensor in (param, *moments):
             bits(tensor).mul_(factor)
 
@@ -131,14 +132,14 @@ def _step_packed(program: Program, row: Row) -> None:
 
 def _step_gathered(program: Program, row: Row, packed: bool) -> None:
     """Gather the kept entries of contiguous tensors, step them, and scatter them back. Packed moments step in place."""
-    param, grad, *moments, positions = (tensor.view(-1) for tensor in row)
-    size = tile_size(param) // 8
-    edges = [0, *positions[size::size].tolist(), len(param)]
-    dense = [param] if packed else [param, *moments]
-    for number, (part, (start, stop)) in enumerate(zip(positions.split(size), pairwise(edges), strict=True)):
+    param, grad, *moments, positions = row
+    dense = [tensor.view(-1) for tensor in ([param] if packed else [param, *moments])]
+    parts = tiles([positions, *moments] if packed else [positions], tile_size(param) // 8)
+    edges = [0, *(int(part[0]) for part, *_ in parts[1:]), param.numel()]
+    for (part, *packed_moments), (start, stop) in zip(parts, pairwise(edges), strict=True):
+        kept_grad = grad.view(-1).index_select(0, part)  # first, so that what is written to is the newest in the cache
         kept = [tensor.index_select(0, part) for tensor in dense]
-        kept_moments = [moment[number * size : (number + 1) * size] for moment in moments] if packed else kept[1:]
-        program.run([[tensor] for tensor in (kept[0], grad.index_select(0, part), *kept_moments)])
+        program.run([[tensor] for tensor in (kept[0], kept_grad, *kept[1:], *packed_moments)])
         commit([partial(_overwrite, dense, slice(start, stop), part.long(), kept)])
 
 
