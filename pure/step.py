@@ -19,7 +19,7 @@ from .masks.selection import share_of
 from .optimizers.rule import Rule, State, apply_rule, initial_state
 from .scalars import Scalar, Step, as_float, as_int
 from .transforms import batched_alike, masks_if, unaliased
-from .validation import check_has_update, check_pattern_fits, check_pattern_sparsity, warn
+from .validation import check_has_update, check_pattern_sparsity, check_patterns_fit, warn
 
 Tensors: TypeAlias = dict[str, Tensor]
 SparseState: TypeAlias = dict[str, Any]
@@ -93,8 +93,7 @@ def _check_shapes(what: str, tensors: Mapping[str, Tensor], params: Mapping[str,
 
 def _check_settings(params: Tensors, names: Collection[str], recipe: Recipe, sparsity: Scheduled | None) -> None:
     """A Python sparsity is checked at every call, so that a wrong one does not wait for the first update."""
-    for name in names:
-        check_pattern_fits(name, params[name].shape, recipe.pattern_of(name), recipe.distribution)
+    check_patterns_fit([(name, params[name].shape, recipe.pattern_of(name)) for name in names], recipe.distribution)
     if isinstance(sparsity, int | float):
         share_of(sparsity, 1, "sparsity")
         for name in names:

@@ -1,7 +1,7 @@
 """What settings and masks go together. ``sparse_update`` and the classes refuse, and warn of, the same things."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,21 +24,26 @@ def warn(message: str) -> None:
     warnings.warn(message, SparsityWarning, stacklevel=2)
 
 
-def check_pattern_fits(name: str, shape: Sequence[int], pattern: Pattern, distribution: str) -> None:
-    """Refuse a pattern that does not fit a layer or its budget."""
-    try:
-        competitions = arranged_shape(shape, pattern)[0]
-    except ValueError as error:
-        raise ValueError(
-            f"The pattern does not fit {name!r}, whose shape is {tuple(shape)}. {error} "
-            f"Choose another pattern for it, or leave it dense with exclude=[{name!r}]."
-        ) from None
-    fixed = pattern.sparsity is not None
-    if (fixed and distribution != "uniform") or (competitions > 1 and distribution == "global"):
-        raise ValueError(
-            f"distribution is {distribution!r}, but the pattern {pattern} balances the parts of {name!r} and allows "
-            f"only 'uniform'{'' if fixed else ' or erk'}."
-        )
+def check_patterns_fit(layers: Iterable[tuple[str, Sequence[int], Pattern]], distribution: str) -> None:
+    """Refuse patterns that do not fit their layers or the budget. ``layers`` are names, shapes and patterns."""
+    misfits = {}
+    for name, shape, pattern in layers:
+        try:
+            competitions = arranged_shape(shape, pattern)[0]
+        except ValueError as error:
+            misfits[name] = f"The pattern does not fit {name!r}, whose shape is {tuple(shape)}. {error}"
+            continue
+        fixed = pattern.sparsity is not None
+        if (fixed and distribution != "uniform") or (competitions > 1 and distribution == "global"):
+            raise ValueError(
+                f"distribution is {distribution!r}, but the pattern {pattern} balances the parts of {name!r} and "
+                f"allows only 'uniform'{'' if fixed else ' or erk'}."
+            )
+    if misfits:
+        reasons, them = list(misfits.values()), "them" if len(misfits) > 1 else "it"
+        more = [f"Nor does it fit {len(reasons) - 5} more."] if len(reasons) > 5 else []
+        way_out = f"Choose another pattern for {them}, or leave {them} dense with exclude={list(misfits)}."
+        raise ValueError(" ".join([*reasons[:5], *more, way_out]))
 
 
 def check_pattern_sparsity(pattern: Pattern, algorithm: Algorithm | None, first: float, last: float) -> None:

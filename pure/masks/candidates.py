@@ -37,7 +37,8 @@ class Shards(NamedTuple):
 class MaskedLayer:
     """A dense weight whose mask is ``kept``. It counts units, for each competition of its pattern.
 
-    With ``shards`` its tensors are sharded, and only its :meth:`gathered` form can be ranked.
+    With ``shards`` its tensors are sharded, and only its :meth:`gathered` form can be ranked. ``span`` is what ERK
+    goes by, where that is not the sum of the shape.
     """
 
     name: str
@@ -48,6 +49,7 @@ class MaskedLayer:
     seed: Step
     step: Step
     shards: Shards | None = None
+    span: int | None = None
     resizable: ClassVar[bool] = True
 
     @property

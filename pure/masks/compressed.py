@@ -36,6 +36,7 @@ class CompressedLayer:
     pattern: Pattern
     seed: Step
     step: Step
+    span: ClassVar[None] = None
     resizable: ClassVar[bool] = False
 
     def stored(self, kept: Tensor) -> Tensor:

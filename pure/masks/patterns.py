@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..devices import where_float64_works
 from .shapers import InputGroupScoreShaper, OutputGroupScoreShaper, Shaped, check_divides, check_size
 
 
@@ -26,9 +27,9 @@ class Pattern(ABC):
         return None
 
     def unit_scores(self, score: Tensor) -> Tensor:
-        """Return the mean score of each unit, as ``(competitions, units)``."""
+        """Return the mean score of each unit, as ``(competitions, units)``. It may lie on the CPU."""
         arranged = self.arrange(score.detach())[0]
-        return arranged[..., 0] if arranged.shape[-1] == 1 else arranged.mean(-1, dtype=torch.float64)
+        return arranged[..., 0] if arranged.shape[-1] == 1 else where_float64_works(arranged).mean(-1, dtype=torch.float64)
 
     def unit_mask(self, mask: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Return which units hold a kept weight, and the function that turns such flags back into a mask."""

@@ -43,6 +43,15 @@ class ParameterInfo:
         """The module that the parameter was found in, if that is known and still alive."""
         return None if self.owner is None else self.owner()
 
+    @property
+    def span(self) -> int:
+        """What ERK keeps weights in proportion to: the sum of the layer's dimensions."""
+        return sum(self.shape)
+
+    def effective_weight(self) -> Tensor:
+        """What scores see as the weight: the tensor, in the parameter's shape, that the layer multiplies by."""
+        return self.param.detach()
+
     def oriented(self, pattern: Pattern) -> Pattern:
         """``pattern``, for the way in which this weight is stored."""
         return Transposed(pattern) if self.transposed and pattern != Unstructured() else pattern

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...pure import plan
-from ...pure.validation import check_pattern_fits
+from ...pure.validation import check_patterns_fit
 from ..schedules import FreqSchedule
 from ..weights import Gradient, SparseWeight
 from .spec import DEFAULTS, GroupSpec
@@ -26,8 +26,8 @@ class Group:
         values = list(map(self.settings.get, DEFAULTS))
         if not self._parsed_from or not all(map(operator.is_, values, self._parsed_from)):
             spec = GroupSpec.parse(self.settings)
-            for weight in self.weights:
-                check_pattern_fits(weight.name, weight.shape, weight.info.oriented(spec.pattern), spec.distribution)
+            layers = [(weight.name, weight.shape, weight.info.oriented(spec.pattern)) for weight in self.weights]
+            check_patterns_fit(layers, spec.distribution)
             self.settings.update(vars(spec))
             self._spec, self._parsed_from = spec, list(map(self.settings.get, DEFAULTS))
         return self._spec

@@ -58,7 +58,8 @@ class MaskedWeight(SparseWeight):
         cut = placed_like if "mask" in self.states[self.param] else cut_from_rank0
         shards = Shards(whole, partial(cut, like=self.param)) if is_sharded(self.param) else None
         dense = None if grad.of_param is None else grad.of_param.detach()
-        return MaskedLayer(self.name, self.param.detach(), dense, self.mask, pattern, seed, step, shards)
+        weight = self.info.effective_weight()
+        return MaskedLayer(self.name, weight, dense, self.mask, pattern, seed, step, shards, self.info.span)
 
     def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:
         grad = self.param.grad
