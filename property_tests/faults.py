@@ -1,0 +1,73 @@
+"""Show that the properties catch faults: python -m property_tests.faults
+
+Each fault is put into a copy of the source by itself, and some property must then fail.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+BACKENDS = "stateful/optimizers/backends"
+# What is wrong: the file, the text that is right, the text that replaces it, and the properties to try.
+FAULTS = {
+    "no skip on a gradient that is not finite": (
+        "stateful/sparsity/run.py", "if due and gradients.finite:", "if due:", "test_oracle"),
+    "a wrong bias correction in Adam": (
+        "pure/optimizers/adam.py", "unbias / (1 - betas[0] ** step)", "unbias / (1 - betas[0])", "test_oracle"),
+    "a sparse layer's moments left behind": (
+        "stateful/weights/compressed.py", "kept)], None, carry)", "kept)], None, lambda *_: [])", "test_oracle"),
+    "large tensors' moments never written back": (
+        f"{BACKENDS}/portable.py", "zip(tensors, values, strict=True)", "zip(tensors[:1], values)", "test_oracle"),
+    "no last GMP update": (
+        "pure/plan.py", "(is_gmp_update_step if", "(is_freq_update_step if", "test_oracle"),
+    "packed moments lost at an update": (
+        "stateful/optimizers/kept.py", "[move(values.to(", "[0 * move(values.to(", "test_oracle"),
+    "joined tensors' last moment never copied back": (
+        f"{BACKENDS}/joining.py", "GRAD + 1, len(columns) - 1", "GRAD + 1, len(columns) - 2", "test_oracle"),
+    "RigL grows by the masked gradient": (
+        "stateful/weights/masked.py", "if copy and grad is not None", "if False", "test_oracle"),
+    "a sparse layer's random scores repeat in each tile": (
+        "pure/masks/compressed.py", "self.name, start * inputs))", "self.name, 0))", "test_oracle"),
+    "only the first group updates": (
+        "stateful/sparsity/run.py", "self._update(due, gradients)", "self._update(due[:1], gradients)", "test_oracle"),
+    "a frozen layer is rewired": (
+        "pure/plan.py", "return needs_learning and (", "return algorithm.reads_grad and (", "test_oracle"),
+    "a load forgets the seed": (
+        "stateful/sparsity/saved.py", "count=self.step, seed=self.seed,", "count=self.step,", "test_runs"),
+    "a write to pruned moments stays": (
+        f"{BACKENDS}/portable.py", "tensor[span].zero_()", "tensors[0][span].mul_(tensor is not tensors[0])",
+        "test_runs::TestAccidents"),
+    "an interrupt cuts an update short": (
+        "stateful/writes.py", "if failed_at == done and isinstance(error, Exception):", "if done > 1:",
+        "test_runs::TestAccidents"),
+    "a replayed rule overwrites what it still needs": (
+        f"{BACKENDS}/recording.py", "last_use[first] == index and ", "", "test_rules"),
+    "a rule's norm is taken over a tile": (
+        f"{BACKENDS}/recording.py", "            raise _NotElementwise\n        result,",
+        "            self.replayable = False\n            return func(*args, **kwargs)\n        result,", "test_rules"),
+}  # fmt: skip
+
+
+def is_caught(path, right, wrong, properties):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("pure", "stateful"):
+            shutil.copytree(ROOT / name, Path(folder, "regrow", name))
+        Path(folder, "regrow", path).write_text((ROOT / path).read_text().replace(right, wrong))
+        module, _, name = properties.partition("::")
+        target = f"property_tests/{module}.py" + (name and f"::{name}")
+        command = [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", target]
+        done = subprocess.run(command, cwd=ROOT, env={**os.environ, "PYTHONPATH": folder}, capture_output=True)
+    return done.returncode == 1
+
+
+if __name__ == "__main__":
+    missed = 0
+    for description, fault in FAULTS.items():
+        if any(word in description for word in sys.argv[1:] or [""]):
+            missed += not (caught := is_caught(*fault))
+            print("caught" if caught else "MISSED", description, flush=True)
+    sys.exit(missed)
