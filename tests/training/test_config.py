@@ -1,7 +1,9 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
+import yaml
 
 from regrow.stateful.training.cli.config import load_config, resolve_shares
 from regrow.stateful.training.cli.yaml_file import format_yaml
@@ -47,6 +49,10 @@ def load(data):
         CLEAN.replace("adamw", "AdamW").replace("gmp", "GMP").replace("mlp", "MLP"),
         CLEAN.replace("lr", "LR").replace("model", "Model"),
         CLEAN.replace("  type: adamw", "  <<: {type: adamw, lr: 5}"),
+        CLEAN.replace("  type: adamw", "  <<: [&a {<<: {type: sgd}, type: adamw}, *a]"),
+        CLEAN.replace(": ", ":\t"),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t", separators=(",", ":\t")).replace("\n", "\r\n").encode("utf-16"),
     ],
 )
 def test_a_config_as_people_save_it_means_the_same(saved):
@@ -61,6 +67,33 @@ def test_a_users_arguments_stay_as_written_through_saving():
     expected = {"Rate": 0.001, "tag": "1e-3", "share": "5%", "Mode": "None", "day": "2024-01-01"}
     assert resolve_shares(config, 100)["model"] == {"target": "My:Net", "args": expected}
     assert load(format_yaml(config)) == config
+
+
+def test_a_merged_mapping_may_itself_merge():
+    config = load("schedules:\n  lr: &a {<<: {type: linear, slope: 1}, slope: 2}\noptimizer: {<<: *a}")
+    assert config["optimizer"] == config["schedules"]["lr"] == {"type": "linear", "slope": 2}
+
+
+def nested_aliases(form):
+    lines = [f"k{i}: &k{i} " + form.format(", ".join([f"*k{i - 1}"] * 10)) for i in range(1, 11)]
+    return "\n".join(["k0: &k0 {a: 1}", *lines])
+
+
+TOO_MUCH = {
+    "6 MB": ("seed: [" + "1, " * 2_000_000 + "]", "at most 1,000,000 bytes"),
+    "aliases": (nested_aliases("[{}]"), "line 6: a config has at most 50,000 keys and values"),
+    "merge keys": (nested_aliases("{{<<: [{}]}}"), "at most 50,000 keys and values"),
+    "a long alias": (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 60}]", "at most 1,000,000 characters"),
+    "nesting": ("seed: " + "[" * 5000, "at most 50 levels"),
+    "nesting by aliases": ("- &k0 1\n" + "".join(f"- &k{i + 1} [*k{i}]\n" for i in range(60)), "at most 50 levels"),
+    "Latin-1": ("# Größe".encode("latin-1"), "not UTF-8 text, at position 4"),
+}
+
+
+@pytest.mark.parametrize(("text", "message"), TOO_MUCH.values(), ids=TOO_MUCH)
+def test_a_config_past_a_limit_is_refused(text, message):
+    with pytest.raises(ValueError, match=f"run.yaml.*{message}"):
+        load(text)
 
 
 def test_shares_are_steps_where_steps_are_due_and_fractions_elsewhere():

@@ -63,10 +63,7 @@ def load_config(path: Path | None) -> Config:
     if not isinstance(given, dict):
         found = "is empty" if given is None else f"holds {given!r:.60}"
         raise ValueError(f"{path} {found}, but must hold keys and values, such as 'epochs: 10'.")
-    try:
-        return _complete(_tidy(given), path.absolute().parent)
-    except RecursionError:
-        raise ValueError(f"{path} has an alias that contains itself.") from None
+    return _complete(_tidy(given), path.absolute().parent)
 
 
 def resolve_shares(value: Any, steps: int, key: str = "") -> Any:
