@@ -18,7 +18,7 @@ LEVELS = [
     ["stateful"],
     ["stateful.files"],
     ["stateful.optimizers", "stateful.layers"],
-    ["stateful.model", "stateful.files.compact"],
+    ["stateful.model", "stateful.files.compact", "stateful.files.weight_file"],
     ["stateful.weights"],
     ["stateful.sparsity"],
     ["stateful.layers.conversion", "stateful.functional_state", "stateful.__init__"],

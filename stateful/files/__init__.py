@@ -1,1 +1,1 @@
-"""What regrow reads and writes outside a ``state_dict``: compact files, atomic writes, and earlier pickles."""
+"""Files on disk: compact files, checkpoints, other people's weight files, atomic writes, and earlier pickles."""

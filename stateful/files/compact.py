@@ -3,16 +3,21 @@
 import json
 import math
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...pure.validation import warn
 from ..layers.replacing import dense_state_dict
 from .atomic import replacing
+from .safetensors_file import import_safetensors, opened, read_tensor
+from .stored import OpenFile, StoredTensor, tie_key
 
 VERSION = 1
 _METADATA_KEY = "regrow.compact"
@@ -31,12 +36,13 @@ _NATIVE = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_PRETRAINED_NAME = re.compile(r"(model|adapter_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors")
 
 
 def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
     """Write a model, or a ``state_dict``, so that its zeros take almost no room. The write is atomic."""
-    safetensors = _import_safetensors()
+    safetensors = import_safetensors()
     source = model_or_state_dict
     state = dense_state_dict(source) if isinstance(source, nn.Module) else source
     if not isinstance(state, Mapping):
@@ -46,50 +52,61 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
     first_names: dict[object, str] = {}
     for name, tensor in state.items():
         _check_storable(name, tensor)
-        first = first_names.setdefault(_identity(tensor), name) if tensor.numel() else name
+        first = first_names.setdefault(tie_key(tensor), name)
         if first != name:
             entries.append({"name": name, "same_as": first})
             continue
         entries.append({"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)})
         stored.update({f"{part}/{name}": value for part, value in _encode(tensor).items()})
     index = json.dumps({"version": VERSION, "tensors": entries}, separators=(",", ":"))
+    if collides_with_pretrained(Path(path)):
+        warn(
+            f"{path} is where from_pretrained looks for weights. It cannot read a compact file, and would start from "
+            f"random weights. Use another name, such as {Path(path).stem}.compact.safetensors."
+        )
     with replacing(path) as file:
         file.write(safetensors.torch.save(stored, metadata={_METADATA_KEY: index}))
 
 
 def load_compact(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """Return the ``state_dict`` that `save_compact` wrote, bit for bit, on the CPU. Tied weights stay tied."""
-    safetensors = _import_safetensors()
-    Path(path).open("rb").close()  # for Python's own error about a missing or unreadable file
-    try:
-        with safetensors.safe_open(os.fspath(path), framework="pt") as file:
-            entries = _read_index(file.metadata() or {})
-            _check_parts(file, entries)
-            keys = set(file.keys())
-            state: dict[str, Tensor] = OrderedDict()
-            for entry in entries:
-                name = entry["name"]
-                if "same_as" in entry:
-                    state[name] = state[entry["same_as"]]
-                else:
-                    parts = {part: file.get_tensor(f"{part}/{name}") for part in _PARTS if f"{part}/{name}" in keys}
-                    state[name] = _decode(_DTYPES[entry["dtype"]], entry["shape"], **parts)
-            return state
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"Cannot load {path}: it is truncated, or is not a safetensors file ({error}).") from None
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {error}") from None
+    stored = open_compact(Path(path), OpenFile())
+    tensors = {tensor: tensor.read() for tensor in dict.fromkeys(stored.values())}
+    return OrderedDict((name, tensors[tensor]) for name, tensor in stored.items())
 
 
-def _import_safetensors() -> Any:
-    try:
-        import numpy  # noqa: F401
-        import safetensors.torch
-    except ImportError as error:
-        raise ImportError(
-            f"Compact files need {error.name}, which is not installed. Install regrow with its 'train' extra."
-        ) from None
-    return safetensors
+def collides_with_pretrained(path: Path) -> bool:
+    """Whether Hugging Face's ``from_pretrained`` would take the file at ``path`` for its folder's weights."""
+    has_config = any((path.parent / name).is_file() for name in ("config.json", "adapter_config.json"))
+    return has_config and _PRETRAINED_NAME.fullmatch(path.name) is not None
+
+
+def is_compact(path: Path) -> bool:
+    """Whether a safetensors file is a compact file."""
+    with opened(path) as file:
+        return _METADATA_KEY in (file.metadata() or {})
+
+
+def open_compact(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]:
+    """Check a compact file, and return its tensors, each of which is decoded when it is read."""
+    with opened(path) as file:
+        entries = _read_index(file.metadata() or {})
+        _check_parts(file, entries)
+        keys = set(file.keys())
+
+    def read(name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
+        sizes = {"values": math.prod(shape) * dtype.itemsize}  # an upper bound, which covers the bits too
+        parts = [part for part in _PARTS if f"{part}/{name}" in keys]
+        return _decode(dtype, shape, **{p: read_tensor(path, open_file, f"{p}/{name}", sizes.get(p, 0)) for p in parts})
+
+    tensors: dict[str, StoredTensor] = {}
+    for entry in entries:
+        if "same_as" in entry:
+            tensors[entry["name"]] = tensors[entry["same_as"]]
+        else:
+            name, dtype, shape = entry["name"], _DTYPES[entry["dtype"]], entry["shape"]
+            tensors[name] = StoredTensor(tuple(shape), dtype, partial(read, name, dtype, shape))
+    return tensors
 
 
 def _check_storable(name: object, value: object) -> None:
@@ -103,16 +120,10 @@ def _check_storable(name: object, value: object) -> None:
         )
 
 
-def _identity(tensor: Tensor) -> object:
-    """What two tensors share if they are one weight under two names."""
-    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), view
-
-
-def _words(flat: Tensor) -> Tensor:
+def _as_integers(flat: Tensor) -> Tensor:
     """View each element as a row of integers, which no copy or comparison treats as NaN or as a signed zero."""
-    word = _WORDS[flat.itemsize]
-    return flat.view(word).view(len(flat), flat.itemsize // word.itemsize)
+    integer = _INTEGERS[flat.itemsize]
+    return flat.view(integer).view(len(flat), flat.itemsize // integer.itemsize)
 
 
 def _bytes_for(bits: int) -> int:
@@ -139,25 +150,25 @@ def _count_ones(packed: Tensor, bits: int) -> int:
 def _encode(tensor: Tensor) -> dict[str, Tensor]:
     """Split a tensor into ``values`` and, where that is smaller, ``mask`` and the ``signs`` of its zeros."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    word = _WORDS[flat.itemsize]
+    integer = _INTEGERS[flat.itemsize]
     source = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         flat.view(tensor.shape).copy_(source)
     else:
-        flat.view(word).view(tensor.shape).copy_(source.view(word))
-    words = _words(flat)
-    kept = words.ne(0).any(dim=1)
-    negative_zero = words[:, 0] == torch.iinfo(word).min if tensor.is_floating_point() else torch.zeros_like(kept)
+        flat.view(integer).view(tensor.shape).copy_(source.view(integer))
+    integers = _as_integers(flat)
+    kept = integers.ne(0).any(dim=1)
+    negative_zero = integers[:, 0] == torch.iinfo(integer).min if tensor.is_floating_point() else torch.zeros_like(kept)
     kept &= ~negative_zero
     parts = {"mask": _pack(kept)}
     if negative_zero.any():
         parts["signs"] = _pack(negative_zero[~kept])
     header_bytes = 80 * len(parts)
     if sum(map(len, parts.values())) + header_bytes < int((~kept).sum()) * flat.itemsize:
-        words = words[kept]
+        integers = integers[kept]
     else:
         parts = {}
-    return {"values": words.view(-1).view(tensor.dtype if tensor.dtype in _NATIVE else torch.uint8), **parts}
+    return {"values": integers.view(-1).view(tensor.dtype if tensor.dtype in _NATIVE else torch.uint8), **parts}
 
 
 def _read_index(metadata: Mapping[str, str]) -> list[dict[str, Any]]:
@@ -197,13 +208,13 @@ def _is_entry(entry: Any, earlier: set[str]) -> bool:
 
 
 def _check_parts(file: Any, entries: list[dict[str, Any]]) -> None:
-    """Hold every declared shape against the stored sizes, before any tensor is made."""
-    unclaimed = set(file.keys())
+    """Check every declared shape against the stored sizes, before any tensor is made."""
+    unchecked = set(file.keys())
 
-    def claim(key: str, dtype: str, length: int) -> None:
-        if key not in unclaimed:
+    def check(key: str, dtype: str, length: int) -> None:
+        if key not in unchecked:
             raise ValueError(f"it lacks the tensor {key!r}.")
-        unclaimed.remove(key)
+        unchecked.remove(key)
         part = file.get_slice(key)
         if (part.get_dtype(), part.get_shape()) != (dtype, [length]):
             raise ValueError(f"{key!r} is {part.get_dtype()} {part.get_shape()}, but must be {dtype} [{length}].")
@@ -213,16 +224,16 @@ def _check_parts(file: Any, entries: list[dict[str, Any]]) -> None:
             continue
         name, dtype = entry["name"], _DTYPES[entry["dtype"]]
         kept = size = math.prod(entry["shape"])
-        if f"mask/{name}" in unclaimed:
-            claim(f"mask/{name}", "U8", _bytes_for(size))
+        if f"mask/{name}" in unchecked:
+            check(f"mask/{name}", "U8", _bytes_for(size))
             kept = _count_ones(file.get_tensor(f"mask/{name}"), size)
             if kept < 0:
                 raise ValueError(f"the mask of {name!r} keeps weights beyond its shape, {entry['shape']}.")
-            if f"signs/{name}" in unclaimed and dtype.is_floating_point:
-                claim(f"signs/{name}", "U8", _bytes_for(size - kept))
-        claim(f"values/{name}", _NATIVE.get(dtype, "U8"), kept if dtype in _NATIVE else kept * dtype.itemsize)
-    if unclaimed:
-        raise ValueError(f"it holds the tensor {min(unclaimed)!r}, which its index does not list.")
+            if f"signs/{name}" in unchecked and dtype.is_floating_point:
+                check(f"signs/{name}", "U8", _bytes_for(size - kept))
+        check(f"values/{name}", _NATIVE.get(dtype, "U8"), kept if dtype in _NATIVE else kept * dtype.itemsize)
+    if unchecked:
+        raise ValueError(f"it holds the tensor {min(unchecked)!r}, which its index does not list.")
 
 
 def _decode(
@@ -235,9 +246,9 @@ def _decode(
     if mask is None:
         return stored.view(shape)
     flat = torch.empty(math.prod(shape), dtype=dtype)
-    words, kept = _words(flat).zero_(), _unpack(mask, len(flat))
-    words[kept] = _words(stored)
+    integers, kept = _as_integers(flat).zero_(), _unpack(mask, len(flat))
+    integers[kept] = _as_integers(stored)
     if signs is not None:
-        negative = _unpack(signs, len(flat) - len(stored)).to(words.dtype)
-        words[~kept] = negative[:, None] * torch.iinfo(words.dtype).min
+        negative = _unpack(signs, len(flat) - len(stored)).to(integers.dtype)
+        integers[~kept] = negative[:, None] * torch.iinfo(integers.dtype).min
     return flat.view(shape)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..checks import check_integer
+from ..checks import check_flag, check_integer
 from ..files.atomic import remove_leftovers
 from .callback import Callback, Loop
 from .trainer import Trainer
@@ -14,11 +14,12 @@ from .trainer import Trainer
 class Checkpoint(Callback):
     """Keep the latest checkpoint at ``path``: every ``every`` steps (by default each epoch), and as ``fit`` ends.
 
-    Resume with ``trainer.load_checkpoint(path)``. A run that starts from step 0 refuses to replace the file.
+    Resume with ``trainer.load_checkpoint(path)``. A run that starts from step 0 refuses to replace the file, unless
+    ``overwrite`` is true.
     """
 
-    def __init__(self, path: str | os.PathLike[str], every: int | None = None) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | os.PathLike[str], every: int | None = None, *, overwrite: bool = False) -> None:
+        self.path, self.overwrite = Path(path), check_flag("overwrite", overwrite)
         self.every = None if every is None else check_integer("every", every, 1)
         self._period = 1
         self._saved_step = 0
@@ -30,7 +31,7 @@ class Checkpoint(Callback):
         self._saved_step = trainer.step
         if trainer.rank != 0:
             return
-        if trainer.step == 0 and self.path.exists():
+        if trainer.step == 0 and self.path.exists() and not self.overwrite:
             raise FileExistsError(
                 f"{self.path} is another run's checkpoint. Resume with trainer.load_checkpoint, or choose another path."
             )

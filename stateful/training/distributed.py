@@ -55,7 +55,7 @@ def add_up(values: Sequence[float], device: torch.device) -> list[float]:
 
 
 def on_first_rank(action: Callable[[], T]) -> T:
-    """Run ``action`` on rank 0 alone. Every rank gets its result, or its complaint about the input."""
+    """Run ``action`` on rank 0 alone. Every rank gets its result, or its error about the input."""
     if world_size() == 1:
         return action()
     outcome: list[Any] = [None, None]

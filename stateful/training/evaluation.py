@@ -32,7 +32,7 @@ def evaluate(
             total_loss += float(loss(outputs, targets)) * size
             examples += size
             if (predictions := _predict(outputs, targets)) is not None:
-                correct += int((predictions == targets).sum())
+                correct += int(((predictions == targets) & (targets >= 0)).sum())
                 labels += int((targets >= 0).sum())  # a negative label marks a position to ignore
     total_loss, examples, correct, labels = distributed.add_up([total_loss, examples, correct, labels], device)
     if not examples:
@@ -41,11 +41,12 @@ def evaluate(
 
 
 def _predict(outputs: Any, targets: Any) -> Tensor | None:
+    """The predicted classes, if the targets are class labels. Outputs with NaN predict -1, which is never right."""
     if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor) or targets.is_floating_point():
         return None
     for dim in (1, outputs.ndim - 1) if outputs.ndim > 1 else ():
         if outputs.shape[:dim] + outputs.shape[dim + 1 :] == targets.shape and outputs.shape[dim] > 1:
-            return outputs.argmax(dim)
+            return outputs.argmax(dim).masked_fill(outputs.isnan().any(dim), -1)
     return None
 
 

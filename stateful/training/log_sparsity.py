@@ -1,4 +1,4 @@
-"""The callback that watches the masks."""
+"""The callback that logs sparsity and churn."""
 
 from collections.abc import Iterable
 from typing import Any

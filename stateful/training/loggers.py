@@ -82,7 +82,7 @@ class MetricsFile(Callback):
             file.write(json.dumps(row).encode() + b"\n")
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
-        if trainer.rank == 0 and self.path.exists():  # after a power cut, the file must still reach the checkpoint
+        if trainer.rank == 0 and self.path.exists():  # so a power cut loses no line before the checkpoint
             with self.path.open("ab") as file:
                 os.fsync(file.fileno())
 

@@ -1,4 +1,4 @@
-"""A place in the training data that a later process can find again."""
+"""The position in the training data, which a resumed run continues from."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -58,6 +58,17 @@ class Position:
             self.batch = sum(1 for _ in islice(rest, self.batch))
         # Some loaders start over when their iterator is iterated again, which a for loop would do.
         return iter(rest.__next__, object())
+
+    def can_restore(self, device: torch.device) -> bool:
+        """Whether the generators accept the saved states. They are left as they were."""
+        try:
+            with random_state.preserved(device):
+                for state in (self.random, self.epoch_start):
+                    if state is not None:
+                        random_state.restore(state, device)
+        except (LookupError, TypeError, ValueError, RuntimeError):
+            return False
+        return self.epoch_start is None or isinstance(self.epoch_start.get("loader"), list)
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
         return {**vars(self), "random": self.random or random_state.capture(device)}

@@ -1,4 +1,4 @@
-"""Hold back Ctrl-C and SIGTERM until a step is whole."""
+"""Defer Ctrl-C and SIGTERM until the current step is complete."""
 
 import contextlib
 import signal

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from ..checks import check_integer, check_number
+from ..files.checkpoint import read_checkpoint, write_checkpoint
 from ..layers.replacing import dense_state_dict
 from ..replicas import Replicas
 from . import distributed, random_state
 from .callback import Callback, Loop
-from .checkpoint_file import check_fit, read_checkpoint, write_checkpoint
 from .evaluation import evaluate, split_batch
 from .optimizer_callbacks import OptimizerCallback
 from .position import Position
+from .saved_weights import check_fit
 from .signals import STOP_SIGNALS, deferred_signals
 
 
@@ -58,7 +59,7 @@ class Trainer:
         self.step = 0
         self.metrics: dict[str, Any] = {}
         self._position = Position()
-        self._unsent: dict[str, Any] = {}
+        self._pending_metrics: dict[str, Any] = {}
         self._fitting = self._stopping = False
         self._call("setup")
 
@@ -102,7 +103,7 @@ class Trainer:
                 self._call("on_fit_end")
                 self._send_metrics()
             finally:
-                self._fitting, self._unsent = False, {}
+                self._fitting, self._pending_metrics = False, {}
                 self._call("teardown")
 
     def validate(self, val_dataloader: Iterable[Any]) -> dict[str, float]:
@@ -121,7 +122,7 @@ class Trainer:
         """Record values for the current step. ``metrics`` keeps the latest of each name."""
         plain = {name: _plain(name, value) for name, value in values.items()}
         self.metrics.update(plain)
-        self._unsent.update(plain)
+        self._pending_metrics.update(plain)
         if not self._fitting:
             self._send_metrics()
 
@@ -139,20 +140,19 @@ class Trainer:
         distributed.on_first_rank(lambda: write_checkpoint(state, path))
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Go back to a checkpoint. One that is damaged or does not fit is a ``ValueError``, and changes nothing."""
+        """Restore a checkpoint. One that is damaged or does not fit is a ``ValueError``, and changes nothing."""
         state = read_checkpoint(path)
         check_fit(dense_state_dict(self.model), state["model"], path)
         saved = {**state["model"], **state.get("sparse_layers", {})}
         weights = {name: saved[name] for name in self.model.state_dict() if name in saved}
         check_fit(self.model.state_dict(), weights, path)
+        ranks = state["ranks"]
+        position = Position(**ranks[self.rank % len(ranks)])
+        if not position.can_restore(self.device):
+            raise ValueError(f"Cannot load {path}: the random state in its 'ranks' is damaged.")
         self._load_callbacks(state, path)
         self.model.load_state_dict(weights)
-        ranks = state["ranks"]
-        self.step, self.metrics, self._position = (
-            state["step"],
-            state["metrics"],
-            Position(**ranks[self.rank % len(ranks)]),
-        )
+        self.step, self.metrics, self._position = state["step"], state["metrics"], position
         if len(ranks) != distributed.world_size():
             self.logger.warning(
                 "%s was saved by %d ranks and is resumed by %d, so the run will not be bit-identical.",
@@ -160,14 +160,14 @@ class Trainer:
             )
 
     def _load_callbacks(self, state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-        """Load every callback, or, if one refuses, put back those before it."""
+        """Load every callback, and if one fails, restore those that were loaded before it."""
         before: dict[str, Any] = {}
         self._call("on_save_checkpoint", before)
         before = copy.deepcopy(before)
         for count, callback in enumerate(self.callbacks):
             try:
                 callback.on_load_checkpoint(self, state)
-            except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
                 for loaded in self.callbacks[:count]:
                     loaded.on_load_checkpoint(self, before)
                 raise ValueError(f"{path} does not fit {type(callback).__name__}: {error}") from error
@@ -201,13 +201,13 @@ class Trainer:
 
     def _agree_on_stopping(self, signals: set[int]) -> None:
         """Stop every rank after the same step, whichever of them was asked to."""
-        votes = distributed.add_up([self._stopping, *(number in signals for number in STOP_SIGNALS)], self.device)
-        signals.update(number for number, count in zip(STOP_SIGNALS, votes[1:], strict=True) if count)
-        self._stopping = any(votes)
+        requests = distributed.add_up([self._stopping, *(number in signals for number in STOP_SIGNALS)], self.device)
+        signals.update(number for number, count in zip(STOP_SIGNALS, requests[1:], strict=True) if count)
+        self._stopping = any(requests)
 
     def _send_metrics(self) -> None:
-        if self._unsent:
-            values, self._unsent = self._unsent, {}
+        if self._pending_metrics:
+            values, self._pending_metrics = self._pending_metrics, {}
             self._call("on_log_metrics", values)
 
     def _call(self, hook: str, *arguments: Any) -> None:

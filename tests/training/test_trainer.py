@@ -109,6 +109,8 @@ def test_validation_needs_no_optimizer_weighs_examples_and_changes_nothing():
 def test_accuracy_leaves_out_ignored_labels():
     outputs, targets = torch.eye(3)[[0, 1, 2, 0]], torch.tensor([0, 2, -100, 0])
     assert Trainer(nn.Identity(), LOSS).validate([(outputs, targets)])["val_accuracy"] == 2 / 3
+    outputs[0] = torch.nan  # whose argmax is 0
+    assert Trainer(nn.Identity(), LOSS).validate([(outputs, targets)])["val_accuracy"] == 1 / 3
 
 
 LOADERS = {

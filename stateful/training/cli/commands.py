@@ -1,37 +1,31 @@
 """The ``regrow`` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ....pure import SparsityWarning
 from ...extras import require
 from .. import distributed
-from . import file_commands
+from . import file_commands, messages
 
-_FILE_HELP = "a checkpoint, a run's folder, a state_dict such as model.pt, or a compact file"
+_FILE_HELP = "weights: a run's folder, a checkpoint, a state_dict, a safetensors file, a Transformers folder, ..."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line. The status is 0, or 2 for bad input, or 130 after Ctrl-C."""
     arguments = _parser().parse_args(argv)
     try:
-        _run(arguments)
+        with messages.one_line_warnings():
+            _run(arguments)
     except KeyboardInterrupt:
         return 130
-    except (ValueError, OSError, ImportError) as error:
-        print(_complaint(error), file=sys.stderr)
+    except (ValueError, OSError, ImportError, SparsityWarning) as error:  # a warning is raised under -W error
+        print(messages.error_line(error), file=sys.stderr)
         return 2
     return 0
-
-
-def _complaint(error: Exception) -> str:
-    rank = f" (rank {os.environ.get('RANK', 0)})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"regrow{rank}: error: {error.filename}: {error.strerror}."
-    return f"regrow{rank}: error: {error}"
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from ...optimizers import make_optimizer
 from ...scheduler import HyperParameterScheduler
 from ...sparsity import sparsify
 from .. import distributed, random_state
-from ..checkpoint_file import check_fit, read_weights
 from ..datasets import DATASETS
 from ..evaluation import split_batch
 from ..models import LOSSES, MODELS
+from ..saved_weights import load_weights
 from .config import Config, resolve_shares
 from .loaders import as_datasets, make_loaders
-from .targets import blaming, call_target, make_loss_target
+from .resuming import keep_saved_layers, start_from_checkpoint
+from .targets import call_target, explain_errors, make_loss_target
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Experiment:
     """What ``sparse_layers`` chose."""
 
 
-def build_experiment(config: Config) -> Experiment:
+def build_experiment(config: Config, checkpoint: Path | None = None) -> Experiment:
+    """``checkpoint`` is the one that the run will resume from. It takes the place of the config's ``weights``."""
     device = _device(config["device"])
     random_state.seed_all(config["seed"])
     if "target" in config["data"]:
@@ -55,17 +58,21 @@ def build_experiment(config: Config) -> Experiment:
     random_state.seed_all(config["seed"])  # again, since a data target may draw only when its cache is cold
     model, loss = _model(settings, train, val).to(device), _loss(settings, device)
     _try_a_batch(model, loss, train_loader, device)
-    if config["weights"] is not None:
-        weights, _ = read_weights(config["weights"])
-        check_fit(model.state_dict(), weights, config["weights"])
-        model.load_state_dict(weights)
+    sparsity, saved_layers = settings["sparsity"], None
+    if config["weights"] is not None and checkpoint is not None:
+        sparsity, saved_layers = start_from_checkpoint(model, sparsity, checkpoint)
+    elif config["weights"] is not None:
+        load_weights(model, config["weights"])
 
     conversion = None
     if config["sparse_layers"]:
-        conversion = str(to_sparse_layers(model, settings["sparsity"], batch_size=config["batch_size"]))
+        conversion = str(to_sparse_layers(model, sparsity, batch_size=config["batch_size"]))
+        if saved_layers is not None:
+            keep_saved_layers(model, saved_layers)
+            conversion = None
     optimizer = make_optimizer(model.parameters(), settings["optimizer"])
-    if settings["sparsity"] is not None:
-        optimizer = sparsify(model, optimizer, settings["sparsity"])
+    if sparsity is not None:
+        optimizer = sparsify(model, optimizer, sparsity)
     schedulers = [HyperParameterScheduler(optimizer, value, key=key) for key, value in settings["schedules"].items()]
     random_state.seed_all(config["seed"] + 1 + distributed.rank())  # each rank has its own dropout
     return Experiment(settings, device, model, loss, optimizer, schedulers, train_loader, val_loader, conversion)
@@ -97,7 +104,7 @@ def _model(settings: Config, train: Any, val: Any) -> nn.Module:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model.target returned {model!r:.60}, but must return a torch.nn.Module.")
         return model
-    with blaming("A built-in model needs tensors for inputs and targets"):
+    with explain_errors("A built-in model needs tensors for inputs and targets"):
         inputs, target = map(torch.as_tensor, train[0])
     if target.is_floating_point() or target.ndim or settings["loss"].get("type") == "mse":
         outputs = target.numel()
@@ -126,13 +133,13 @@ def _loss(settings: Config, device: torch.device) -> Callable[[Any, Any], Tensor
 def _try_a_batch(
     model: nn.Module, loss: Callable[[Any, Any], Tensor], loader: DataLoader, device: torch.device
 ) -> None:
-    """Show that data, model and loss go together. This also gives lazy layers their shapes."""
-    with blaming("The data cannot be batched"):
+    """Check that data, model and loss go together. This also gives lazy layers their shapes."""
+    with explain_errors("The data cannot be batched"):
         inputs, targets = split_batch(next(iter(loader)), device)
     with torch.no_grad():
-        with blaming(f"The model fails on a batch of {_describe(inputs)}"):
+        with explain_errors(f"The model fails on a batch of {_describe(inputs)}"):
             outputs = model.eval()(inputs)
-        with blaming(f"The loss fails on outputs of {_describe(outputs)} and targets of {_describe(targets)}"):
+        with explain_errors(f"The loss fails on outputs of {_describe(outputs)} and targets of {_describe(targets)}"):
             value = loss(outputs, targets)
     model.train()
     if not isinstance(value, Tensor) or value.numel() != 1:
@@ -154,17 +161,17 @@ def _try_optimizer(config: Config, device: torch.device) -> torch.optim.Optimize
         weight.grad = weight.detach().clone()
         return 1.0
 
-    with blaming(f"optimizer is {config}, which cannot step"):
+    with explain_errors(f"optimizer is {config}, which cannot step"):
         optimizer.step(closure)
     return optimizer
 
 
 def _check_schedule(key: str, schedule: Any, settings: Config, device: torch.device) -> None:
-    """Have the optimizer's constructor judge the schedule's values at both ends of the run."""
+    """Check the schedule's values at both ends of the run, by giving them to the optimizer's constructor."""
     for step in (0, settings["steps"] - 1):
         spare = _try_optimizer(settings["optimizer"], device)
-        with blaming(f"schedules.{key}"):
+        with explain_errors(f"schedules.{key}"):
             HyperParameterScheduler(spare, schedule, key=key, last_epoch=step - 1)
         name = key.partition(".")[0]
-        with blaming(f"schedules.{key} at step {step}"):
+        with explain_errors(f"schedules.{key} at step {step}"):
             make_optimizer(spare.param_groups[0]["params"], settings["optimizer"] | {name: spare.param_groups[0][name]})

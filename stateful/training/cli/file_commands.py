@@ -1,64 +1,62 @@
 """``regrow inspect`` and ``regrow export``, which work on saved files and need none of the model's code."""
 
-import re
 from pathlib import Path
 
-from torch import Tensor
-
-from ...files.compact import save_compact
-from ...model.report import Report
-from ..checkpoint_file import read_weights
-
-# What DDP, torch.compile and activation checkpointing add to a weight's name, and the masks' names lack.
-_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+from ....pure.validation import warn
+from ...files.compact import collides_with_pretrained, save_compact
+from ...files.stored import StoredTensor
+from ...files.weight_file import WeightFile, open_weights, read_all
+from ..saved_weights import has_nan, warn_of_nan
+from .file_report import report_file
 
 
 def inspect(source: Path) -> None:
-    path = _file_of(source)
-    weights, sparsity = read_weights(path)
-    if sparsity is None:
-        tensors = _distinct(weights)
-        kept = {name: value != 0 for name, value in tensors.items() if value.ndim >= 2 and value.is_floating_point()}
-        print(Report.from_tensors(tensors, kept))
-        print(f"\n{path} holds no masks, so the zeros of its weight matrices count as pruned.")
-        return
-    masks = sparsity.get("masks") if isinstance(sparsity, dict) else None
-    if not isinstance(masks, dict) or not all(isinstance(mask, Tensor) for mask in masks.values()):
-        raise ValueError(f"Cannot load {path}: its masks are missing or damaged.")
-    tensors = {key if key in masks else _WRAPPERS.sub("", key): value for key, value in weights.items()}
-    for name, mask in masks.items():
-        if getattr(tensors.get(name), "shape", None) != mask.shape:
-            raise ValueError(f"Cannot load {path}: it has a mask for {name!r}, but no such weight of that shape.")
-    print(Report.from_tensors(tensors, masks, sparsity.get("targets")))
+    file = open_weights(source)
+    report, notes = report_file(file)
+    print(report)
+    if notes := [*_where_from(file), *notes]:
+        print("", *notes, sep="\n")
 
 
 def export(source: Path, destination: Path | None, *, overwrite: bool) -> None:
-    path = _file_of(source)
-    weights, _ = read_weights(path)
-    if destination is None:
-        destination = source / "model.safetensors" if source.is_dir() else path.with_suffix(".safetensors")
+    file = open_weights(source)
+    destination = destination or _default_destination(source, file)
     if destination.is_dir():
-        raise ValueError(f"{destination} is a folder. Name the file to write, such as model.safetensors.")
-    if destination.exists() and destination.samefile(path):
+        raise ValueError(f"{destination} is a folder. Name the file to write, such as model.compact.safetensors.")
+    if destination.exists() and any(destination.samefile(path) for path in (file.path, *file.shards)):
         raise ValueError(f"{destination} is the file to export. Name another file to write.")
     if destination.exists() and not overwrite:
         raise ValueError(f"{destination} exists. Replace it with --overwrite, or name another file.")
+    weights = read_all(file.entries)
+    warn_of_nan(file.path, (name for name, value in weights.items() if has_nan(value)))
+    if unmasked := [name for name in weights if name.endswith("_orig") and f"{name[:-5]}_mask" in weights]:
+        warn(
+            f"{unmasked[0]!r} still holds the values that its mask prunes, and is stored with them. For a small file, "
+            "call adopt_pruned(model) or prune.remove before saving."
+        )
     save_compact(weights, destination)
-    size, dense = destination.stat().st_size, sum(tensor.nbytes for tensor in _distinct(weights).values())
+    dense = sum(tensor.nbytes for tensor in {v for v in file.entries.values() if isinstance(v, StoredTensor)})
+    size = destination.stat().st_size
     print(f"Wrote {destination}: {size:,} bytes, {size / max(dense, 1):.3f} of the dense tensors' {dense:,}.")
+    for note in _where_from(file):
+        print(note)
 
 
-def _file_of(source: Path) -> Path:
-    """A run's folder stands for its checkpoint."""
-    return source / "checkpoint.pt" if source.is_dir() else source
+def _where_from(file: WeightFile) -> list[str]:
+    """A file may hold several models, such as an average too, so say which one was read."""
+    keys = "".join(f"[{key!r}]" for key in file.keys)
+    return [f"The weights are those under {keys} in {file.path}."] if keys and not file.is_checkpoint else []
 
 
-def _distinct(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Keep the tensors, and a tied weight under its first name alone."""
-    first: dict[object, str] = {}
-    return {
-        name: value
-        for name, value in weights.items()
-        if isinstance(value, Tensor)
-        and (not value.numel() or first.setdefault((value.data_ptr(), value.shape, value.stride()), name) == name)
-    }
+def _default_destination(source: Path, file: WeightFile) -> Path:
+    """Beside the source, under a name that neither the source nor ``from_pretrained`` uses."""
+    is_whole_file = not (source.is_dir() or file.shards)
+    usual = file.path.with_suffix(".safetensors") if is_whole_file else file.path.with_name("model.safetensors")
+    other = usual.with_suffix(".compact.safetensors")
+    if collides_with_pretrained(usual):
+        warn(
+            f"The compact file is named {other.name}, since from_pretrained would take {usual} for the model's "
+            "weights. It cannot read a compact file: use load_compact."
+        )
+        return other
+    return other if usual == file.path else usual

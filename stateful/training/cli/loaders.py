@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset, default_collate
 
 from .. import distributed
 
@@ -50,6 +50,11 @@ def make_loaders(train: Any, val: Any, batch_size: int, seed: int, workers: int)
         _loader(train, _Batches(len(train), batch_size, seed), workers),
         _loader(val, _Batches(len(val), batch_size, None), workers),
     )
+
+
+def first_example(loader: DataLoader) -> Any:
+    """The data set's first example, as a batch of one."""
+    return default_collate([loader.dataset[0]])
 
 
 def _loader(dataset: Any, batches: _Batches, workers: int) -> DataLoader:

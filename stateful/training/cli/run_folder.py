@@ -1,7 +1,8 @@
-"""The folder of one run: what it holds, and the rules that keep runs out of each other's way."""
+"""The folder of one run: what it holds, and the checks that keep one run from overwriting another."""
 
 import contextlib
 import itertools
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ...files.atomic import remove_leftovers, replacing
-from ..checkpoint_file import read_checkpoint
+from ...files.checkpoint import read_checkpoint
 from .config import Config, first_difference, load_config
 from .yaml_file import format_yaml, parse_yaml
 
@@ -46,11 +47,11 @@ def prepare(folder: Path, config: Config, config_path: Path | None, *, resume: b
     if is_source and not _is_run(folder) and (folder / CONFIG).read_bytes() != text:
         raise ValueError(f"The run would save its own {CONFIG} over {config_path}. Choose another --out.")
     if resume and CHECKPOINT in taken:
-        saved = read_checkpoint(folder / CHECKPOINT).get("config")
-        if not isinstance(saved, str):
-            raise ValueError(f"Cannot resume {folder / CHECKPOINT}: it was not saved by regrow train.")
-        _check_same_run(folder, config, parse_yaml(saved, str(folder / CHECKPOINT)))
+        if check_resumable(folder, config) == 0:  # nothing is logged before step 0, and the run logs that step again
+            _delete(folder, (METRICS, TENSORBOARD))
         return True
+    _check_inputs_survive(folder, config)
+    parse_yaml(text, f"The config, written out in full as {folder / CONFIG},")  # which a resume must be able to read
     if resume and taken:
         if MODEL in taken or CONFIG not in taken:
             raise ValueError(f"Cannot resume {folder}: it has no {CHECKPOINT}. Start again with --overwrite.")
@@ -60,10 +61,28 @@ def prepare(folder: Path, config: Config, config_path: Path | None, *, resume: b
             f"{folder} already holds {taken[0]}. Go on with --resume, start again with --overwrite, or choose "
             "another --out."
         )
-    _clear(folder)
+    _delete(folder, _RESULTS)
     with replacing(folder / CONFIG) as file:
         file.write(text)
     return False
+
+
+def check_resumable(folder: Path, config: Config) -> int:
+    """Return the step of the folder's checkpoint, if a run of ``config`` saved it and none of its state is missing."""
+    path = folder / CHECKPOINT
+    checkpoint = read_checkpoint(path)
+    if not isinstance(checkpoint.get("config"), str):
+        raise ValueError(f"Cannot resume {path}: it was not saved by regrow train.")
+    _check_same_run(folder, config, parse_yaml(checkpoint["config"], str(path)))
+    present = {
+        "optimizer": "optimizer" in checkpoint,
+        "sparsity": config["sparsity"] is None or isinstance(checkpoint.get("optimizer", {}).get("sparsity"), dict),
+        "schedulers": len(checkpoint.get("schedulers", [])) == len(config["schedules"]),
+    }
+    for key, is_present in present.items():
+        if not is_present:
+            raise ValueError(f"Cannot resume {path}: its {key!r} is missing or damaged.")
+    return checkpoint["step"]
 
 
 def new_folder() -> Path:
@@ -78,7 +97,7 @@ def new_folder() -> Path:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the only run that writes to ``folder``. The system lets go of the lock if the process is killed."""
+    """Lock ``folder`` against other runs. The system releases the lock if the process is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -95,9 +114,25 @@ def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
         raise ValueError(f"Cannot resume {folder} with another config: {difference}.")
 
 
-def _clear(folder: Path) -> None:
-    """Delete a run's results, and nothing else in its folder."""
-    for name in _RESULTS:
+def _check_inputs_survive(folder: Path, config: Config) -> None:
+    """Refuse a run that would delete or replace a file that its own config reads."""
+    here = Path(os.path.realpath(folder))
+    paths = {
+        "weights": config["weights"],
+        "data.path": config["data"].get("path"),
+        "code_folder": config["code_folder"],
+    }
+    for key, path in paths.items():
+        # The folder as weights stands for its checkpoint, which the run replaces.
+        is_folder = key == "weights" and path == str(here)
+        if is_folder or (path is not None and any(Path(path).is_relative_to(here / name) for name in _RESULTS)):
+            raise ValueError(
+                f"{key} is {path}, which a run in {folder} would replace. Choose another --out, or copy it elsewhere."
+            )
+
+
+def _delete(folder: Path, names: tuple[str, ...]) -> None:
+    for name in names:
         if name == TENSORBOARD and (folder / name).is_dir():
             shutil.rmtree(folder / name)
         else:

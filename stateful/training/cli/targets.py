@@ -35,13 +35,13 @@ def make_loss_target(section: Mapping[str, Any], folder: str) -> Any:
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
+def explain_errors(what: str) -> Iterator[None]:
     """Turn any failure of the user's code into one message, which keeps the line that failed."""
     try:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        ours = Path(__file__).parents[2]
+        ours = Path(__file__).parents[3]
         libraries = (str(ours / "pure"), str(ours / "stateful"), sys.prefix, sys.base_prefix, "<")
         theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
         place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
@@ -57,7 +57,7 @@ def _find(key: str, target: object, folder: str) -> Callable[..., Any]:
     if folder not in sys.path:
         sys.path.insert(0, folder)
         importlib.invalidate_caches()
-    with blaming(f"{key}.target is {target!r}, but {module_name!r} cannot be imported from {folder}"):
+    with explain_errors(f"{key}.target is {target!r}, but {module_name!r} cannot be imported from {folder}"):
         found: Any = importlib.import_module(module_name)
     where = getattr(found, "__file__", None) or module_name
     for name in attribute.split("."):
@@ -70,7 +70,7 @@ def _find(key: str, target: object, folder: str) -> Callable[..., Any]:
 
 
 def _call(key: str, target: Callable[..., Any], section: Mapping[str, Any]) -> Any:
-    with blaming(f"{key}.target {section['target']!r} failed"):
+    with explain_errors(f"{key}.target {section['target']!r} failed"):
         if _parameters(target) is None:
             return target(**section["args"])
         return construct(f"{key}.args", target, section["args"])

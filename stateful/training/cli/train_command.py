@@ -1,20 +1,25 @@
 """``regrow train``: one run, from its config to the files in its folder."""
 
 import contextlib
+import math
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ....pure.validation import warn
 from ...extras import require
 from ...files.atomic import replacing
+from ...files.torch_file import write_weights
 from ...layers.replacing import dense_state_dict
+from ...model.report import Report
 from ...sparsity import SparsityWrapperOptimizer
 from .. import distributed
 from ..callback import Callback
 from ..checkpoint import Checkpoint
-from ..checkpoint_file import write_weights
+from ..evaluation import split_batch
 from ..log_sparsity import LogSparsity
 from ..loggers import MetricsFile, ProgressBar, TensorBoardLogger, read_metrics
 from ..optimizer_callbacks import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback
@@ -22,19 +27,25 @@ from ..trainer import Trainer
 from . import run_folder
 from .config import Config, load_config
 from .experiment import Experiment, build_experiment
+from .loaders import first_example
 from .picture import draw_summary
 from .run_folder import CHECKPOINT, CONFIG, METRICS, MODEL, PICTURE, TENSORBOARD
 from .yaml_file import format_yaml
 
 
-class _SaveConfig(Callback):
-    """Keeps the config in the checkpoint too, where no edit reaches it."""
+class _RunRecord(Callback):
+    """Keeps in the checkpoint the config, where no edit reaches it, and the first mask that the picture shows."""
 
-    def __init__(self, config: Config) -> None:
-        self.text = format_yaml(config)
+    def __init__(self, config: Config, masks: dict[str, Tensor]) -> None:
+        self.text, self.first_mask = format_yaml(config), dict(list(masks.items())[:1])
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
-        state_dict["config"] = self.text
+        state_dict.update(config=self.text, first_mask=self.first_mask)
+
+    def on_load_checkpoint(self, trainer: Trainer, state_dict: Mapping[str, Any]) -> None:
+        for name, mask in self.first_mask.items():
+            saved = state_dict.get("first_mask", {}).get(name, mask)  # 0.1.0 did not save it
+            self.first_mask[name] = saved.bool().view(mask.shape)
 
 
 def train(config_path: Path | None, out: Path | None, *, resume: bool, overwrite: bool) -> None:
@@ -45,25 +56,31 @@ def train(config_path: Path | None, out: Path | None, *, resume: bool, overwrite
     config = load_config(config_path)
     if config["tensorboard"]:
         require("tensorboard: true", "tensorboard", extra="tensorboard")
-    experiment = build_experiment(config)
-    first_masks = dict(list(_masks(experiment).items())[:1])  # a resumed run has just drawn the same one again
+    checkpoint = None
+    if resume and out is not None and config["weights"] is not None and (out / CHECKPOINT).exists():
+        run_folder.check_resumable(out, config)
+        checkpoint = out / CHECKPOINT
+    experiment = build_experiment(config, checkpoint)
+    record = _RunRecord(config, _masks(experiment))
 
     with contextlib.ExitStack() as stack:
 
-        def claim() -> tuple[Path, bool]:
+        def take_folder() -> tuple[Path, bool]:
             folder = out or run_folder.new_folder()
             stack.enter_context(run_folder.locked(folder))
             return folder, run_folder.prepare(folder, config, config_path, resume=resume, overwrite=overwrite)
 
-        folder, has_checkpoint = distributed.on_first_rank(claim)
-        trainer = _make_trainer(experiment, config, folder)
+        folder, has_checkpoint = distributed.on_first_rank(take_folder)
+        trainer = _make_trainer(experiment, record, folder)
         if has_checkpoint:
-            trainer.load_checkpoint(folder / CHECKPOINT)
+            _resume(trainer, experiment.settings["steps"], folder / CHECKPOINT)
+        elif config["weights"] is not None:  # from here on, the run no longer needs that file
+            trainer.save_checkpoint(folder / CHECKPOINT)
         _fit(trainer, experiment, folder)
-        distributed.on_first_rank(lambda: _finish(trainer, experiment, folder, first_masks))
+        distributed.on_first_rank(lambda: _finish(trainer, experiment, folder, record.first_mask))
 
 
-def _make_trainer(experiment: Experiment, config: Config, folder: Path) -> Trainer:
+def _make_trainer(experiment: Experiment, record: _RunRecord, folder: Path) -> Trainer:
     settings = experiment.settings
     callbacks = [
         OptimizerCallback(experiment.optimizer),
@@ -73,10 +90,18 @@ def _make_trainer(experiment: Experiment, config: Config, folder: Path) -> Train
         ProgressBar(),
         MetricsFile(folder / METRICS),
         *([TensorBoardLogger(folder / TENSORBOARD)] if settings["tensorboard"] else []),
-        _SaveConfig(config),
-        Checkpoint(folder / CHECKPOINT, settings["checkpoint_every"]),
+        record,
+        Checkpoint(folder / CHECKPOINT, settings["checkpoint_every"], overwrite=True),  # run_folder has checked it
     ]
     return Trainer(experiment.model, experiment.loss, callbacks, clip_grad_norm=settings["clip_grad_norm"])
+
+
+def _resume(trainer: Trainer, steps: int, path: Path) -> None:
+    trainer.load_checkpoint(path)
+    if trainer.step > steps:
+        raise ValueError(f"Cannot resume {path}: its 'step' is {trainer.step}, but the run has {steps} steps.")
+    if trainer.step == steps and "val_loss" not in trainer.metrics:
+        raise ValueError(f"Cannot resume {path}: its 'metrics' lacks the last validation.")
 
 
 def _fit(trainer: Trainer, experiment: Experiment, folder: Path) -> None:
@@ -111,18 +136,44 @@ def _finish(trainer: Trainer, experiment: Experiment, folder: Path, first_masks:
     write_weights(weights, folder / MODEL)
 
     held_out = "Validation" if "target" in experiment.settings["data"] else "Test"
-    if "val_accuracy" in trainer.metrics:
+    rows = read_metrics(folder / METRICS)
+    if divergence := _divergence(trainer, rows):
+        result = f"Diverged: {divergence}"
+        warn(f"The run diverged: {divergence}. Try a lower lr, or clip_grad_norm, and look for NaN in the data.")
+    elif "val_accuracy" in trainer.metrics:
         result = f"{held_out} accuracy: {trainer.metrics['val_accuracy']:.2%}"
     else:
         result = f"{held_out} loss: {trainer.metrics['val_loss']:.4g}"
     last_masks = _masks(experiment)
     masks = next(((name, mask, last_masks[name]) for name, mask in first_masks.items()), None)
     with replacing(folder / PICTURE) as file:
-        draw_summary(read_metrics(folder / METRICS), masks, result, held_out.lower()).savefig(file, format="png")
+        draw_summary(rows, masks, result, held_out.lower()).savefig(file, format="png")
 
     if isinstance(experiment.optimizer, SparsityWrapperOptimizer):
-        print(f"\n{experiment.optimizer.report()}")
+        print(f"\n{_report(experiment.optimizer, experiment)}")
     print(f"\n{result}\nSaved in {folder}: {', '.join((MODEL, CHECKPOINT, METRICS, PICTURE, CONFIG))}")
+
+
+def _divergence(trainer: Trainer, rows: list[dict[str, Any]]) -> str | None:
+    """Say when the run stopped being finite, if it ended so. The metrics file has ``None`` for such a loss."""
+    has_nan = next((name for name, param in trainer.model.named_parameters() if param.isnan().any()), None)
+    if has_nan is None and not math.isnan(trainer.metrics["val_loss"]):
+        return None
+    for key, label in (("loss", "loss"), ("val_loss", "validation loss")):
+        step = next((row["step"] for row in rows if key in row and row[key] is None), None)
+        if step is not None:
+            return f"the {label} stopped being finite at step {step}"
+    return f"{has_nan!r} holds NaN" if has_nan else "the validation loss is NaN"
+
+
+def _report(optimizer: SparsityWrapperOptimizer, experiment: Experiment) -> Report:
+    """Count the multiply-adds of one example. Training is over, so a random draw here changes no result."""
+    try:
+        inputs, _ = split_batch(first_example(experiment.train_loader), experiment.device)
+        return optimizer.report((inputs,))
+    except Exception as error:  # the user's model may need a larger batch, and the run itself has succeeded
+        warn(f"The multiply-adds are not measured, since the model fails on a batch of one example: {error}")
+        return optimizer.report()
 
 
 def _is_sparse(experiment: Experiment) -> bool:

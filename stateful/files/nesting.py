@@ -1,0 +1,74 @@
+"""Find the weights and the masks among all that a training script has saved."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .stored import StoredTensor
+
+Keys = tuple[Any, ...]
+"""The keys that lead from the top of a file to one value."""
+
+_MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+_MAX_DEPTH = 8
+
+
+def value_at(tree: Any, keys: Keys) -> Any:
+    for key in keys:
+        tree = tree[key]
+    return tree
+
+
+def find_weights(tree: Any) -> dict[str, Keys]:
+    """Return where each entry of the model's ``state_dict`` is, by name. Several models get their keys as prefixes."""
+    return _weights_under(tree, (), set())
+
+
+def _weights_under(node: Any, keys: Keys, seen: set[int]) -> dict[str, Keys]:
+    if not isinstance(node, dict) or "param_groups" in node or id(node) in seen or len(keys) > _MAX_DEPTH:
+        return {}
+    seen.add(id(node))
+    for key in _MODEL_KEYS:
+        if found := _weights_under(node.get(key), (*keys, key), seen):
+            return found
+    own: dict[str, Keys] = {}
+    models: dict[str, dict[str, Keys]] = {}
+    for key, value in node.items():
+        if not isinstance(key, str):
+            continue
+        if _is_tensor(value) or key.endswith(("_extra_state", "_packed_params", "_packed_params.dtype")):
+            own[key] = (*keys, key)
+        elif not key.lower().startswith("optim"):
+            found = _weights_under(value, (*keys, key), seen)
+            if any(_is_matrix(value_at(node, place[len(keys) :])) for place in found.values()):
+                models[key] = found
+    if models and not any(_is_matrix(node[key]) for key in own):
+        own = {}  # such as a loss, or the state of a random generator
+    if len(models) == 1 and not own:
+        return models.popitem()[1]
+    return own | {f"{key}.{name}": place for key, found in models.items() for name, place in found.items()}
+
+
+def find_sparsity(tree: Any) -> list[Keys]:
+    """Return where the sparsity state of each of our optimizers is."""
+    return list(_sparsity_under(tree, (), set()))
+
+
+def _sparsity_under(node: Any, keys: Keys, seen: set[int]) -> Iterator[Keys]:
+    if not isinstance(node, dict | list) or id(node) in seen or len(keys) > _MAX_DEPTH:
+        return
+    seen.add(id(node))
+    if keys[-1:] == ("sparsity",) and isinstance(node, dict) and {"version", "masks"} <= node.keys():
+        yield keys
+        return
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield from _sparsity_under(value, (*keys, key), seen)
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor | StoredTensor)
+
+
+def _is_matrix(value: Any) -> bool:
+    return _is_tensor(value) and len(value.shape) > 1

@@ -1,0 +1,54 @@
+"""Tensors that stay in their file until they are read."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_REMAP_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor in a file. Tied weights are one object. What ``read`` returns may be a view of the mapped file."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class OpenFile:
+    """Keeps one file open at a time, for all the shards of a model.
+
+    Pages that were read from a mapped file stay resident until it is unmapped, so it is opened anew every 16 MB.
+    """
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._contents: Any = None
+        self._bytes_read = 0
+
+    def get(self, path: Path, opener: Callable[[], Any], nbytes: int = 0) -> Any:
+        """Return what ``opener`` gives for ``path``, from which the caller will read ``nbytes`` of mapped memory."""
+        if path != self._path or self._bytes_read + nbytes > _REMAP_BYTES:
+            self._path = self._contents = None
+            self._contents = opener()
+            self._path, self._bytes_read = path, 0
+        self._bytes_read += nbytes
+        return self._contents
+
+
+def tie_key(tensor: Tensor) -> Hashable:
+    """A key that two live tensors share only if they are one weight under two names."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return object()
+    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), view

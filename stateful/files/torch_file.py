@@ -1,0 +1,114 @@
+"""Files of ``torch.save``. They are only ever loaded with ``weights_only=True``, so no code in them runs."""
+
+import os
+import pickle
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, BinaryIO
+
+import torch
+
+from .atomic import replacing
+
+
+class _Placeholder:
+    """Is called in place of each class or function that torch does not allow, and discards its arguments."""
+
+    def __new__(cls, *args: object) -> Any:
+        # Torch's unpickler sets items only on exact dict types. Of those, only a Counter can also ignore a state.
+        placeholder: Counter[Any] = Counter()
+        vars(placeholder)["__setstate__"] = lambda state: None
+        return placeholder
+
+
+def is_placeholder(value: object) -> bool:
+    """Whether ``value`` stands for an object whose class was not loaded."""
+    return type(value) is Counter and "__setstate__" in vars(value)
+
+
+class TorchFile:
+    """One file, whose checksums were verified.
+
+    Attributes:
+        foreign: the classes and functions that it names, and that torch does not allow.
+        mappable: whether its tensors can be mapped into memory instead of being read all at once.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self.mappable = path, False
+        self.foreign: list[str] = []
+        with open(path, "rb") as file:
+            if zipfile.is_zipfile(file):
+                self._explaining(partial(self._check_archive, file))
+
+    def load(self, *, mapped: bool = False) -> Any:
+        """Return the contents on the CPU, with a placeholder for each foreign object."""
+        with torch.serialization.safe_globals([(_Placeholder, name) for name in self.foreign]):
+            if mapped and self.mappable:
+                return self._explaining(partial(load_plain, self.path, mmap=True))
+            with open(self.path, "rb") as file:
+                return self._explaining(partial(load_plain, file))
+
+    def _check_archive(self, file: BinaryIO) -> None:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+        verify_checksums(file)
+        self.foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+        uncompressed = all(member.compress_type == zipfile.ZIP_STORED for member in members)
+        self.mappable = uncompressed and not os.fspath(self.path).endswith(".safetensors")  # torch goes by that name
+
+    def _explaining(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged archive can fail in any way
+            if self.foreign:
+                problem = why_foreign(self.foreign)
+            elif isinstance(error, pickle.UnpicklingError):
+                problem = "it is not a file of tensors that torch.load reads with weights_only=True."
+            elif "torchscript" in str(error).lower():
+                problem = "it is a TorchScript program, which holds code. Save its state_dict() instead."
+            else:
+                problem = "it is truncated or damaged, or is not a checkpoint."
+            raise ValueError(f"Cannot load {self.path}: {problem}") from None
+
+
+def why_foreign(names: list[str]) -> str:
+    """The reason to refuse a file whose weights are inside objects of the classes ``names``."""
+    listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+    return f"it holds pickled objects ({listed}), and opening those would run code. Save a plain state_dict() instead."
+
+
+def verify_checksums(file: BinaryIO) -> None:
+    """Check an archive, which ``torch.load`` does not, and go back to its start."""
+    with zipfile.ZipFile(file) as archive:
+        # The checksums are all 0 if torch.save was told to skip them.
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
+    file.seek(0)
+
+
+def load_plain(source: str | os.PathLike[str] | BinaryIO, *, mmap: bool = False) -> Any:
+    """``torch.load`` of tensors and plain data."""
+    with warnings.catch_warnings(action="ignore"):  # about pickle protocols and deprecated tensor types
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def save_to(file: BinaryIO, contents: Mapping[str, Any]) -> None:
+    """``torch.save``, which lets a full disk and Ctrl-C through as what they are."""
+    try:
+        torch.save(contents, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError | KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+
+
+def write_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write a ``state_dict`` atomically."""
+    with replacing(path) as file:
+        save_to(file, weights)

@@ -1,0 +1,177 @@
+"""The one reader of weights: ours and other people's, in a file or a folder. It never runs code from a file."""
+
+import json
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checkpoint import check_checkpoint, is_checkpoint
+from .compact import is_compact, open_compact
+from .distributed_checkpoint import METADATA, open_distributed
+from .nesting import Keys, find_sparsity, find_weights, value_at
+from .safetensors_file import open_plain
+from .stored import OpenFile, StoredTensor, tie_key
+from .torch_file import TorchFile, is_placeholder, why_foreign
+
+# A folder stands for the first of these that it has. The last four are in Transformers' own order.
+_USUAL_NAMES = (
+    *("checkpoint.pt", "model.pt", METADATA),
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+_INDEX = ".index.json"
+_MAX_INDEX_BYTES = 100 << 20
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    """Saved weights, of which only names, shapes and dtypes have been read.
+
+    Attributes:
+        path: the file that was opened.
+        entries: the ``state_dict``, with a :class:`StoredTensor` for each tensor.
+        shards: the other files that tensors are read from.
+        keys: where the ``state_dict`` is in the file, if that holds more.
+        masks, targets: those of our optimizers, if the file holds their state.
+        is_checkpoint: whether our trainer saved it.
+    """
+
+    path: Path
+    entries: dict[str, Any]
+    shards: list[Path] = field(default_factory=list)
+    keys: Keys = ()
+    masks: dict[str, StoredTensor] = field(default_factory=dict)
+    targets: dict[str, float] = field(default_factory=dict)
+    is_checkpoint: bool = False
+
+
+def open_weights(source: str | os.PathLike[str]) -> WeightFile:
+    """Open a file or a folder of weights, or raise a ``ValueError`` that says why it holds none."""
+    path = Path(source)
+    if path.is_dir():
+        path = _file_in(path)
+    elif path.suffix == ".distcp":
+        path = path.with_name(METADATA)
+    if path.name == METADATA:
+        tree, shards = open_distributed(path)
+        weights = _from_tree(path, tree, lambda value, keys: value, shards)
+    elif path.name.endswith(_INDEX):
+        weights = _from_index(path)
+    else:
+        weights = _from_file(path, OpenFile())
+    if not weights.is_checkpoint and not any(isinstance(value, StoredTensor) for value in weights.entries.values()):
+        raise ValueError(f"Cannot load {path}: it holds no weights, neither as a state_dict nor inside a dict.")
+    return weights
+
+
+def read_all(entries: dict[str, Any]) -> dict[str, Any]:
+    """Return ``entries`` with each tensor read into memory of its own, in dense layout. Tied weights stay tied."""
+    copies: dict[StoredTensor, Tensor] = {}
+    for value in entries.values():
+        if isinstance(value, StoredTensor) and value not in copies:
+            tensor = value.read()
+            copies[value] = tensor.clone() if tensor.layout == torch.strided else tensor.to_dense()
+    return OrderedDict((name, copies[v] if isinstance(v, StoredTensor) else v) for name, v in entries.items())
+
+
+def _file_in(folder: Path) -> Path:
+    for name in _USUAL_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    found = [path for path in paths if path.name.endswith(_INDEX)]
+    found = found or [path for path in paths if path.suffix in _SUFFIXES and path.is_file()]
+    if len(found) == 1:
+        if "-of-" in found[0].name and not found[0].name.endswith(_INDEX):
+            raise ValueError(f"{folder} holds the shard {found[0].name}, but no {_INDEX} file that lists the others.")
+        return found[0]
+    found = found or [path for path in paths if any(os.path.isfile(path / name) for name in _USUAL_NAMES)]
+    if not found:
+        raise ValueError(f"{folder} holds no weights: no {', '.join(_SUFFIXES)} file, and no {METADATA}.")
+    names = ", ".join(path.name for path in found[:5]) + (", ..." if len(found) > 5 else "")
+    raise ValueError(f"{folder} is not one model. Name what to read in it: {names}.")
+
+
+def _from_index(path: Path) -> WeightFile:
+    """The shards of a Transformers model. Only what the index lists counts."""
+    try:
+        with path.open("rb") as file:
+            listed = json.loads(file.read(_MAX_INDEX_BYTES))["weight_map"]
+        shard_of = {name: path.with_name(shard) for name, shard in listed.items()}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise ValueError(f"Cannot load {path}: it has no 'weight_map' from names to files in its folder.") from None
+    shards, open_file = sorted(set(shard_of.values())), OpenFile()
+    entries = {
+        name: value
+        for shard in shards
+        for name, value in _from_file(shard, open_file).entries.items()
+        if shard_of.get(name) == shard
+    }
+    for name, shard in shard_of.items():
+        if name not in entries:
+            raise ValueError(f"Cannot load {path}: it lists {name!r} in {shard.name}, which lacks it.")
+    return WeightFile(path, entries, shards)
+
+
+def _from_file(path: Path, open_file: OpenFile) -> WeightFile:
+    with path.open("rb") as stream:
+        start = stream.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"Cannot load {path}: it is a Git LFS pointer. Fetch the weights with git lfs pull.")
+    if start[8:9] == b"{":
+        return WeightFile(path, (open_compact if is_compact(path) else open_plain)(path, open_file))
+    file = TorchFile(path)
+    load = partial(file.load, mapped=True)
+    tree = open_file.get(path, load)
+    tensors: dict[Hashable, StoredTensor] = {}
+
+    def read(keys: Keys, nbytes: int) -> Tensor:
+        return value_at(open_file.get(path, load, nbytes if file.mappable else 0), keys).detach()
+
+    def stored(value: Any, keys: Keys) -> Any:
+        if is_placeholder(value):
+            raise ValueError(f"Cannot load {path}: {why_foreign(file.foreign)}")
+        if type(value) is tuple and str(keys[-1]).endswith("_packed_params"):  # a quantized layer's weight and bias
+            return tuple(stored(item, (*keys, index)) for index, item in enumerate(value))
+        if not isinstance(value, Tensor):
+            return value
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or value.is_nested:
+            kind = "meta" if value.is_meta else "nested" if value.is_nested else type(value).__name__
+            raise ValueError(f"Cannot load {path}: {keys[-1]!r} is a {kind} tensor, and not plain weights.")
+        reader = partial(read, keys, value.numel() * value.itemsize)
+        return tensors.setdefault(tie_key(value), StoredTensor(tuple(value.shape), value.dtype, reader))
+
+    weights = _from_tree(path, tree, stored, [])
+    if file.foreign and not weights.entries:
+        raise ValueError(f"Cannot load {path}: {why_foreign(file.foreign)}")
+    return weights
+
+
+def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards: list[Path]) -> WeightFile:
+    """Pick the weights and masks out of a file's contents. ``stored`` turns each tensor into a `StoredTensor`."""
+    places: dict[str, Keys]
+    if ours := is_checkpoint(tree):
+        places = {name: ("model", name) for name in check_checkpoint(tree, path)["model"]}
+    else:
+        places = find_weights(tree)
+    masks: dict[str, Any] = {}
+    targets: dict[str, Any] = {}
+    for keys in find_sparsity(tree):
+        state = value_at(tree, keys)
+        saved = state["masks"] if isinstance(state["masks"], dict) else {}
+        masks.update({name: stored(mask, (*keys, "masks", name)) for name, mask in saved.items()})
+        targets.update(state["targets"] if isinstance(state.get("targets"), dict) else {})
+    valid = all(isinstance(name, str) and isinstance(mask, StoredTensor) for name, mask in masks.items())
+    if not valid or (ours and "sparsity" in tree.get("optimizer", {}) and not masks):
+        raise ValueError(f"Cannot load {path}: its masks are missing or damaged.")
+    entries = {name: stored(value_at(tree, keys), keys) for name, keys in places.items()}
+    parents = {keys[:-1] for keys in places.values()}
+    targets = {name: target for name, target in targets.items() if isinstance(target, int | float)}
+    return WeightFile(path, entries, shards, parents.pop() if len(parents) == 1 else (), masks, targets, ours)

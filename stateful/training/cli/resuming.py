@@ -1,0 +1,48 @@
+"""Rebuild a run that began with ``weights`` from its checkpoint, since that file may be gone or have changed.
+
+The starting weights can decide how many weights each layer keeps, and so which layers become sparse layers. The
+checkpoint's weights and masks lead to the same layers. The trainer then loads the checkpoint over them.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....pure.plan import init_method_for
+from ...files.checkpoint import read_checkpoint
+from ...layers.base import SparseLayer
+from ...layers.replacing import to_dense_layers
+from ...model.catalog import describe, join
+from ...sparsity.config import parse_config
+from ...sparsity.spec import check_settings
+from ..saved_weights import check_fit
+
+
+@torch.no_grad()
+def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[Any, Collection[str]]:
+    """Load the weights. Return the sparsity config to use with them, and the names that sparse layers had saved."""
+    checkpoint = read_checkpoint(path)
+    if sparsity is None:
+        return None, ()
+    check_fit(model.state_dict(), checkpoint["model"], path)
+    model.load_state_dict(checkpoint["model"])
+    masks = checkpoint["optimizer"]["sparsity"].get("masks")
+    for info in describe(model) if isinstance(masks, dict) else ():
+        if isinstance(mask := masks.get(info.name), Tensor) and mask.shape == info.param.shape:
+            # A weight that was just grown is zero, and must not be taken for a pruned one.
+            info.param.masked_fill_(mask.to(info.param.device, torch.bool) & (info.param == 0), 1)
+    groups, shared = parse_config(sparsity)
+    for group in groups:  # sparsify refuses random masks for pruned weights, unless they are asked for by name
+        spec = check_settings(group)
+        group.update(shared, init_method=init_method_for(spec.init_method, spec.algorithm, spec.score))
+    return groups, set(checkpoint.get("sparse_layers", ()))
+
+
+def keep_saved_layers(model: nn.Module, saved_names: Collection[str]) -> None:
+    """Convert back each sparse layer that the run left masked, as it does one that became sparse enough only later."""
+    for path, module in model.named_modules():
+        if isinstance(module, SparseLayer) and join(path, "values") not in saved_names:
+            to_dense_layers(module)

@@ -1,0 +1,115 @@
+"""Load saved weights into a model: all of them, or none."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...pure.validation import warn
+from ..files.stored import StoredTensor, tie_key
+from ..files.weight_file import open_weights, read_all
+from ..files.weight_forms import looks_like_buffer, ordinary_form
+from ..model.catalog import describe
+
+
+def check_fit(expected: Mapping[str, Any], found: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Refuse weights whose names or shapes are not the model's, since ``load_state_dict`` would load a part."""
+    for name in {**expected, **found}:
+        if name not in found or name not in expected:
+            problem = f"it lacks {name!r}" if name in expected else f"the model has no {name!r}"
+            raise ValueError(f"{path} does not fit the model: {problem}.")
+        ours, theirs = expected[name], found[name]
+        if not isinstance(ours, Tensor):
+            continue
+        if not isinstance(theirs, Tensor | StoredTensor):
+            raise ValueError(f"{path} does not fit the model: its {name!r} is not a tensor.")
+        if not nn.parameter.is_lazy(ours) and theirs.shape != ours.shape:
+            shapes = f"{tuple(theirs.shape)}, not {tuple(ours.shape)}"
+            raise ValueError(f"{path} does not fit the model: its {name!r} is {shapes}.")
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Load any weight file, as it is stored if that fits the model, and otherwise in its ordinary form."""
+    state, entries = model.state_dict(), open_weights(path).entries
+    found = _by_model_name(state, entries)
+    if found.keys() != state.keys():
+        try:
+            # Only the model knows a SparseLinear's width, and only the ordinary names tell which weight that is.
+            names = _by_model_name(state, {name: name for name in ordinary_form(entries, {}).entries})
+            shapes = {names[name]: tuple(value.shape) for name, value in _tensors(state).items() if name in names}
+            found = _by_model_name(state, ordinary_form(entries, shapes).entries)
+        except ValueError as error:
+            raise ValueError(f"{path} does not fit the model: {error}") from None
+    found = {name: value for name, value in found.items() if name in state or not _is_old_buffer(name, value)}
+    check_fit(state, found, path)
+    for name, value in _tensors(state).items():
+        # Integer and float8 weights need scales, which only the code that quantized them can apply.
+        stored = found[name].dtype
+        is_quantized = stored != value.dtype and (not stored.is_floating_point or stored.itemsize < 2)
+        if is_quantized and value.is_floating_point() and value.ndim > 1 and not looks_like_buffer(name):
+            raise ValueError(f"{path} does not fit the model: its {name!r} is quantized to {stored}.")
+    state.update(read_all(found))  # which keeps the versions that the model's modules have noted in it
+    warn_of_nan(path, (name for name, value in state.items() if has_nan(value)))
+    model.load_state_dict(state)
+
+
+def _is_old_buffer(name: str, value: object) -> bool:
+    """Published files hold causal masks and position ids that today's models no longer save."""
+    return isinstance(value, StoredTensor) and len(value.shape) != 1 and looks_like_buffer(name)
+
+
+def has_nan(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.isnan().any())
+
+
+def warn_of_nan(path: str | os.PathLike[str], names: Iterable[str]) -> None:
+    """Warn if there are ``names``, which are those of tensors with NaN."""
+    if found := list(names):
+        more = f" and {len(found) - 1} more" if len(found) > 1 else ""
+        warn(f"{path} has NaN in {found[0]!r}{more}, as after a run that diverged. Use an earlier checkpoint.")
+
+
+def match_names(wanted: Collection[str], offered: Collection[str]) -> dict[str, str]:
+    """Pair as many ``wanted`` names with ``offered`` ones as one change of prefix allows.
+
+    Wrappers such as DDP and ``torch.compile`` add to names, and so does a module that holds the model, as in Lightning.
+    """
+    best = {name: name for name in wanted if name in offered}
+    if len(best) == len(wanted):
+        return best
+    ours, theirs = _without_wrappers(wanted), _without_wrappers(offered)
+    changes = [("", prefix) for prefix in _prefixes(theirs)] + [(prefix, "") for prefix in _prefixes(ours)]
+    for old, new in changes:
+        renamed = {name: new + clean.removeprefix(old) for clean, name in ours.items() if clean.startswith(old)}
+        pairs = {name: theirs[clean] for name, clean in renamed.items() if clean in theirs}
+        best = max(best, pairs, key=len)
+    return best
+
+
+def _without_wrappers(names: Collection[str]) -> dict[str, str]:
+    """Each name as ``sparsify`` gives it, and as it was."""
+    infos = describe([(name, torch.empty(0, device="meta")) for name in names])
+    return {info.name: name for info, name in zip(infos, names, strict=True)}
+
+
+def _prefixes(names: Collection[str]) -> list[str]:
+    """The first one to three parts of each name, with the empty prefix first."""
+    paths = [name.split(".")[:-1] for name in names]
+    return list(dict.fromkeys("".join(f"{part}." for part in path[:depth]) for depth in range(4) for path in paths))
+
+
+def _by_model_name(state: Mapping[str, Any], entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Give ``entries`` the model's names. A tied weight needs only one of its names, as safetensors saves it."""
+    pairs = match_names(state, entries)
+    paired = set(pairs.values())
+    found = {name: entries[saved] for name, saved in pairs.items()}
+    keys = {name: tie_key(value) for name, value in _tensors(state).items()}
+    tied = {key: found[name] for name, key in keys.items() if name in found}
+    found = {name: tied[key] for name, key in keys.items() if key in tied} | found
+    return {name: value for name, value in entries.items() if name not in paired} | found
+
+
+def _tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
