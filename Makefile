@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: train test test-torch lint
+.PHONY: train test test-torch test-device lint
 
 train: $(VENV)/.train
 	$(BIN)/regrow train $(ARGS)
@@ -15,6 +15,15 @@ test: lint
 test-torch:
 	$(MAKE) $(VENV)-$(TORCH)/.dev VENV=$(VENV)-$(TORCH)
 	$(VENV)-$(TORCH)/bin/pytest -n 2 $(ARGS)
+
+# The tests and the benchmark for an accelerator, with the torch that $(PYTHON) has. Nothing is installed beside it.
+test-device:
+	@$(PYTHON) -c "import torch" || { echo "$(PYTHON) has no torch: name one that has, with PYTHON=..."; exit 2; }
+	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && ln -s "$(CURDIR)" "$$tmp/regrow" && \
+		export PYTHONPATH="$$tmp$${PYTHONPATH:+:$$PYTHONPATH}" && \
+		{ $(PYTHON) -c "import pytest" 2>/dev/null || $(PYTHON) -m pip install --quiet --target "$$tmp" pytest; } && \
+		REGROW_TEST_DEVICE=present $(PYTHON) -m pytest tests/device $(ARGS) && \
+		$(PYTHON) -m tests.benchmarks.device
 
 # mypy finds a package by its path, so the checkout is linked under the package's name.
 lint: $(VENV)/.dev

@@ -19,7 +19,7 @@ FAULTS = {
     "a wrong bias correction in Adam": (
         "pure/optimizers/adam.py", "unbias / (1 - betas[0] ** step)", "unbias / (1 - betas[0])", "test_oracle"),
     "a sparse layer's moments left behind": (
-        "stateful/weights/compressed.py", "kept)], None, carry)", "kept)], None, lambda *_: [])", "test_oracle"),
+        "stateful/weights/compressed.py", "None, carry, moves", "None, lambda *_: [], moves", "test_oracle"),
     "large tensors' moments never written back": (
         f"{BACKENDS}/portable.py", "zip(tensors, values, strict=True)", "zip(tensors[:1], values)", "test_oracle"),
     "no last GMP update": (

@@ -68,7 +68,7 @@ def competitions(shape, pattern):
 def rewire(mask, drop_score, grow_score, target, drop_fraction):
     if grow_score is None:
         return best(drop_score, target)
-    kept = int(mask.sum())
+    kept, drop_fraction = int(mask.sum()), drop_fraction if grow_score.any() else 0
     staying = best(drop_score, min(kept - rounded(drop_fraction, kept), target), mask)
     return staying | best(grow_score, target - int(staying.sum()), ~staying)
 

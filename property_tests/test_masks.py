@@ -52,7 +52,7 @@ def test_each_group_is_a_competition_of_its_own(grouped, fraction):
 def test_rigl_drops_then_grows_to_the_exact_count(case, sparsity, fraction):
     weight, grad = comparable(case.score), torch.randn(case.score.shape).round()
     kept, target = int(case.mask.sum()), weight.numel() - rounded(sparsity, weight.numel())
-    stay = best(weight.abs(), min(kept - rounded(fraction, kept), target), case.mask)
+    stay = best(weight.abs(), min(kept - rounded(fraction if grad.any() else 0, kept), target), case.mask)
     expected = stay | best(grad.abs(), target - int(stay.sum()), ~stay)
     assert torch.equal(pure.make_mask_rigl(weight, grad, case.mask, sparsity, fraction), expected)
     assert pure.make_mask_set(weight, case.mask, sparsity, fraction, seed=1).sum() == expected.sum() == target

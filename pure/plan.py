@@ -6,23 +6,23 @@ Each function takes the layers of one group, which share a budget, and changes n
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from .algorithms import SET, Algorithm, Score, magnitude_score
 from .initial_scores import checkerboard_zeros_first, random_zeros_first
-from .masks.budgets import global_budget, layer_budgets
-from .masks.candidates import Candidates, JointLayers, MaskedLayer
+from .masks.budgets import Budget, global_budget, layer_budgets
+from .masks.candidates import JointLayers, MaskedLayer, stacked
 from .masks.compressed import CompressedLayer
-from .masks.make import after_drop, apply_mask
+from .masks.make import apply_mask
 from .masks.patterns import Pattern, arranged_shape
 from .predicates import is_freq_update_step, is_gmp_update_step
+from .rewiring import rewire, rewire_with_cap
 from .scalars import Scalar, Step, is_readable
 from .validation import as_mask, check_mask_shape, has_pattern, warn
 
-C = TypeVar("C", bound=Candidates)
 Layer: TypeAlias = MaskedLayer | CompressedLayer
 Kept: TypeAlias = dict[str, Tensor]
 
@@ -56,32 +56,38 @@ def implied_sparsity(pattern: Pattern) -> float:
     return pattern.sparsity
 
 
+def check_below_cap(sparsity: float, max_sparsity: float | None) -> None:
+    """Refuse a sparsity that layers cannot have together if none may pass ``max_sparsity``."""
+    if max_sparsity is not None and sparsity > max_sparsity + 1e-9:
+        raise ValueError(f"sparsity is {sparsity:.6g}, but max_sparsity lets no layer pass {max_sparsity:.6g}.")
+
+
 def first_masks(
     layers: Sequence[Layer],
     init_method: Any,
     algorithm: Algorithm | None,
-    sparsity: Scalar | None,
-    distribution: str,
+    budget: Budget,
     score: Score | None = None,
 ) -> Kept:
     """Return the masks that a run starts with. ``layers`` keep everything, unless their count is fixed already.
 
     ``init_method`` is a name, ``None`` for the default, masks by name, or a function of a weight and its sparsity.
     """
-    method = init_method_for(init_method, algorithm, score)
+    method, sparsity = init_method_for(init_method, algorithm, score), budget.sparsity
     if sparsity is not None and (algorithm is not None or not adopts(method)):
-        _check_fixed_counts(layers, sparsity, distribution)
+        _check_fixed_counts(layers, budget)
     masked = _resizable(layers)
     if adopts(method) or callable(method):
-        meant = target_sparsities(layers, sparsity, distribution) if callable(method) and sparsity is not None else {}
+        meant = target_sparsities(layers, budget) if callable(method) else {}
         return {layer.name: _given_mask(layer, method, meant.get(layer.name)) for layer in masked}
     if sparsity is not None and is_readable(sparsity) and sparsity <= 0:
         return {layer.name: layer.kept for layer in masked}  # a score that reads a gradient may have none yet
     best = score or (magnitude_score if algorithm is None else algorithm.drop)
     pruning = Algorithm({"random": random_zeros_first, "checkerboard": checkerboard_zeros_first, "topk": best}[method])
     if sparsity is None:
-        return {one.name: _select([one], [one], pruning, implied_sparsity(one.pattern))[one.name] for one in masked}
-    return _select(layers, masked, pruning, sparsity, distribution)
+        own = {layer.name: Budget(implied_sparsity(layer.pattern)) for layer in masked}
+        return {layer.name: _select([layer], [layer], pruning, own[layer.name])[layer.name] for layer in masked}
+    return _select(layers, masked, pruning, budget)
 
 
 def is_random_by_default(init_method: Any, algorithm: Algorithm | None, score: Score | None = None) -> bool:
@@ -119,19 +125,18 @@ def seen_gradient(algorithm: Algorithm, grad: Tensor, mask: Tensor | None) -> Te
 
 def all_finite(tensors: Iterable[Tensor]) -> Tensor:
     """Whether no tensor holds NaN or infinity. An update that sees such a gradient is skipped."""
-    finite = torch.ones((), dtype=torch.bool)
+    extremes = []
     for tensor in tensors:
         if tensor.numel():
             real = tensor.abs() if tensor.is_complex() else tensor
-            finite = (real.amin().isfinite() & real.amax().isfinite()).to(finite.device) & finite
-    return finite
+            extremes += [real.amin(), real.amax()]
+    return stacked(extremes).isfinite().all(0).cpu() if extremes else torch.ones((), dtype=torch.bool)
 
 
 def next_masks(
     layers: Sequence[Layer],
     algorithm: Algorithm,
-    sparsity: Scalar | None,
-    distribution: str,
+    budget: Budget,
     drop_fraction: Scalar,
     frozen: Collection[str] = (),
 ) -> Kept:
@@ -148,78 +153,58 @@ def next_masks(
         return needs_learning and (layer.name in frozen or (needs_grad and layer.grad is None))
 
     active, resting = [layer for layer in layers if not rests(layer)], [layer for layer in layers if rests(layer)]
-    kept = _select(layers, active, algorithm, sparsity, distribution, drop_fraction)
-    if resting and not _is_global(sparsity, distribution):
-        kept.update(_select(layers, resting, SET, sparsity, distribution))
+    kept = _select(layers, active, algorithm, budget, drop_fraction)
+    if resting and not budget.is_global:
+        kept.update(_select(layers, resting, SET, budget))
     return kept
 
 
-def rewire(candidates: C, algorithm: Algorithm, target: Tensor | None, drop_fraction: Scalar) -> C:
-    """Bring ``candidates`` to ``target``, or keep their count: drop a share, more if the target needs it, then grow."""
-    if algorithm.grow is None:
-        return candidates.select(algorithm.drop, candidates.count() if target is None else target, "all")
-    kept = candidates.count()
-    target = kept if target is None else target
-    dropped = candidates.select(algorithm.drop, torch.minimum(after_drop(kept, drop_fraction), target), "kept")
-    return dropped.select(algorithm.grow, target - dropped.count(), "pruned")
-
-
-def target_sparsities(layers: Sequence[Layer], sparsity: Scalar, distribution: str) -> dict[str, float]:
-    """The sparsity that each layer is meant to have. Under a global budget, only their total is held to it."""
-    if distribution != "erk":
-        return {layer.name: min(max(float(sparsity), 0.0), 1.0) for layer in layers}
-    budgets = _budgets(layers, sparsity, distribution)
-    return {one.name: 1 - int(budgets[one.name]) / max(arranged_shape(one.shape, one.pattern)[1], 1) for one in layers}
-
-
-def _is_global(sparsity: Scalar | None, distribution: str) -> bool:
-    return sparsity is not None and distribution == "global"
+def target_sparsities(layers: Sequence[Layer], budget: Budget) -> dict[str, float]:
+    """The sparsity that each layer is meant to have, if any. Under a global budget, only their total is held to it."""
+    if budget.sparsity is None:
+        return {}
+    if budget.distribution != "erk":
+        return {layer.name: min(max(float(budget.capped()), 0.0), 1.0) for layer in layers}
+    counts = layer_budgets(layers, budget)
+    return {one.name: 1 - int(counts[one.name]) / max(arranged_shape(one.shape, one.pattern)[1], 1) for one in layers}
 
 
 def _resizable(layers: Sequence[Layer]) -> list[MaskedLayer]:
     return cast("list[MaskedLayer]", [layer for layer in layers if layer.resizable])
 
 
-def _budgets(layers: Sequence[Layer], sparsity: Scalar, distribution: str) -> dict[str, Tensor]:
-    shapes, patterns = {one.name: one.shape for one in layers}, {one.name: one.pattern for one in layers}
-    return layer_budgets(shapes, patterns, sparsity, distribution)
-
-
 def _select(
-    layers: Sequence[Layer],
-    chosen: Sequence[Layer],
-    algorithm: Algorithm,
-    sparsity: Scalar | None,
-    distribution: str = "uniform",
-    drop_fraction: Scalar = 0,
+    layers: Sequence[Layer], chosen: Sequence[Layer], algorithm: Algorithm, budget: Budget, drop_fraction: Scalar = 0
 ) -> Kept:
     """Run ``algorithm`` on the ``chosen`` ones of ``layers``, under the budget of them all."""
-    if sparsity is None or distribution != "global":
-        budgets = {} if sparsity is None else _budgets(layers, sparsity, distribution)
+    if not budget.is_global:
+        counts = {} if budget.sparsity is None else layer_budgets(layers, budget)
         kept = {}
         for layer in chosen:
-            target = budgets.get(layer.name) if layer.resizable else None
+            target = counts.get(layer.name) if layer.resizable else None
             kept[layer.name] = layer.stored(rewire(layer.gathered(), algorithm, target, drop_fraction).kept)
         return kept
-    joint = {layer.name: layer for layer in _resizable(chosen)}
-    if not joint:
+    ranked = {layer.name: layer for layer in _resizable(chosen)}
+    if not ranked:
         return {}
-    total = global_budget({layer.name: layer.shape for layer in layers}, sparsity)
-    for layer in layers:
-        if layer.name not in joint:
-            total = total - layer.kept_weights().to(total.device)
-    rewired = rewire(JointLayers(tuple(joint.values())), algorithm, total, drop_fraction)
-    return {layer.name: layer.kept for layer in rewired.layers}
+    joint, total = JointLayers(tuple(ranked.values())), global_budget(layers, budget)
+    if unchanged := [layer.kept_weights() for layer in layers if layer.name not in ranked]:
+        total = total - stacked(unchanged).sum(0)
+    if budget.max_sparsity is None:
+        joint = rewire(joint, algorithm, total, drop_fraction)
+    else:
+        joint = rewire_with_cap(joint, algorithm, total, drop_fraction, budget.max_sparsity)
+    return {layer.name: layer.kept for layer in joint.layers}
 
 
-def _check_fixed_counts(layers: Sequence[Layer], sparsity: Scalar, distribution: str) -> None:
+def _check_fixed_counts(layers: Sequence[Layer], budget: Budget) -> None:
     fixed = [layer for layer in layers if not layer.resizable]
-    if not fixed or distribution == "global":
+    if not fixed or budget.is_global:
         return
-    budgets = _budgets(layers, sparsity, distribution)
+    counts = layer_budgets(layers, budget)
     for layer in fixed:
         competitions, _, unit_size = arranged_shape(layer.shape, layer.pattern)
-        if (wanted := int(budgets[layer.name]) * competitions * unit_size) != (kept := int(layer.kept_weights())):
+        if (wanted := int(counts[layer.name]) * competitions * unit_size) != (kept := int(layer.kept_weights())):
             raise ValueError(
                 f"{layer.name!r} is a SparseLinear of {kept} weights, but the sparsity asks for {wanted}. Give "
                 "to_sparse_layers the same config, or use init_method='from_zeros' with no sparsity."

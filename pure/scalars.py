@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .devices import where_float64_works
 from .torch_private import is_batched, is_dispatch_mode_active, is_transformed
 
 Scalar: TypeAlias = float | Tensor
@@ -12,8 +13,10 @@ Step: TypeAlias = int | Tensor
 
 
 def as_float(value: Scalar) -> Tensor:
-    """Return ``value`` as a float64 tensor."""
-    return value.double() if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64)
+    """Return ``value`` as a float64 tensor. From a device that has no float64, it comes to the CPU."""
+    if not isinstance(value, Tensor):
+        return torch.full((), value, dtype=torch.float64)
+    return value if value.dtype == torch.float64 else where_float64_works(value).double()
 
 
 def as_int(value: Step) -> Tensor:
@@ -37,7 +40,7 @@ def number(value: Scalar) -> Any:
     """Return ``value`` as a Python number where that loses no trace and waits for no device, else in float64."""
     if not isinstance(value, Tensor):
         return value
-    return value.double() if is_traced(value) or not value.is_cpu else value.item()
+    return as_float(value) if is_traced(value) or not value.is_cpu else value.item()
 
 
 def is_zero(value: Scalar | None) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import plan
 from .algorithms import Algorithm
-from .masks.budgets import DISTRIBUTIONS
+from .masks.budgets import DISTRIBUTIONS, Budget
 from .masks.candidates import MaskedLayer
 from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
@@ -40,6 +40,7 @@ class Recipe:
         pattern: one pattern, or patterns by name; a layer without one is unstructured.
         init_method: ``"random"``, ``"topk"``, ``"checkerboard"`` or ``"from_zeros"``.
         names: the parameters to make sparse; by default those of two or more dimensions.
+        max_sparsity: under ERK or a global budget, what no single layer may pass.
     """
 
     rule: Rule
@@ -48,6 +49,7 @@ class Recipe:
     pattern: Pattern | Mapping[str, Pattern] | None = None
     init_method: str | None = None
     names: Collection[str] | None = None
+    max_sparsity: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.rule, Rule):
@@ -58,6 +60,8 @@ class Recipe:
             raise ValueError(f"distribution is {self.distribution!r}, but must be one of {DISTRIBUTIONS}.")
         if self.init_method is not None and self.init_method not in plan.INIT_METHODS:
             raise ValueError(f"init_method is {self.init_method!r}, but must be one of {plan.INIT_METHODS}.")
+        if self.max_sparsity is not None:
+            share_of(self.max_sparsity, 1, "max_sparsity")
 
     def pattern_of(self, name: str) -> Pattern:
         """The pattern of the parameter ``name``."""
@@ -96,6 +100,7 @@ def _check_settings(params: Tensors, names: Collection[str], recipe: Recipe, spa
     check_patterns_fit([(name, params[name].shape, recipe.pattern_of(name)) for name in names], recipe.distribution)
     if isinstance(sparsity, int | float):
         share_of(sparsity, 1, "sparsity")
+        plan.check_below_cap(sparsity, recipe.max_sparsity)
         for name in names:
             check_pattern_sparsity(recipe.pattern_of(name), recipe.algorithm, sparsity, sparsity)
 
@@ -110,6 +115,10 @@ def _check_state(params: Tensors, state: SparseState) -> None:
 
 def _at(value: Any, step: Tensor) -> Any:
     return value(step) if callable(value) else value
+
+
+def _budget(recipe: Recipe, sparsity: Scalar | None) -> Budget:
+    return Budget(sparsity, recipe.distribution, recipe.max_sparsity)
 
 
 def _prune(
@@ -166,7 +175,7 @@ def sparse_init(
     dense = {name: torch.ones_like(params[name], dtype=torch.bool) for name in sparse}
     layers = _layers(params, grads or {}, dense, recipe, seed, step)
     method = recipe.init_method if masks is None else masks
-    first = plan.first_masks(layers, method, recipe.algorithm, _at(sparsity, step), recipe.distribution)
+    first = plan.first_masks(layers, method, recipe.algorithm, _budget(recipe, _at(sparsity, step)))
     if plan.is_random_by_default(method, recipe.algorithm) and (harm := plan.harm_of_random_masks(layers, first)):
         warn(harm)
     states = {name: initial_state(recipe.rule, param, hyperparameters) for name, param in params.items()}
@@ -230,7 +239,7 @@ def sparse_update(
             pruned = {name: apply_mask(weights[name], mask) for name, mask in old_masks.items()}
             seen = {name: plan.seen_gradient(algorithm, dense_grads[name], mask) for name, mask in old_masks.items()}
             layers = _layers(pruned, seen, old_masks, recipe, state["seed"], step)
-            kept = plan.next_masks(layers, algorithm, target, recipe.distribution, fraction)
+            kept = plan.next_masks(layers, algorithm, _budget(recipe, target), fraction)
             return plan.all_finite(seen.values()), kept
 
         numbers = [state["seed"], step, fraction, *([] if target is None else [target])]

@@ -18,6 +18,7 @@ __all__ = [
     "is_dispatch_mode_active",
     "is_transformed",
     "state_dict_hooks",
+    "takes_hooks",
     "tree_leaves",
     "tree_map",
     "version_of",
@@ -58,6 +59,11 @@ def version_of(tensor: Tensor) -> int:
 def foreach(operation: str) -> Callable[..., Any]:
     """The form of an operation, such as ``"add_"``, that takes lists of tensors."""
     return getattr(torch, f"_foreach_{operation}")
+
+
+def takes_hooks(optimizer: torch.optim.Optimizer, kind: str) -> bool:
+    """Whether hooks of ``kind``, such as ``step_pre``, can be registered. Some optimizers skip torch's ``__init__``."""
+    return hasattr(optimizer, f"_optimizer_{kind}_hooks")
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:

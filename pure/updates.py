@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from .algorithms import GMP, RIGL, SET, Algorithm
+from .masks.budgets import Budget
 from .masks.candidates import MaskedLayer
 from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
 from .plan import all_finite, next_masks
-from .scalars import Scalar, Step
+from .scalars import Scalar, Step, as_float
 
 
 def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
@@ -17,10 +18,10 @@ def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
     >>> rescale_kept(torch.ones(4), torch.tensor([True, False, False, False]))
     tensor([2., 0., 0., 0.])
     """
-    kept = apply_mask(weight, mask)
-    before, after = (tensor.double().square().sum() for tensor in (weight, kept))
+    kept = apply_mask(weight, mask.to(weight.device))
+    before, after = (as_float(tensor).square().sum() for tensor in (weight, kept))
     ratio = torch.where(after > 0, before, 1) / torch.where(after > 0, after, 1)
-    return (kept.double() * ratio.sqrt()).to(weight.dtype)
+    return (as_float(kept) * ratio.sqrt()).to(weight.dtype).to(weight.device)
 
 
 def _one_layer(
@@ -39,7 +40,7 @@ def _one_layer(
     if grad is not None:
         check_mask(mask, grad, "grad")
     layer = MaskedLayer(name, weight, grad, mask, pattern or Unstructured(), seed, step)
-    return next_masks([layer], algorithm, sparsity, "uniform", drop_fraction)[name]
+    return next_masks([layer], algorithm, Budget(sparsity), drop_fraction)[name]
 
 
 def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None = None) -> Tensor:

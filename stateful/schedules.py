@@ -274,6 +274,16 @@ class _Predicate(UpdateSchedule):
         return make_update_schedule, (self.fn,)
 
 
+def stated_values(schedule: HyperParameterSchedule) -> list[tuple[str, float]]:
+    """The arguments of a built-in schedule that are themselves values of it, such as ``final``, with their names."""
+    if type(schedule) is Sequential:
+        return [stated for part in schedule.schedules for stated in stated_values(part)]
+    if type(schedule) is Cycling:
+        return [("value", value) for value in schedule.values]
+    keys = ("value", "init", "final", "minimum") if type(schedule).__module__ == __name__ else ()
+    return [(key, getattr(schedule, key)) for key in keys if hasattr(schedule, key)]
+
+
 def _listed(key: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise ValueError(f"{key} is {values!r}, but must be a list.")

@@ -30,35 +30,51 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All of ``tensor``. For a sharded one, every rank must ask."""
-    tensor = tensor.detach()
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    """All of ``tensor``. For a sharded one, every rank must ask, and gets it on the device that ranks talk through."""
+    return _on_mesh(tensor.detach()).full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
-def placed_like(tensor: Any, like: Any) -> Tensor:
-    """Put ``tensor`` where ``like`` is: on its device, and if that is sharded, only this rank's shard."""
+def is_offloaded(tensor: Any) -> bool:
+    """Whether ``tensor`` is a shard that is kept off the device of its mesh, as on the CPU."""
+    return is_sharded(tensor) and tensor.device.type != tensor.device_mesh.device_type
+
+
+def _on_mesh(sharded: Any) -> Any:
+    return sharded.to(sharded.device_mesh.device_type) if is_offloaded(sharded) else sharded
+
+
+def placed_like(tensor: Any, like: Any, source_rank: int | None = None) -> Tensor:
+    """Put ``tensor`` where ``like`` is: on its device, and if that is sharded, only this rank's shard.
+
+    With a ``source_rank``, all shards are cut from that rank's tensor.
+    """
     if not is_sharded(like):
         return whole(tensor).to(like.device)
-    if is_sharded(tensor) and (tensor.device_mesh, tensor.placements) == (like.device_mesh, like.placements):
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
+    mesh, placements = like.device_mesh, like.placements
+    if not is_sharded(tensor) or tensor.device_mesh != mesh:
+        from torch.distributed.tensor import distribute_tensor
 
-    # The clone lets go of the whole tensor, of which the shard may be a view.
-    return distribute_tensor(
-        whole(tensor).to(like.device), like.device_mesh, like.placements, src_data_rank=None
-    ).clone()
-
-
-def cut_from_rank0(tensor: Tensor, like: Any) -> Tensor:
-    """Shard the first rank's ``tensor`` as ``like`` is."""
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor.to(like.device).contiguous(), like.device_mesh, like.placements).clone()
+        tensor = whole(tensor).to(mesh.device_type).contiguous()
+        # The clone lets go of the whole tensor, of which the shard may be a view.
+        tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=source_rank).clone()
+    elif tensor.placements != placements:
+        tensor = _on_mesh(tensor.detach()).redistribute(placements=placements)
+    return tensor.to(like.device)
 
 
-def tile_size(tensor: Tensor) -> int:
-    """How many entries to work on at a time. An accelerator wants few, large launches."""
-    return TILE * torch.get_num_threads() if tensor.is_cpu else TILE << 6
+def local_mask_for(tensor: Any, mask: Any) -> Tensor:
+    """The part of ``mask`` that covers this rank's part of ``tensor``, which need not be placed like its weight."""
+    if is_sharded(tensor) and tensor.placements != mask.placements:
+        from torch.distributed.tensor import Replicate
+
+        placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
+        mask = _on_mesh(mask).redistribute(placements=placements)
+    return local(mask).to(tensor.device)
+
+
+def tile_size() -> int:
+    """How many entries the CPU works on at a time."""
+    return TILE * torch.get_num_threads()
 
 
 def tiles(tensors: Sequence[Tensor], size: int) -> list[tuple[Tensor, ...]]:
@@ -79,24 +95,31 @@ def bits(tensor: Tensor) -> Tensor:
 
 
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
-    """Zero each of ``tensors`` where ``mask`` is false, in place, reading the mask once."""
-    if type(mask) is Tensor and mask.numel() <= SMALL and not any(map(Tensor.is_complex, tensors)):
+    """Zero each of ``tensors`` where ``mask`` is false, in place. The CPU reads the mask once for all of them."""
+    if type(mask) is Tensor and mask.is_cpu and mask.numel() <= SMALL and all(map(_is_real_on_cpu, tensors)):
         factor = mask
         for tensor in map(bits, tensors):
             if factor.dtype != tensor.dtype:
                 factor = factor.to(tensor.dtype)
             tensor.mul_(factor)
         return
-    mask = local(mask)
-    targets: list[Tensor] = []
+    shared, together = local(mask), []
     for tensor in tensors:
-        tensor = local(tensor).detach()
-        targets += map(bits, torch.view_as_real(tensor).unbind(-1)) if tensor.is_complex() else [bits(tensor)]
-    for flags, *parts in tiles([mask.view(torch.uint8), *targets], tile_size(mask)):
+        own, values = local_mask_for(tensor, mask), local(tensor).detach()
+        for part in map(bits, torch.view_as_real(values).unbind(-1) if values.is_complex() else [values]):
+            if own is shared and own.is_cpu:
+                together.append(part)
+            else:
+                part.mul_(own)  # an accelerator converts the mask inside this one kernel
+    for flags, *parts in tiles([shared.view(torch.uint8), *together], tile_size()) if together else ():
         factor = flags
         for part in parts:
             factor = factor.to(part.dtype)
             part.mul_(factor)
+
+
+def _is_real_on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.is_complex()
 
 
 def follow(param: Tensor, state: dict[str, Any]) -> None:

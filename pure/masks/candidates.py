@@ -1,6 +1,6 @@
 """Weights that are ranked together for one keep-count. A mask update is written against them, whatever holds them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms import Score, ScoreInput
-from ..scalars import Step
+from ..scalars import Step, as_int
 from .patterns import Pattern, arranged_shape
 from .selection import comparable, keep_best
 from .streaming import split_count
@@ -21,6 +21,9 @@ class Candidates(Protocol):
 
     def count(self) -> Tensor:
         """How many are kept, in the measure that :meth:`select` counts in."""
+
+    def has_gradient(self) -> Tensor:
+        """Whether the dense gradient is anywhere other than zero, in the shape of :meth:`count`."""
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         """Keep the best ``count`` of all or of the kept weights, or add the best ``count`` of the pruned."""
@@ -50,6 +53,7 @@ class MaskedLayer:
     step: Step
     shards: Shards | None = None
     span: int | None = None
+    grows_within: Tensor | None = None  # a mask outside which a joint selection adds nothing
     resizable: ClassVar[bool] = True
 
     @property
@@ -68,8 +72,9 @@ class MaskedLayer:
         """The layer with whole tensors."""
         if self.shards is None:
             return self
-        grad = None if self.grad is None else self.whole(self.grad)
-        return replace(self, weight=self.whole(self.weight), grad=grad, kept=self.whole(self.kept), shards=None)
+        grad, within = (None if tensor is None else self.whole(tensor) for tensor in (self.grad, self.grows_within))
+        weight, kept = self.whole(self.weight), self.whole(self.kept)
+        return replace(self, weight=weight, grad=grad, kept=kept, grows_within=within, shards=None)
 
     def kept_weights(self) -> Tensor:
         """How many weights are kept, whatever the pattern."""
@@ -78,21 +83,28 @@ class MaskedLayer:
     def count(self) -> Tensor:
         return count_kept(self.pattern.unit_mask(self.kept)[0])
 
+    def has_gradient(self) -> Tensor:
+        assert self.grad is not None
+        return _any(self.pattern.arrange(self.whole(self.grad).bool())[0].flatten(1))
+
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         units, to_mask = self.pattern.unit_mask(self.kept)
-        chosen = keep_best(self._unit_scores(score), count, _eligible(units, among))
+        chosen = keep_best(self._unit_scores(score), count, _eligible(units, among)).to(units.device)
         return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
 
     def flat_scores(self, score: Score, among: Among) -> tuple[Tensor, Tensor | None]:
         """To be ranked with other layers: each weight's score, which is its unit's, and whether it is eligible."""
         kept = self.pattern.arrange(self.kept)[0]
         scores = self._unit_scores(score)[..., None].expand(kept.shape)
-        return scores.reshape(-1), _eligible(kept.reshape(-1), among)
+        eligible = _eligible(kept.reshape(-1), among)
+        if eligible is not None and self.grows_within is not None:
+            eligible = eligible & self.pattern.arrange(self.grows_within)[0].reshape(-1)
+        return scores.reshape(-1), eligible
 
     def with_flat_choice(self, chosen: Tensor, among: Among) -> Self:
         """Take a selection over :meth:`flat_scores`. The one unit that it may cut in two is rounded."""
         units, to_mask = self.pattern.unit_mask(self.kept)
-        size = arranged_shape(self.shape, self.pattern)[2]
+        size, chosen = arranged_shape(self.shape, self.pattern)[2], chosen.to(units.device, copy=True)
         chosen = chosen.reshape(units.shape) if size == 1 else 2 * chosen.reshape(*units.shape, size).sum(-1) >= size
         return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
 
@@ -111,21 +123,35 @@ class JointLayers:
     layers: tuple[MaskedLayer, ...]
 
     def count(self) -> Tensor:
-        device = self.layers[0].kept.device
-        return torch.stack([layer.kept_weights().to(device) for layer in self.layers]).sum(0)
+        return stacked([layer.kept_weights() for layer in self.layers]).sum(0)
+
+    def has_gradient(self) -> Tensor:
+        return stacked([layer.has_gradient().reshape(()) for layer in self.layers]).any(0)
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         if any([layer.shards is not None for layer in self.layers]):  # noqa: C419  the compiler takes no generator
             return self._select_layer_by_layer(score, count, among)
         flat = [layer.flat_scores(score, among) for layer in self.layers]
-        device = flat[0][0].device
+        device = _common_device([scores for scores, _ in flat])
         scores = torch.cat([scores.to(device) for scores, _ in flat])
         eligible = None if among == "all" else torch.cat([flags.to(device) for _, flags in flat if flags is not None])
         parts = keep_best(scores, count, eligible).split([layer.kept.numel() for layer in self.layers])
         pairs = zip(self.layers, parts, strict=True)
-        return replace(
-            self, layers=tuple(one.with_flat_choice(part.to(one.kept.device, copy=True), among) for one, part in pairs)
-        )
+        return replace(self, layers=tuple(layer.with_flat_choice(part, among) for layer, part in pairs))
+
+    def select_at_least(self, fewest: Sequence[int], score: Score, count: Tensor, among: Among) -> Self:
+        """As :meth:`select`, but each layer first takes its own best, until it has its ``fewest`` units."""
+
+        def own_best(layer: MaskedLayer, units: int) -> MaskedLayer:
+            whole = layer.gathered()
+            wanted = units - whole.count() if among == "pruned" else as_int(units)
+            kept = layer.stored(whole.select(score, wanted, among).kept)
+            return replace(layer, kept=kept, grows_within=layer.kept if among == "kept" else None)
+
+        start = replace(self, layers=tuple(map(own_best, self.layers, fewest)))
+        left = count - start.count() + (self.count() if among == "pruned" else 0)
+        layers = start.select(score, left, "pruned").layers
+        return replace(self, layers=tuple(replace(layer, grows_within=None) for layer in layers))
 
     def _select_layer_by_layer(self, score: Score, count: Tensor, among: Among) -> Self:
         """The same result, with one layer whole at a time. Every rank gathers the same layers in the same order."""
@@ -142,14 +168,30 @@ class JointLayers:
         return replace(self, layers=tuple(map(choose, self.layers, shares)))
 
 
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Stack tensors that may lie on several devices."""
+    device = _common_device(tensors)
+    return torch.stack([tensor.to(device) for tensor in tensors])
+
+
+def _common_device(tensors: Sequence[Tensor]) -> torch.device:
+    """The CPU if a tensor lies there, since that one may be float64, which some devices lack. Else the first's."""
+    return next(iter([tensor.device for tensor in tensors if tensor.is_cpu]), tensors[0].device)
+
+
+def _any(flags: Tensor) -> Tensor:
+    """Along the last dimension. On the CPU, counting is several times faster than torch's ``any``."""
+    return count_kept(flags) > 0 if flags.is_cpu else flags.any(-1)
+
+
 def _eligible(kept: Tensor, among: Among) -> Tensor | None:
     return None if among == "all" else kept if among == "kept" else ~kept
 
 
 def count_kept(flags: Tensor) -> Tensor:
-    """Count along the last dimension. Long rows are summed in bytes first, which needs no int64 copy of them."""
+    """Count along the last dimension. The CPU sums long rows in bytes first, which needs no int64 copy of them."""
     runs = flags.shape[-1] // 128
-    if runs < 128 or torch.compiler.is_compiling():
+    if runs < 128 or not flags.is_cpu or torch.compiler.is_compiling():
         return flags.sum(-1)
     head = flags[..., : runs * 128].view(torch.uint8).reshape(*flags.shape[:-1], 128, runs).sum(-2, dtype=torch.uint8)
     return head.sum(-1) + flags[..., runs * 128 :].sum(-1)

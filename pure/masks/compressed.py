@@ -15,7 +15,7 @@ from .selection import keep_best
 from .streaming import best_in_tiles
 
 GradientRows: TypeAlias = Callable[[int, int], Tensor]
-"""``rows(start, stop)`` gives those rows of a dense gradient that never exists whole."""
+"""``rows(start, stop)`` gives those rows of a dense gradient that never exists whole, as a fresh contiguous tensor."""
 
 _TILE = 1 << 18
 
@@ -51,10 +51,15 @@ class CompressedLayer:
     def count(self) -> Tensor:
         return self.kept_weights()
 
+    def has_gradient(self) -> Tensor:
+        assert self.grad is not None and self.grad_rows is not None
+        return torch.tensor(bool(self.grad.any()) or any(self.grad_rows(*rows).any() for rows in self._row_tiles()))
+
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         if among == "kept":
-            stay = keep_best(score(ScoreInput(self.values, name=self.name)), int(count)).nonzero().squeeze(1)
-            return replace(self, kept=self.kept[stay], values=self.values[stay])
+            stays = keep_best(score(ScoreInput(self.values, name=self.name)), int(count))
+            stay, rows = stays.nonzero().squeeze(1), self._rows_with_own_gradient(~stays)
+            return replace(self, kept=self.kept[stay], values=self.values[stay], grad=None, grad_rows=rows)
         if among == "all":
             raise ValueError(f"{self.name!r} stores only its kept weights, so it cannot rank all of them.")
         if count == 0:
@@ -64,12 +69,29 @@ class CompressedLayer:
         values = torch.cat([self.values, self.values.new_zeros(len(grown))])
         return replace(self, kept=kept, values=values[order])
 
+    def _rows_with_own_gradient(self, dropped: Tensor) -> GradientRows | None:
+        """A dropped weight may grow again by its own gradient, which can have other terms too, such as a penalty."""
+        if self.grad is None or self.grad_rows is None:
+            return None
+        where = dropped.nonzero().squeeze(1)
+        positions, grad, width, grad_rows = self.kept[where], self.grad[where], self.shape[1:].numel(), self.grad_rows
+
+        def rows(start: int, stop: int) -> Tensor:
+            first, last = torch.searchsorted(positions, torch.tensor([start * width, stop * width])).tolist()
+            tile = grad_rows(start, stop)
+            tile.view(-1).scatter_(0, positions[first:last] - start * width, grad[first:last])
+            return tile
+
+        return rows
+
+    def _row_tiles(self) -> list[tuple[int, int]]:
+        outputs, rows = self.shape[0], max(_TILE // self.shape[1:].numel(), 1)
+        return [(start, min(start + rows, outputs)) for start in range(0, outputs, rows)]
+
     def _pruned_scores(self, score: Score) -> Iterator[tuple[Tensor, Tensor]]:
         """For a few rows at a time: the flat scores, and which of those weights are pruned."""
-        outputs, inputs = self.shape[0], self.shape[1:].numel()
-        rows = max(_TILE // inputs, 1)
-        for start in range(0, outputs, rows):
-            stop = min(start + rows, outputs)
+        inputs = self.shape[1:].numel()
+        for start, stop in self._row_tiles():
             first, last = torch.searchsorted(self.kept, torch.tensor([start * inputs, stop * inputs]))
             pruned = torch.ones((stop - start) * inputs, dtype=torch.bool)
             pruned.index_fill_(0, self.kept[first:last] - start * inputs, False)

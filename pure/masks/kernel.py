@@ -2,6 +2,8 @@
 
 A mask needs only a threshold and the first few ties at it. A long row finds two values that bracket the threshold in
 a sample, and ranks only what lies between them. A bracket that misses costs time, never exactness.
+
+An accelerator sorts instead, except in a row so long that the sort would take too much memory.
 """
 
 import math
@@ -10,9 +12,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .sorting import keep_best_by_sorting
+
 _LONG_ROW = 1 << 13
 _SHORT_ROW = 8
 _BLOCK = 1 << 16
+_LARGEST_SORT = 1 << 26  # scores that an accelerator sorts at once, which takes about 2 GB
 
 
 def count_true(flags: Tensor) -> int:
@@ -101,8 +106,7 @@ def _by_threshold(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
 def _by_pairs(score: Tensor, count: Tensor) -> Tensor:
     """Rank short rows without NaN by comparing each two columns."""
     mask = torch.empty(score.shape, dtype=torch.bool, device=score.device)
-    width = score.shape[1]
-    rows = _BLOCK // 4 if score.is_cpu else len(score)
+    width, rows = score.shape[1], _BLOCK // 4
     for part, wanted, out in zip(score.split(rows), count.split(rows), mask.split(rows), strict=True):
         columns = torch.stack(part.unbind(1))
         # beaten[i] counts the columns that outrank column i. It starts as if all later ones did.
@@ -208,12 +212,26 @@ def _in_row(score: Tensor, count: int, among: Tensor | None) -> Tensor:
     return mask
 
 
+def _in_parts(select: Callable[..., Tensor], size: int, score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
+    """Call ``select`` on rows of about ``size`` scores at a time."""
+    rows = max(size // score.shape[1], 1)
+    parts = [slice(start, start + rows) for start in range(0, len(score), rows)]
+    masks = [select(score[part], count[part], None if among is None else among[part]) for part in parts]
+    return masks[0] if len(masks) == 1 else torch.cat(masks)
+
+
 def keep_best_eagerly(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
     """Keep the best ``count`` along the last dimension, where ``count`` has the shape of the other dimensions."""
     shape, width = score.shape, score.shape[-1]
     rows = shape[:-1].numel()
     if rows == 0 or width == 0:
         return torch.zeros(shape, dtype=torch.bool, device=score.device)
+    among = None if among is None else among.to(score.device)
+    if not score.is_cpu and width <= _LARGEST_SORT:
+        flags = None if among is None else among.reshape(rows, width)
+        return _in_parts(
+            keep_best_by_sorting, _LARGEST_SORT, score.reshape(rows, width), count.reshape(rows), flags
+        ).view(shape)
     if rows == 1 and width >= _LONG_ROW:
         return _in_row(score.reshape(-1), int(count), None if among is None else among.reshape(-1)).view(shape)
     score = score.reshape(rows, width).contiguous()
@@ -221,10 +239,7 @@ def keep_best_eagerly(score: Tensor, count: Tensor, among: Tensor | None) -> Ten
     count = count.to(score.device).clamp(0, width).reshape(rows, 1).int()
     if width <= _SHORT_ROW and among is None and not score.amax().isnan():
         return _by_pairs(score, count).view(shape)
-    if width < 2 * _LONG_ROW or not score.is_cpu:
-        size = max(4 * _BLOCK // width, 1) if score.is_cpu else rows
-        parts = [slice(start, start + size) for start in range(0, rows, size)]
-        masks = [_by_threshold(score[part], count[part], None if among is None else among[part]) for part in parts]
-    else:
-        masks = [_in_row(score[row], int(count[row]), None if among is None else among[row]) for row in range(rows)]
+    if width < 2 * _LONG_ROW:
+        return _in_parts(_by_threshold, 4 * _BLOCK, score, count, among).view(shape)
+    masks = [_in_row(score[row], int(count[row]), None if among is None else among[row]) for row in range(rows)]
     return torch.cat(masks).view(shape)

@@ -40,7 +40,7 @@ def make_mask_topk_sparsity(score: Tensor, sparsity: Scalar, score_shaper: Shape
 
 def after_drop(kept: Tensor, drop_fraction: Scalar) -> Tensor:
     """How many of ``kept`` connections are left after a drop."""
-    return kept - share_of(drop_fraction, kept, "drop_fraction")
+    return kept - share_of(drop_fraction, kept, "drop_fraction").to(kept.device)
 
 
 def make_mask_drop_minimum(

@@ -16,7 +16,10 @@ _MULTIPLIER = 0x45D9F3B
 _TILE = 1 << 15
 
 _LIBRARY = torch.library.Library("regrow", "FRAGMENT")
-_LIBRARY.define("noise(Tensor seed_and_step, str name, SymInt start, SymInt size) -> Tensor")
+_LIBRARY.define(
+    "noise(Tensor seed_and_step, str name, SymInt start, SymInt size, Device device) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],  # it reads the seed and the step on the host
+)
 
 
 def _mix(word: Tensor) -> Tensor:
@@ -31,17 +34,19 @@ def _key(seed: Tensor, step: Tensor, name: str) -> Tensor:
     return _mix(_mix(key ^ (step & _WORD)) ^ zlib.crc32(name.encode()))
 
 
-def _noise_fake(seed_and_step: Tensor, name: str, start: int, size: int) -> Tensor:
-    return seed_and_step.new_empty((*seed_and_step.shape[:-1], size), dtype=torch.int32)
+def _noise_fake(seed_and_step: Tensor, name: str, start: int, size: int, device: torch.device) -> Tensor:
+    return seed_and_step.new_empty((*seed_and_step.shape[:-1], size), dtype=torch.int32, device=device)
 
 
-def _noise(seed_and_step: Tensor, name: str, start: int, size: int) -> Tensor:
-    out = _noise_fake(seed_and_step, name, start, size)
+def _noise(seed_and_step: Tensor, name: str, start: int, size: int, device: torch.device) -> Tensor:
+    out = _noise_fake(seed_and_step, name, start, size, device)
     key = _key(seed_and_step[..., :1], seed_and_step[..., 1:], name)
     stride = (_mix(key ^ 0x5BD1E995) >> 2) | 1  # so that one key's sequence is no shifted copy of another's
-    tile = max(_TILE // max(key.numel(), 1), 1) if key.is_cpu else _TILE << 8
+    tile = max((_TILE if out.is_cpu else _TILE << 9) // max(key.numel(), 1), 1)
+    # As a rankless tensor, one key on the CPU goes to any device's kernels without a copy.
+    key, stride = (word.reshape(()) if word.numel() == 1 else word.to(device) for word in (key, stride))
     for first in range(0, size, tile):
-        index = torch.arange(start + first, start + min(first + tile, size), device=key.device)
+        index = torch.arange(start + first, start + min(first + tile, size), device=device)
         out[..., first : first + tile] = _mix((index * stride + key) & _WORD) >> 1
     return out
 
@@ -57,5 +62,5 @@ torch.library.register_vmap("regrow::noise", _noise_batched, lib=_LIBRARY)
 
 def noise(like: Tensor, seed: Step, step: Step = 0, name: str = "", start: int = 0) -> Tensor:
     """Return int32 scores from 0 up in the shape of ``like``, for the flat indices from ``start`` on."""
-    seed_and_step = torch.stack([as_int(seed).to(like.device), as_int(step).to(like.device)])
-    return torch.ops.regrow.noise(seed_and_step, name, start, like.numel()).reshape(like.shape)
+    seed_and_step = torch.stack([as_int(seed), as_int(step).to(as_int(seed).device)])
+    return torch.ops.regrow.noise(seed_and_step, name, start, like.numel(), like.device).reshape(like.shape)

@@ -29,7 +29,9 @@ class Pattern(ABC):
     def unit_scores(self, score: Tensor) -> Tensor:
         """Return the mean score of each unit, as ``(competitions, units)``. It may lie on the CPU."""
         arranged = self.arrange(score.detach())[0]
-        return arranged[..., 0] if arranged.shape[-1] == 1 else where_float64_works(arranged).mean(-1, dtype=torch.float64)
+        return (
+            arranged[..., 0] if arranged.shape[-1] == 1 else where_float64_works(arranged).mean(-1, dtype=torch.float64)
+        )
 
     def unit_mask(self, mask: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Return which units hold a kept weight, and the function that turns such flags back into a mask."""

@@ -10,8 +10,9 @@ from ..scalars import Scalar, Step, as_float, as_int
 from .kernel import keep_best_eagerly
 
 # A Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import the compiler.
+# The tag says that the operator reads values on the host, so that the compiler keeps it out of CUDA graphs.
 _LIBRARY = torch.library.Library("regrow", "FRAGMENT")
-_LIBRARY.define("keep_best(Tensor score, Tensor count, Tensor? among) -> Tensor")
+_LIBRARY.define("keep_best(Tensor score, Tensor count, Tensor? among) -> Tensor", tags=[torch.Tag.cudagraph_unsafe])
 
 
 def _keep_best_fake(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
@@ -66,7 +67,7 @@ def share_of(fraction: Scalar, total: Step, name: str) -> Tensor:
         raise ValueError(f"{name} is {fraction}, but must be a number in [0, 1].")
     else:
         fraction = float(fraction)
-    return as_float(fraction * (total.double() if isinstance(total, Tensor) else total) + 0.5).long()
+    return as_float(fraction * (as_float(total) if isinstance(total, Tensor) else total) + 0.5).long()
 
 
 def kept_at(sparsity: Scalar, total: int) -> Tensor:

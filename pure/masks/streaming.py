@@ -5,19 +5,13 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from ..scalars import as_float
 from .selection import keep_best
+from .sorting import ordered_bits
 
 _DIGIT = 16
 _BINS = 1 << _DIGIT
 _CHUNK = 1 << 18
-
-
-def _ordered_bits(score: Tensor) -> Tensor:
-    """int64 keys that rank as :func:`keep_best` ranks the scores."""
-    wide = score.double() + 0.0  # adding zero turns -0.0 into 0.0
-    bits = wide.view(torch.int64)
-    limits = torch.iinfo(torch.int64)
-    return torch.where(wide.isnan(), limits.min, torch.where(bits < 0, bits ^ limits.max, bits))
 
 
 def _histogram(score: Tensor, among: Tensor | None, shift: int, prefix: int | None) -> Tensor:
@@ -25,7 +19,10 @@ def _histogram(score: Tensor, among: Tensor | None, shift: int, prefix: int | No
     counts = torch.zeros(_BINS, dtype=torch.int64)
     for start in range(0, len(score), _CHUNK):
         chunk = score[start : start + _CHUNK]
-        keys = _ordered_bits(chunk if among is None else chunk[among[start : start + _CHUNK]]) >> shift
+        keys = (
+            ordered_bits(as_float(chunk if among is None else chunk[among[start : start + _CHUNK].to(chunk.device)]))
+            >> shift
+        )
         digits = keys + _BINS // 2 if prefix is None else keys[keys >> _DIGIT == prefix] & (_BINS - 1)
         counts += torch.bincount(digits, minlength=_BINS).cpu()
     return counts

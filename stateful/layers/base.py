@@ -78,7 +78,7 @@ class SparseLayer(nn.Module, ABC):
 
 def _rows_of_dense(grad: Tensor) -> GradientRows:
     rows = grad.flatten(1)
-    return lambda start, stop: rows[start:stop]
+    return lambda start, stop: rows[start:stop].clone(memory_format=torch.contiguous_format)
 
 
 def prepare_move(layer: SparseLayer, positions: Tensor) -> list[Write]:

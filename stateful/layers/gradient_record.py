@@ -6,6 +6,7 @@ It must hold just what ``values.grad`` does, so it follows how that is accumulat
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -87,6 +88,8 @@ class GradientRecord:
                 self._accumulated = None
             return
         accumulated = [] if self._accumulated is None else [self._accumulated]
+        if accumulated and torch.equal(grad, accumulated[0].kept):
+            return
         for parts in (accumulated, [*accumulated, *self._unaccumulated]):
             if scales := _coefficients(grad, [part.kept for part in parts]):
                 pairs = zip(scales, parts, strict=True)
@@ -94,27 +97,22 @@ class GradientRecord:
                 self._accumulated = _Gradient(grad.detach().clone(), terms)
                 return
 
-    def dense_rows(self, positions: Tensor, width: int, replicas: Replicas) -> GradientRows | None:
+    def dense_rows(self, width: int, replicas: Replicas) -> GradientRows | None:
         """The dense gradient over all ranks, or ``None`` where ``values.grad`` has come from no recorded pass."""
         self.follow_edits()
-        assert self._values.grad is not None
-        grad = self._values.grad.detach().clone()
+        grad = self._values.grad
+        assert grad is not None
         known = replicas.gather(self._accumulated is not None or not grad.any())
         if not any(known):
             return None
         kept, terms = self._accumulated or _Gradient(torch.zeros_like(grad), [])
         # The ranks' gradients have been averaged since, and perhaps clipped or unscaled.
-        (scale,) = _coefficients(grad, [replicas.sum_(kept.clone())]) or [1 / len(known)]
+        (scale,) = _coefficients(grad, [replicas.sum_(kept.clone()) if len(known) > 1 else kept]) or [1 / len(known)]
 
         def rows(start: int, stop: int) -> Tensor:
-            total = grad.new_zeros(stop - start, width)
-            for factor, term in terms:
-                total.add_(term(start, stop), alpha=factor * scale)
-            replicas.sum_(total).nan_to_num_(0.0, 0.0, 0.0)  # a pruned weight's product may overflow unseen
-            # At kept weights the gradient itself counts, since it may have other terms, such as a penalty.
-            first, last = torch.searchsorted(positions, torch.tensor([start * width, stop * width])).tolist()
-            total.view(-1).scatter_(0, positions[first:last] - start * width, grad[first:last])
-            return total
+            parts = (term(start, stop).mul_(factor * scale) for factor, term in terms)
+            total = reduce(Tensor.add_, parts) if terms else grad.new_zeros(stop - start, width)
+            return replicas.sum_(total).nan_to_num_(0.0, 0.0, 0.0)  # a pruned weight's product may overflow unseen
 
         return rows
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ...pure.optimizers.rule import Rule, initial_state
 from ...pure.scalars import as_float, is_zero
+from ..capture import refuse_graph_capture
 from ..files.old_pickles import without_caches
-from ..tensors import follow
+from ..tensors import follow, placed_like
 from .backends import make_backends
 from .backends.batch import Job, make_batches
 from .backends.direct import step_directly
@@ -95,6 +96,7 @@ class RuleOptimizer(Optimizer):
     @torch.compiler.disable
     def _prepare(self, compiling: bool) -> list[tuple[dict[str, Any], list[Job]]]:
         """Make every check. Return each group's hyperparameters, and a job for each parameter with a gradient."""
+        refuse_graph_capture(f"{type(self).__name__}.step")
         for backend in self._backends:
             backend.begin_step()
         work, moments, kept = [], self.rule.sparsified, self._kept
@@ -105,6 +107,8 @@ class RuleOptimizer(Optimizer):
                     continue
                 if grad.layout != torch.strided:
                     raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
+                if type(grad) is not Tensor or grad.dtype != param.dtype:  # such as the ranks' partial sums
+                    grad = placed_like(grad, param).to(param.dtype)
                 state = self._complete_state(param, group, options)
                 for name in moments:  # the first one shows whether the model has moved
                     if (moment := state.get(name)) is not None:

@@ -1,11 +1,13 @@
 """Check an optimizer's ``state_dict`` before any of it is loaded."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...pure.torch_private import takes_hooks
 from ..visit import cloned
 from .base import Optimizer, params_of
 
@@ -46,7 +48,7 @@ def check_state_fits(optimizer: torch.optim.Optimizer, state_dict: Any, moments:
                     )
 
 
-def load_checked(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+def load_checked(optimizer: torch.optim.Optimizer, state_dict: Any) -> None:
     """Load a copy of ``state_dict``. It is checked after the optimizer's own hooks have adapted it."""
     adapted: dict[str, Any] = {"state": {}, "param_groups": []}
 
@@ -55,7 +57,8 @@ def load_checked(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -
         adapted.update(given)
 
     # torch.optim would share the caller's tensors, which are masked next. Our optimizers copy for themselves.
-    with optimizer.register_load_state_dict_pre_hook(check):
+    hookable = takes_hooks(optimizer, "load_state_dict_pre")
+    with optimizer.register_load_state_dict_pre_hook(check) if hookable else contextlib.nullcontext():
         optimizer.load_state_dict(state_dict if isinstance(optimizer, Optimizer) else cloned(state_dict))
     keys = [key for group in adapted["param_groups"] for key in group["params"]]
     for param, key in zip(params_of(optimizer), keys, strict=False):

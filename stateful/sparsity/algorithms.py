@@ -18,6 +18,7 @@ class Keywords(TypedDict, total=False):
 
     init_method: str | Mapping[str, Tensor] | Callable[[Tensor, float], Tensor] | None
     distribution: str
+    max_sparsity: float | None
     param_filter: Filter
     exclude: Filter
     seed: int | None

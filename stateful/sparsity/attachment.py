@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...pure.torch_private import HANDLES_GRAD_SCALING
+from ...pure.torch_private import HANDLES_GRAD_SCALING, takes_hooks
+from ...pure.validation import warn
 from .. import registry
 from ..optimizers.base import params_of
 from ..tensors import is_sharded, local
 from ..weights import SparseWeight
 from .inner import make_inner
-from .optimizer import SparsityOptimizer, add_matching, advance_as_step, run_of
+from .optimizer import SparsityOptimizer, add_matching, advance_as_step, catalog_of, run_of
 from .other_optimizers import watch
 from .spec import GroupSpec
 
@@ -32,6 +33,11 @@ def check_can_attach(optimizer: torch.optim.Optimizer, packed: bool) -> None:
     for cls in type(optimizer).__mro__:
         if way := _PROXIES.get(cls.__name__):
             raise ValueError(f"optimizer is a {cls.__name__}, which steps another optimizer in its own way: {way}.")
+    if missing := [name for name in ("param_groups", "state", "defaults") if not hasattr(optimizer, name)]:
+        raise ValueError(
+            f"optimizer is a {type(optimizer).__name__}, which has no {missing[0]!r}, so its moments cannot be masked. "
+            "Give sparsify the torch.optim optimizer inside it."
+        )
     if packed:
         make_inner(optimizer).check_can_pack()
 
@@ -46,9 +52,15 @@ class Attachment:
     def __init__(self, optimizer: torch.optim.Optimizer, sparsity: SparsityOptimizer, configs: list[Any]) -> None:
         self.optimizer, self.sparsity, self.configs, self.run = optimizer, sparsity, configs, run_of(sparsity)
         self.attached = self._stepping = False
-        self._weights: dict[int, SparseWeight] = {}  # like the next two, by the id of the parameter
+        # One that is built around another, as SAM is, may step that one from other methods than its own step.
+        nested = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+        self._optimizers = list(dict.fromkeys([optimizer, *nested]))
+        self._undo: list[Callable[[], None]] = []
+        self._weights: dict[int, SparseWeight] = {}  # like the next three, by the id of the parameter
         self._hook_removers: dict[int, Callable[[], None]] = {}
         self._trained_elsewhere: set[int] = set()
+        self._reached_by_backward: set[int] = set()
+        self._known_to_have_left: set[SparseWeight] = set()
         self._taken_over: str | None = None  # the name of a weight that a later sparsify has taken
         self._tracked: tuple[int, list[GroupSpec]] = len(optimizer.param_groups), []
         weakref.finalize(self, _remove_hooks, self._hook_removers)
@@ -62,10 +74,11 @@ class Attachment:
                 earlier.detach()
         for group in optimizer.param_groups:
             group.pop("sparsity", None)  # left by loading a wrapper's state_dict into the plain optimizer
-        names = optimizer.state_names_to_sparsify() if hasattr(optimizer, "state_names_to_sparsify") else None
-        self.sparsity.manage_optimizer_state_sparsity(optimizer, names)
+        for each in self._optimizers:
+            names = each.state_names_to_sparsify() if hasattr(each, "state_names_to_sparsify") else None
+            self.sparsity.manage_optimizer_state_sparsity(each, names)
+            self._redirect_step(each)
         self._track()
-        self._redirect_step()
         self.attached = True
 
     def detach(self) -> None:
@@ -76,29 +89,25 @@ class Attachment:
         _remove_hooks(self._hook_removers)
         for key in (self.optimizer, *(weight.param for weight in self._weights.values())):
             registry.release("attachment", key, self)
-        self.run.stop_managing(self.optimizer)
-        self._bypass_guard.remove()
-        attributes = vars(self.optimizer)
-        for key, (ours, before) in self._replaced_attributes.items():
-            if attributes.get(key) is ours:  # otherwise a scheduler has wrapped our step since
-                del attributes[key]
-                attributes.update(before)
+        for optimizer in self._optimizers:
+            self.run.stop_managing(optimizer)
+        while self._undo:
+            self._undo.pop()()
 
-    def _redirect_step(self) -> None:
-        plain_step, attributes = self.optimizer.step, vars(self.optimizer)
+    def _redirect_step(self, optimizer: torch.optim.Optimizer) -> None:
+        plain_step = optimizer.step
 
         @functools.wraps(plain_step)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._step(plain_step, *args, **kwargs) if self.attached else plain_step(*args, **kwargs)
+            is_sparse_step = self.attached and not self._stepping
+            return self._step(plain_step, *args, **kwargs) if is_sparse_step else plain_step(*args, **kwargs)
 
         step.__wrapped__ = getattr(plain_step, "__func__", plain_step)
-        # Without the flag, GradScaler itself skips a step that has overflowed, so that the step does not count.
-        ours = {"step": types.MethodType(step, self.optimizer), HANDLES_GRAD_SCALING: False}
-        self._replaced_attributes = {
-            key: (value, {key: attributes[key]} if key in attributes else {}) for key, value in ours.items()
-        }
-        attributes.update(ours)
-        self._bypass_guard = self.optimizer.register_step_pre_hook(self._refuse_bypass)
+        self._undo.append(_replace_attribute(optimizer, "step", types.MethodType(step, optimizer)))
+        # Without this flag, GradScaler itself skips a step that has overflowed, so that the step does not count.
+        self._undo.append(_replace_attribute(optimizer, HANDLES_GRAD_SCALING, False))
+        if takes_hooks(optimizer, "step_pre"):
+            self._undo.append(optimizer.register_step_pre_hook(self._refuse_bypass).remove)
 
     def _refuse_bypass(self, *_: Any) -> None:
         if not self._stepping:
@@ -117,11 +126,28 @@ class Attachment:
             step_inner = functools.partial(plain_step, **kwargs)
             advance = functools.partial(advance_as_step, self.sparsity)
             loss = self.run.step(self.run.inner_for(self.optimizer), step_inner, closure, advance)
-            self._trained_elsewhere.clear()
+            self._end_step()
         finally:
             self._stepping = False
             self.expect_backward()
         return loss
+
+    @torch.compiler.disable
+    def _end_step(self) -> None:
+        """A weight that no backward pass has reached may have been taken out of the model, with its layer."""
+        idle = [weight for key, weight in self._weights.items() if key not in self._reached_by_backward]
+        self._reached_by_backward.clear()
+        self._trained_elsewhere.clear()
+        if idle and (model := catalog_of(self.sparsity).model) is not None:
+            modules = set(model.modules())
+            left = [one for one in idle if one.info.module not in modules and one not in self._known_to_have_left]
+            held = set(model.parameters()) if left else set()
+            self._known_to_have_left.update(left)
+            if names := [weight.name for weight in left if weight.param not in held and weight.info.owner is not None]:
+                warn(
+                    f"The model no longer holds {', '.join(map(repr, names))}, and this optimizer does not train what "
+                    "has taken its place. Change the model first, then make the optimizer and call sparsify."
+                )
 
     @torch.compiler.disable
     def _only_fills_state(self) -> bool:
@@ -176,7 +202,7 @@ class Attachment:
 
     def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Weights that a plain optimizer takes over get dense gradients, until the wrapper steps again."""
-        if optimizer is not self.optimizer:
+        if optimizer not in self._optimizers:
             for key in self._hook_removers.keys() & map(id, params_of(optimizer)):
                 self._trained_elsewhere.add(key)
                 self._weights[key].forget_backward()
@@ -188,11 +214,26 @@ def _mask_gradient(reference: "weakref.ref[Attachment]", key: int, param: Tensor
     attachment, grad = reference(), param.grad
     if attachment is None or grad is None or grad.layout != torch.strided or grad.requires_grad:
         return
+    attachment._reached_by_backward.add(key)
     run, weight = attachment.run, attachment._weights[key]
     if key in attachment._trained_elsewhere or run.wants_dense_grad(weight):
         return
     if run.ranks_agree or not run.replicas.several:  # until then this rank's mask may be wrong; the step masks anyway
-        weight.enforce([grad])
+        weight.mask_gradient()
+
+
+def _replace_attribute(target: object, name: str, value: object) -> Callable[[], None]:
+    """Set an attribute, and return the function that undoes that, unless a scheduler has replaced it in turn."""
+    attributes = vars(target)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+
+    def undo() -> None:
+        if attributes.get(name) is value:
+            del attributes[name]
+            attributes.update(before)
+
+    return undo
 
 
 def _remove_hooks(removers: dict[int, Callable[[], None]]) -> None:

@@ -54,16 +54,18 @@ class Group:
         spec, method = self.spec, self.spec.init_method
         if isinstance(method, Mapping):  # a tied weight's mask may be given under any of its names
             method = {w.name: method[name] for w in self.weights for name in reversed(w.info.names) if name in method}
-        return plan.first_masks(layers, method, spec.algorithm, spec.sparsity_at(step), spec.distribution, spec.score)
+        return plan.first_masks(layers, method, spec.algorithm, spec.budget_at(step), spec.score)
 
-    def next_masks(self, layers: list[plan.Layer], step: int) -> dict[str, Tensor]:
-        """Work out one update."""
+    def next_masks(
+        self, gradients: Mapping[SparseWeight, Gradient], seed: int, step: int
+    ) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Work out one update: what each weight keeps, and its :meth:`targets`."""
+        layers = self.layers(gradients, seed, step)
         spec, frozen = self.spec, {weight.name for weight in self.weights if not weight.param.requires_grad}
         assert spec.algorithm is not None
-        sparsity, drop_fraction = spec.sparsity_at(step), spec.drop_fraction(step)
-        return plan.next_masks(layers, spec.algorithm, sparsity, spec.distribution, drop_fraction, frozen)
+        masks = plan.next_masks(layers, spec.algorithm, spec.budget_at(step), spec.drop_fraction(step), frozen)
+        return masks, self.targets(layers, step)
 
     def targets(self, layers: list[plan.Layer], step: int) -> dict[str, float]:
         """The sparsity that each weight is meant to have at ``step``; nothing if the group has no sparsity."""
-        sparsity = self.spec.sparsity_at(step)
-        return {} if sparsity is None else plan.target_sparsities(layers, sparsity, self.spec.distribution)
+        return plan.target_sparsities(layers, self.spec.budget_at(step))

@@ -37,13 +37,13 @@ class Inner:
         self._noted: tuple[list[Tensor], list[int]] = [], []
 
     def _state_like(self, weight: SparseWeight, moments: bool) -> list[Tensor]:
-        shape, names = weight.param.shape, self.names
+        shape, names, kinds = weight.param.shape, self.names, (Tensor, torch.nn.Parameter, type(weight.param))
         return [
             value
             for key, value in self.optimizer.state.get(weight.param, {}).items()
-            if (key not in NOT_MOMENTS if names is None else key in names) == moments
-            and isinstance(value, Tensor)
+            if isinstance(value, Tensor)
             and value.shape == shape
+            and (key in names if names is not None else key not in NOT_MOMENTS and _is_plain(value, kinds)) == moments
         ]
 
     def moments(self, weight: SparseWeight) -> list[Tensor]:
@@ -52,7 +52,10 @@ class Inner:
 
     def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
         """The writes that make the optimizer's state follow a change of ``weight``."""
-        return change.carry(self.moments(weight), self._state_like(weight, moments=False))
+        others = self._state_like(weight, moments=False)
+        if change.moves_entries and not all(_is_plain(value, (Tensor,)) for value in others):
+            return [self.optimizer.state[weight.param].clear]  # quantized state cannot move, so it starts afresh
+        return change.carry(self.moments(weight), others)
 
     def after_update(self) -> None:
         """LBFGS remembers flat directions over all weights, which point into pruned ones once the masks change."""
@@ -74,11 +77,18 @@ class Inner:
 
     def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
         """From now on, steps go through :meth:`before_step` and :meth:`after_step`, for these weights."""
-        # Where entries do not mix, masking the moments serves as well as masking the gradient. It is cheaper for a
-        # small tensor, because it needs no check for writes from outside.
-        after = dict.fromkeys(w for w in weights if type(self.optimizer) in _AVERAGING and w.param.numel() <= SMALL)
-        self._masked_after, self._masked_around = list(after), [weight for weight in weights if weight not in after]
+        self._masked_around, self._masked_after = list(weights), []
         self._follow_moves()
+        self._choose_masking()
+
+    def _choose_masking(self) -> None:
+        """Where entries do not mix, masking the moments serves as well as masking the gradient.
+
+        For a small tensor on the CPU it is cheaper, because it needs no check for writes from outside.
+        """
+        weights, elementwise = [*self._masked_around, *self._masked_after], type(self.optimizer) in _AVERAGING
+        after = dict.fromkeys(one for one in weights if elementwise and one.param.is_cpu and one.param.numel() <= SMALL)
+        self._masked_after, self._masked_around = list(after), [weight for weight in weights if weight not in after]
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
         """Whether ``weight.param.grad`` may be another after a step than before it."""
@@ -96,12 +106,13 @@ class Inner:
     @torch.compiler.disable
     def mask_gradients(self, updating: bool) -> None:
         """Let the optimizer see only the kept weights' gradients. Before an update, backward leaves them dense."""
+        elementwise = type(self.optimizer) in _AVERAGING  # so that a write that goes unseen reaches no kept weight
         for weights, mask in ((self._masked_around, True), (self._masked_after, updating)):
             for weight in weights:
                 if (grad := weight.param.grad) is not None and grad.layout != torch.strided:
                     raise RuntimeError(f"{weight.name!r} has a sparse gradient, but a masked weight needs a dense one.")
-                if grad is not None and mask:
-                    weight.enforce([grad])
+                if grad is not None and mask and not (elementwise and weight.has_masked_gradient()):
+                    weight.mask_gradient()
 
     def after_step(self) -> None:
         """Zero what the step has written to pruned entries."""
@@ -133,10 +144,13 @@ class Inner:
         """Move the state after parameters that ``model.to`` has given another dtype or device."""
         params = params_of(self.optimizer)
         placements = {id(param): (param.dtype, param.device) for param in params}
-        for param in params if placements != self._placements else ():
+        if placements == self._placements:
+            return
+        for param in params:
             if self._placements.get(id(param), placements[id(param)]) != placements[id(param)]:
                 follow(param, self.optimizer.state.get(param, {}))
         self._placements = placements
+        self._choose_masking()
 
 
 class RuleInner(Inner):
@@ -146,6 +160,7 @@ class RuleInner(Inner):
 
     def __init__(self, optimizer: RuleOptimizer, names: Iterable[str] | None) -> None:
         super().__init__(optimizer, names)
+        self._stepped: set[Tensor] = set()
         self._masked_inside: dict[SparseWeight, None] = {}
         self._packed: dict[SparseWeight, None] = {}
 
@@ -164,7 +179,7 @@ class RuleInner(Inner):
             super().check_can_pack()
 
     def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
-        held = set(params_of(self.optimizer))
+        held = self._stepped = set(params_of(self.optimizer))
         inside = dict.fromkeys(weight for weight in weights if weight.param in held and weight.param_mask() is not None)
         super().track([weight for weight in weights if weight.param not in held], ())
         for weight in [weight for weight in self._packed if weight not in packed]:
@@ -174,7 +189,7 @@ class RuleInner(Inner):
         self._pack_whole_moments()
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
-        return weight not in self._masked_inside
+        return weight.param not in self._stepped
 
     def before_step(self) -> None:
         super().before_step()
@@ -204,6 +219,11 @@ def make_inner(optimizer: Any, names: Iterable[str] | None = None) -> Inner:
         RuleOptimizer.step
     )
     return RuleInner(optimizer, names) if ours else Inner(optimizer, names)
+
+
+def _is_plain(value: Tensor, kinds: tuple[type, ...]) -> bool:
+    """Integers and other tensor classes than the weight's are quantized state, where 0 need not stand for zero."""
+    return type(value) in kinds and (value.is_floating_point() or value.is_complex())
 
 
 def _same_objects(first: list[Tensor], second: list[Tensor]) -> bool:

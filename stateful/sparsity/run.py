@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...pure import plan
+from ...pure import Algorithm, plan
+from ..capture import refuse_graph_capture
 from ..replicas import Replicas
-from ..tensors import is_sharded, local
+from ..tensors import is_sharded, local, local_mask_for
 from ..visit import cloned
 from ..weights import Change, Gradient, SparseWeight
 from ..writes import Write, commit
@@ -95,6 +96,7 @@ class Run:
         inner.before_step()
 
     def _check(self, optimizer_has_stepped: bool) -> None:
+        refuse_graph_capture("A sparse step")
         self.agree(again=self.check.pending)
         if self.check.pending:
             self.check.run(optimizer_has_stepped)
@@ -107,7 +109,7 @@ class Run:
         if not due:
             return Gradients({}, True)
         seen = (
-            plan.seen_gradient(group.spec.algorithm, local(weight.param.grad), local(weight.param_mask()))
+            _seen_gradient(group.spec.algorithm, weight)
             for group in due
             for weight in group.weights
             if weight.param.grad is not None and group.spec.algorithm is not None
@@ -172,9 +174,8 @@ class Run:
         kept: dict[str, Tensor] = {}
         writes: list[Write] = [inner.after_update for inner in self.inners]
         for group in due:
-            layers = group.layers(gradients.by_weight, self.seed, self.count)
-            kept.update(group.next_masks(layers, self.count))
-            targets = group.targets(layers, self.count)
+            masks, targets = group.next_masks(gradients.by_weight, self.seed, self.count)
+            kept.update(masks)
             writes += [partial(setattr, one, "target", targets.get(one.name, one.target)) for one in group.weights]
             writes.append(partial(setattr, group, "updates", group.updates + 1))
         if differing := self.replicas.differing(kept):
@@ -254,3 +255,9 @@ class Run:
         changes = {one: one.prepare_agreement(self.replicas) for one in self.weights if one.name in differing}
         seed, count = self.replicas.gather((self.seed, self.count))[0]
         commit([*self.writes_for(changes), partial(vars(self).update, seed=seed, count=count, ranks_agree=True)])
+
+
+def _seen_gradient(algorithm: Algorithm, weight: SparseWeight) -> Tensor:
+    """This rank's part of what an update sees of the gradient."""
+    grad, mask = weight.param.grad, weight.param_mask()
+    return plan.seen_gradient(algorithm, local(grad), None if mask is None else local_mask_for(grad, mask))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import pure
 from ...pure import plan
 from ...pure.algorithms import Score
-from ...pure.masks.budgets import DISTRIBUTIONS
+from ...pure.masks.budgets import DISTRIBUTIONS, Budget
 from ...pure.validation import check_has_update, check_pattern_sparsity, why_not_compressed
 from ..checks import check_flag, check_keys, check_number, choose, construct
 from ..schedules import (
@@ -21,6 +21,7 @@ from ..schedules import (
     UpdateSchedule,
     make_hyperparam_schedule,
     make_update_schedule,
+    stated_values,
 )
 
 ALGORITHMS = {"static": None, "gmp": pure.GMP, "set": pure.SET, "rigl": pure.RIGL}
@@ -31,6 +32,7 @@ DEFAULTS: dict[str, Any] = {
     "drop_fraction": 0.3,
     "init_method": None,
     "distribution": "uniform",
+    "max_sparsity": None,
     "pattern": None,
     "score": None,
     "rescale": False,
@@ -71,6 +73,7 @@ class GroupSpec:
     drop_fraction: HyperParameterSchedule
     init_method: str | Mapping[str, Tensor] | Callable[[Tensor, float], Tensor] | None
     distribution: str
+    max_sparsity: float | None
     pattern: pure.Pattern
     score: Score | None
     rescale: bool
@@ -90,6 +93,7 @@ class GroupSpec:
         if method is not None and not callable(method) and not isinstance(method, Mapping):
             choices = {name: name for name in plan.INIT_METHODS}
             method = choose("init_method, unless it is a function or a dict of masks,", method, choices)
+        cap = settings["max_sparsity"]
         settings.update(
             sparsity=None if settings["sparsity"] is None else _schedule("sparsity", settings["sparsity"]),
             algorithm=plan.with_score(algorithm, score),
@@ -97,6 +101,7 @@ class GroupSpec:
             drop_fraction=_schedule("drop_fraction", settings["drop_fraction"]),
             init_method=method,
             distribution=choose("distribution", settings["distribution"], {name: name for name in DISTRIBUTIONS}),
+            max_sparsity=None if cap is None else float(check_number("max_sparsity", cap, 0, 1)),
             pattern=make_pattern(settings["pattern"]),
             rescale=check_flag("rescale", settings["rescale"]),
             packed=check_flag("packed", settings["packed"]),
@@ -107,8 +112,8 @@ class GroupSpec:
         """The schedules that may have state, by key."""
         return {**({} if self.sparsity is None else {"sparsity": self.sparsity}), "drop_fraction": self.drop_fraction}
 
-    def sparsity_at(self, step: int) -> Tensor | None:
-        return None if self.sparsity is None else self.sparsity(step)
+    def budget_at(self, step: int) -> Budget:
+        return Budget(None if self.sparsity is None else self.sparsity(step), self.distribution, self.max_sparsity)
 
     def why_not_compressed(self) -> str | None:
         """Why these settings cannot train a sparse layer, if they cannot."""
@@ -132,9 +137,12 @@ def check_settings(given: Mapping[str, Any]) -> GroupSpec:
         spec = replace(spec, sparsity=Constant(plan.implied_sparsity(spec.pattern)))
     own_schedules: dict[str, Any] = {}
     for key, schedule in spec.schedules().items():
-        # A schedule may run out of range later, and is clamped there; a start out of range is a mistake.
+        # A formula may run out of range later, and is clamped there. A value that was written down is a mistake.
         for value in schedule.values if isinstance(schedule, Cycling) else [round(float(schedule(0)), 12)]:
             check_number(key, value, 0, 1)
+            plan.check_below_cap(value, spec.max_sparsity if key == "sparsity" else None)
+        for argument, value in stated_values(schedule):
+            check_number(f"The {key} schedule's {argument}", value, 0, 1)
         if schedule.state_dict():  # it moves at each update of its group, so no two groups may share it
             own_schedules[key] = copy.deepcopy(schedule)
     if spec.sparsity is not None and spec.pattern.sparsity is not None:

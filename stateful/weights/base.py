@@ -30,11 +30,13 @@ class Change(NamedTuple):
         writes: those to the weight itself.
         param_mask: the weight's ``param_mask`` afterwards.
         carry: from an optimizer's moments, and its other state of the parameter's shape, to the writes that they need.
+        moves_entries: whether entries of the parameter change places.
     """
 
     writes: list[Write]
     param_mask: Tensor | None
     carry: Callable[[list[Tensor], list[Tensor]], list[Write]]
+    moves_entries: bool = False
 
 
 class SparseWeight(ABC):
@@ -108,6 +110,13 @@ class SparseWeight(ABC):
         """Zero the pruned entries of tensors that have the parameter's shape."""
         if tensors and (mask := self.param_mask()) is not None:
             mask_(tensors, mask)
+
+    def mask_gradient(self) -> None:  # noqa: B027
+        """Zero the pruned entries of ``param.grad``, which must be there."""
+
+    def has_masked_gradient(self) -> bool:
+        """Whether :meth:`mask_gradient` may be left out, since no write to the gradient has been seen after it."""
+        return False
 
     def expect_backward(self, wants_dense_grad: Callable[["SparseWeight"], bool]) -> None:  # noqa: B027
         """Get ready for backward passes, so that :meth:`dense_grad` has an answer if it will be wanted."""

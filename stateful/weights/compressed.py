@@ -56,10 +56,13 @@ class CompressedWeight(SparseWeight):
             return Gradient(None)
         if (record := self._layer.gradient_record) is None:
             raise RuntimeError(f"{self.name!r} is a SparseLinear, for which RigL needs the wrapper: use sparsify.")
-        rows = record.dense_rows(self.kept(), self.shape[1:].numel(), replicas)
-        return Gradient(None if rows is None else self.param.grad, rows)
+        rows = record.dense_rows(self.shape[1:].numel(), replicas)
+        return Gradient(None) if rows is None else Gradient(self.param.grad.clone() if copy else self.param.grad, rows)
 
     def prepare_update(self, kept: Tensor) -> Change:
+        layout_writes = prepare_move(
+            self._layer, kept
+        )  # first, because it takes the most memory while it is worked out
         move = carry_over(self.kept(), kept)
 
         def carry(moments: list[Tensor], others: list[Tensor]) -> list[Write]:
@@ -68,7 +71,7 @@ class CompressedWeight(SparseWeight):
             return [partial(tensor.detach().copy_, move(tensor.detach(), fill)) for tensor, fill in fills]
 
         own = [tensor for tensor in (self.param, self.param.grad) if tensor is not None]
-        return Change([*carry(own, []), *prepare_move(self._layer, kept)], None, carry)
+        return Change([*carry(own, []), *layout_writes], None, carry, moves_entries=True)
 
     def prepare_load(self, mask: Tensor) -> Change:
         if (count := count_true(mask)) != self.count():

@@ -1,5 +1,6 @@
 """A dense parameter with a mask."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,7 @@ from ...pure.masks.kernel import count_true
 from ...pure.torch_private import version_of
 from ..model.adoption import pruned_names
 from ..replicas import Replicas
-from ..tensors import cut_from_rank0, is_sharded, local, mask_, placed_like, whole
+from ..tensors import is_offloaded, is_sharded, local, mask_, placed_like, whole
 from .base import Change, Gradient, SparseWeight
 
 
@@ -20,6 +21,7 @@ class MaskedWeight(SparseWeight):
     """A parameter with real zeros. Its one mask is ``states[param]["mask"]``, sharded if the parameter is."""
 
     _param_version = 0
+    _masked_gradient: "tuple[weakref.ref[Tensor], int] | None" = None  # on an accelerator, with its version then
     _committed: tuple[Tensor | None, int] = None, 0  # the mask that the optimizers have followed, and its version
 
     @property
@@ -55,8 +57,8 @@ class MaskedWeight(SparseWeight):
 
     def candidates(self, pattern: Pattern, grad: Gradient, seed: int, step: int) -> plan.Layer:
         # A user's function may give each rank another first mask, and shards of several would have no exact count.
-        cut = placed_like if "mask" in self.states[self.param] else cut_from_rank0
-        shards = Shards(whole, partial(cut, like=self.param)) if is_sharded(self.param) else None
+        cut = partial(placed_like, like=self.param, source_rank=None if "mask" in self.states[self.param] else 0)
+        shards = Shards(whole, cut) if is_sharded(self.param) else None
         dense = None if grad.of_param is None else grad.of_param.detach()
         weight = self.info.effective_weight()
         return MaskedLayer(self.name, weight, dense, self.mask, pattern, seed, step, shards, self.info.span)
@@ -84,7 +86,7 @@ class MaskedWeight(SparseWeight):
 
     def _store(self, mask: Tensor) -> None:
         self.states[self.param]["mask"] = mask
-        self._committed = mask, version_of(mask)
+        self._committed, self._masked_gradient = (mask, version_of(mask)), None
 
     def _placed(self, mask: Tensor) -> Tensor:
         """``mask`` where the parameter is, and in its memory layout."""
@@ -104,8 +106,21 @@ class MaskedWeight(SparseWeight):
         param.requires_grad_(trainable)  # a frozen weight may be unfrozen later, but takes no hook while it is frozen
         return handle.remove
 
+    def mask_gradient(self) -> None:
+        grad = self.param.grad
+        assert grad is not None
+        if is_offloaded(grad):  # torch 2.11 runs hooks while the gradient is still being copied from the device
+            torch.get_device_module(grad.device_mesh.device_type).current_stream().synchronize()  # type: ignore[attr-defined]
+        mask_([grad], self.param_mask())
+        if not grad.is_cpu:
+            self._masked_gradient = weakref.ref(grad), version_of(grad)
+
+    def has_masked_gradient(self) -> bool:
+        noted, grad = self._masked_gradient, self.param.grad
+        return noted is not None and grad is not None and noted[0]() is grad and noted[1] == version_of(grad) >= 0
+
     def note_versions(self) -> None:
-        self._param_version = version_of(self.param)
+        self._param_version, self._masked_gradient = version_of(self.param), None
 
     def written_since(self) -> tuple[bool, bool]:
         mask, (committed, version) = self.param_mask(), self._committed

@@ -1,5 +1,6 @@
 """The ways to run a pure rule in place. A batch of parameters goes to the first back end that supports it."""
 
+from .accelerator import AcceleratorBackend
 from .batch import StepBackend
 from .direct import DirectBackend
 from .portable import PortableBackend
@@ -7,4 +8,4 @@ from .portable import PortableBackend
 
 def make_backends() -> list[StepBackend]:
     """Fresh back ends for one optimizer, fastest first. The last supports every batch."""
-    return [PortableBackend(), DirectBackend()]
+    return [PortableBackend(), AcceleratorBackend(), DirectBackend()]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ....pure.optimizers.rule import Rule, State
+from ....pure.torch_private import foreach
 from ...tensors import local
 from .recording import Program, record
 
@@ -39,6 +40,12 @@ class Batch:
             return None
         rankless = {key: value.cpu() for key, value in others.items()}
         return record(self.rule, self.hyperparameters, self.moments, rankless, local(param))
+
+    def store_rankless(self) -> None:
+        """Give each job the rankless state, such as its count of steps, that the recording ended with."""
+        assert self.program is not None
+        for key, value in self.program.rankless.items():
+            foreach("copy_")([job.state[key] for job in self.jobs], [value] * len(self.jobs))
 
 
 def make_batches(rule: Rule, hyperparameters: Mapping[str, Any], jobs: list[Job]) -> list[Batch]:

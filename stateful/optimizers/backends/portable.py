@@ -1,4 +1,4 @@
-"""Replay a recorded rule with torch's own operations, in pieces that stay in the cache.
+"""Replay a recorded rule with torch's own operations, in pieces that stay in the CPU's cache.
 
 A row is ``[param, grad, *moments]``, followed by the mask or the kept positions if the parameter has them.
 """
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....pure.masks.kernel import count_true
-from ....pure.torch_private import foreach, version_of
+from ....pure.torch_private import version_of
 from ...tensors import SMALL, bits, local, tile_size, tiles
 from ...writes import commit
 from ..kept import kept_positions
@@ -40,7 +40,7 @@ class PortableBackend(StepBackend):
         return [positions for _, positions in self._positions.values() if positions is not None]
 
     def supports(self, batch: Batch) -> bool:
-        return batch.program is not None
+        return batch.jobs[0].param.is_cpu and batch.program is not None
 
     def run(self, batch: Batch) -> None:
         program, moments = batch.program, batch.moments
@@ -64,11 +64,10 @@ class PortableBackend(StepBackend):
         _step_dense(program, dense)
         self._step_joining_small(partial(_step_masked, program), masked, packed=False)
         self._step_joining_small(partial(_step_packed, program), packed, packed=True)
-        for key, value in program.rankless.items():
-            foreach("copy_")([job.state[key] for job in batch.jobs], [value] * len(batch.jobs))
+        batch.store_rankless()
 
     def _positions_to_gather(self, mask: Tensor, row: Row) -> Tensor | None:
-        if type(mask) is not Tensor or not mask.is_cpu or not all(tensor.is_contiguous() for tensor in row):
+        if type(mask) is not Tensor or not all(tensor.is_contiguous() for tensor in row):
             return None
         version, positions = self._positions.get(mask, (None, None))
         if version != version_of(mask):
@@ -89,7 +88,7 @@ class PortableBackend(StepBackend):
 
 def _split_by_size(rows: list[Row]) -> tuple[list[list[Row]], list[Row]]:
     """Return the rows of small parameters, in lists that fit the cache together, and the other rows."""
-    size = tile_size(rows[0][PARAM]) // 8 if rows else 0
+    size = tile_size() // 8
     small: list[list[Row]] = []
     large, entries = [], size
     for row in rows:
@@ -109,13 +108,13 @@ def _step_dense(program: Program, rows: list[Row]) -> None:
     for together in small:
         program.run(list(map(list, zip(*together, strict=True))))
     for row in large:
-        for tile in tiles(row, tile_size(row[PARAM])):
+        for tile in tiles(row, tile_size()):
             program.run([[part] for part in tile])
 
 
 def _step_masked(program: Program, row: Row) -> None:
     """Step every entry, then zero the pruned ones. Entries do not mix, so the gradient needs no mask."""
-    for param, grad, *moments, mask in tiles(row, tile_size(row[PARAM])):
+    for param, grad, *moments, mask in tiles(row, tile_size()):
         program.run([[tensor] for tensor in (param, grad, *moments)])
         factor = mask.view(torch.uint8).to(bits(param).dtype)
         for tensor in (param, *moments):
@@ -134,7 +133,7 @@ def _step_gathered(program: Program, row: Row, packed: bool) -> None:
     """Gather the kept entries of contiguous tensors, step them, and scatter them back. Packed moments step in place."""
     param, grad, *moments, positions = row
     dense = [tensor.view(-1) for tensor in ([param] if packed else [param, *moments])]
-    parts = tiles([positions, *moments] if packed else [positions], tile_size(param) // 8)
+    parts = tiles([positions, *moments] if packed else [positions], tile_size() // 8)
     edges = [0, *(int(part[0]) for part, *_ in parts[1:]), param.numel()]
     for (part, *packed_moments), (start, stop) in zip(parts, pairwise(edges), strict=True):
         kept_grad = grad.view(-1).index_select(0, part)  # first, so that what is written to is the newest in the cache

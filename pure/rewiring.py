@@ -1,0 +1,53 @@
+"""The order of a mask update: drop, then grow."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .algorithms import Algorithm, random_score
+from .masks.budgets import fewest_units
+from .masks.candidates import Candidates, JointLayers, stacked
+from .masks.make import after_drop
+from .masks.patterns import arranged_shape
+from .scalars import Scalar
+
+C = TypeVar("C", bound=Candidates)
+
+
+def rewire(candidates: C, algorithm: Algorithm, target: Tensor | None, drop_fraction: Scalar) -> C:
+    """Bring ``candidates`` to ``target``, or keep their count: drop a share, more if the target needs it, then grow."""
+    if algorithm.grow is None:
+        return candidates.select(algorithm.drop, candidates.count() if target is None else target, "all")
+    kept = candidates.count()
+    target = kept if target is None else target
+    staying = torch.minimum(_staying(candidates, algorithm, kept, drop_fraction), target)
+    dropped = candidates.select(algorithm.drop, staying, "kept")
+    return dropped.select(algorithm.grow, target - dropped.count(), "pruned")
+
+
+def rewire_with_cap(
+    joint: JointLayers, algorithm: Algorithm, target: Tensor, drop_fraction: Scalar, max_sparsity: float
+) -> JointLayers:
+    """As :func:`rewire`, where no layer ends above ``max_sparsity``. One that is at the cap is still rewired."""
+    fewest = [fewest_units(layer, max_sparsity) for layer in joint.layers]
+    if algorithm.grow is None:
+        return joint.select_at_least(fewest, algorithm.drop, target, "all")
+    staying = _staying(joint, algorithm, joint.count(), drop_fraction)
+    # First prune to the target, with room for layers that are above the cap already. After that, whatever is dropped
+    # can grow back, so any weight may go.
+    lacking = [
+        (units * arranged_shape(layer.shape, layer.pattern)[2] - layer.kept_weights()).clamp(min=0)
+        for layer, units in zip(joint.layers, fewest, strict=True)
+    ]
+    pruned = joint.select_at_least(fewest, algorithm.drop, target - stacked(lacking).sum(0), "kept")
+    dropped = pruned.select(algorithm.drop, staying, "kept")
+    return dropped.select_at_least(fewest, algorithm.grow, target - dropped.count(), "pruned")
+
+
+def _staying(candidates: Candidates, algorithm: Algorithm, kept: Tensor, drop_fraction: Scalar) -> Tensor:
+    """A competition whose gradient is all zero has nothing to grow by, so it rests, as an unused layer does."""
+    staying = after_drop(kept, drop_fraction)
+    if algorithm.reads_grad and algorithm.grow is not random_score:
+        return torch.where(candidates.has_gradient(), staying, kept)
+    return staying
