@@ -2,6 +2,7 @@
 
 from .algorithms import GMP, RIGL, SET, Algorithm, ScoreInput, gradient_score, magnitude_score, random_score
 from .linear import SparseLayout, sparse_layout, sparse_linear
+from .masks.axes import Axes
 from .masks.budgets import erk_budget
 from .masks.make import (
     apply_mask,
@@ -11,7 +12,7 @@ from .masks.make import (
     make_mask_random,
     make_mask_topk_sparsity,
 )
-from .masks.patterns import Blocks, Channels, InputGroups, NOfM, OutputGroups, Pattern, Transposed, Unstructured
+from .masks.patterns import Blocks, Channels, InputGroups, NOfM, OnAxes, OutputGroups, Pattern, Transposed, Unstructured
 from .masks.shapers import InputGroupScoreShaper, OutputGroupScoreShaper, ScoreFlattener, ScoreShaper
 from .optimizers.adagrad import ADAGRAD, adagrad_init, adagrad_update
 from .optimizers.adam import ADAM, ADAMW, adam_init, adam_update, adamw_init, adamw_update
@@ -49,11 +50,13 @@ __all__ = [
     "SGD",
     "STATE_DIMS",
     "Algorithm",
+    "Axes",
     "Blocks",
     "Channels",
     "InputGroupScoreShaper",
     "InputGroups",
     "NOfM",
+    "OnAxes",
     "OutputGroupScoreShaper",
     "OutputGroups",
     "Pattern",

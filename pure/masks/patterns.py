@@ -1,6 +1,6 @@
 """Patterns: which weights are kept or pruned as one unit, and which units compete.
 
-A weight is taken as ``(outputs, inputs, *kernel)``; :class:`Transposed` serves one that is stored the other way.
+A weight is taken as ``(outputs, inputs, *kernel)``; :class:`OnAxes` serves one that is stored in another way.
 """
 
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..devices import where_float64_works
+from .axes import Axes
 from .shapers import InputGroupScoreShaper, OutputGroupScoreShaper, Shaped, check_divides, check_size
 
 
@@ -20,6 +21,16 @@ class Pattern(ABC):
     @abstractmethod
     def arrange(self, tensor: Tensor) -> Shaped:
         """Return ``tensor`` as ``(competitions, units, weights of a unit)``, and the function that undoes that."""
+
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        """:meth:`arrange` for ``(layers, groups, outputs, inputs, *kernel)``. By default each layer is by itself."""
+        layers = [self.arrange(layer.flatten(0, 1)) for layer in parts.unbind()]
+
+        def restore(arranged: Tensor) -> Tensor:
+            pairs = zip(layers, arranged.chunk(len(layers)), strict=True)
+            return torch.stack([undo(part) for (_, undo), part in pairs]).reshape(parts.shape)
+
+        return torch.cat([arranged for arranged, _ in layers]), restore
 
     @property
     def sparsity(self) -> float | None:
@@ -49,12 +60,26 @@ def _single_weights(shaped: Tensor, unshape: Callable[[Tensor], Tensor]) -> Shap
     return shaped[..., None], lambda arranged: unshape(arranged[..., 0])
 
 
+def _check_runs(count: int, side: str, size: int, parts: str) -> None:
+    if count % size:
+        raise ValueError(f"The {count} {side} of a group or a layer do not divide into {parts}.")
+
+
+def _as_one_layer(pattern: Pattern, parts: Tensor) -> Shaped:
+    """Arrange the outputs of all layers and groups as those of one layer."""
+    arranged, restore = pattern.arrange(parts.flatten(0, 2))
+    return arranged, lambda arranged: restore(arranged).reshape(parts.shape)
+
+
 @dataclass(frozen=True)
 class Unstructured(Pattern):
     """Each weight competes with every other."""
 
     def arrange(self, tensor: Tensor) -> Shaped:
         return tensor.reshape(1, tensor.numel(), 1), lambda arranged: arranged.reshape(tensor.shape)
+
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        return self.arrange(parts)
 
 
 @dataclass(frozen=True)
@@ -80,6 +105,9 @@ class NOfM(Pattern):
         runs = moved.reshape(tensor.numel() // self.m, self.m, 1)
         return runs, lambda arranged: arranged.reshape(moved.shape).movedim(-1, dim)
 
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        return _as_one_layer(self, parts)
+
 
 @dataclass(frozen=True)
 class Blocks(Pattern):
@@ -101,6 +129,10 @@ class Blocks(Pattern):
         blocks = grid.reshape(1, down * across, self.rows * width)
         return blocks, lambda arranged: arranged.reshape(grid.shape).transpose(1, 2).reshape(tensor.shape)
 
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        _check_runs(parts.shape[2], "outputs", self.rows, f"blocks of {self.rows} by {self.columns}")
+        return _as_one_layer(self, parts)
+
 
 @dataclass(frozen=True)
 class Channels(Pattern):
@@ -110,6 +142,9 @@ class Channels(Pattern):
         check_divides(tensor, 0, 1, "channels")
         channels = tensor.reshape(1, tensor.shape[0], tensor.shape[1:].numel())
         return channels, lambda arranged: arranged.reshape(tensor.shape)
+
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        return _as_one_layer(self, parts)
 
 
 @dataclass(frozen=True)
@@ -124,6 +159,14 @@ class _Groups(Pattern):
         check_divides(tensor, dim, 1, "groups")
         return self.num_groups or max(tensor.shape[dim], 1)
 
+    def _runs_of_layers(self, parts: Tensor, dim: int) -> Shaped:
+        """Each layer has its own runs, along its outputs (``dim`` 2) or inputs (``dim`` 3) over all its groups."""
+        moved, length = parts.transpose(2, dim), parts.shape[1] * parts.shape[dim]
+        count = self.num_groups or max(length, 1)
+        _check_runs(length, "outputs" if dim == 2 else "inputs", count, f"{count} groups")
+        runs = moved.reshape(len(parts) * count, moved.shape[1:].numel() // count, 1)
+        return runs, lambda arranged: arranged.reshape(moved.shape).transpose(2, dim)
+
 
 class OutputGroups(_Groups):
     """Each run of outputs keeps as many weights as the others. Without ``num_groups``, each output: constant fan-in."""
@@ -131,12 +174,18 @@ class OutputGroups(_Groups):
     def arrange(self, tensor: Tensor) -> Shaped:
         return _single_weights(*OutputGroupScoreShaper(self._count(tensor, 0))(tensor))
 
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        return self._runs_of_layers(parts, 2)
+
 
 class InputGroups(_Groups):
     """Each run of inputs keeps as many weights as the others. Without ``num_groups``, each input: constant fan-out."""
 
     def arrange(self, tensor: Tensor) -> Shaped:
         return _single_weights(*InputGroupScoreShaper(self._count(tensor, 1))(tensor))
+
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        return self._runs_of_layers(parts, 3)
 
 
 @dataclass(frozen=True)
@@ -152,3 +201,20 @@ class Transposed(Pattern):
     def arrange(self, tensor: Tensor) -> Shaped:
         arranged, restore = self.pattern.arrange(tensor.transpose(0, 1))
         return arranged, lambda arranged: restore(arranged).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class OnAxes(Pattern):
+    """``pattern``, along the true outputs and inputs of a weight that is stored as ``axes`` say."""
+
+    pattern: Pattern
+    axes: Axes
+
+    @property
+    def sparsity(self) -> float | None:
+        return self.pattern.sparsity
+
+    def arrange(self, tensor: Tensor) -> Shaped:
+        parts, join = self.axes.split(tensor)
+        arranged, restore = self.pattern.arrange_layers(parts)
+        return arranged, lambda arranged: join(restore(arranged))

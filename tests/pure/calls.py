@@ -12,6 +12,7 @@ from regrow import pure
 
 PATTERNS = [pure.NOfM(2, 4), pure.Blocks(2, 2), pure.Channels(), pure.OutputGroups(), pure.InputGroups(2)]
 PATTERNS += [pure.Unstructured(), pure.Transposed(pure.NOfM(2, 4))]
+PATTERNS += [pure.OnAxes(pure.OutputGroups(), pure.Axes(outputs=1, inputs=0, groups=2))]
 SHAPERS = [pure.ScoreFlattener(), pure.OutputGroupScoreShaper(2), pure.InputGroupScoreShaper(4)]
 HYPERPARAMETERS = {
     "sgd": (("lr", "momentum", "dampening", "weight_decay"), {"nesterov": True}),
