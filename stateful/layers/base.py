@@ -1,5 +1,6 @@
 """What every layer that stores only its kept weights has in common."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -66,14 +67,52 @@ class SparseLayer(nn.Module, ABC):
         super().__setstate__(without_caches(state))
         registry.claim("layer", self.values, self)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """``values`` and the positions. For ``save_pretrained``, whose files a dense model loads, ``weight``."""
+        state_dict, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
+        if _is_saving_pretrained():
+            del state_dict[f"{prefix}values"]
+            state_dict[f"{prefix}weight"] = self.weight.detach()
+            if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
+                for name, _ in self.named_buffers(recurse=False):
+                    state_dict.pop(prefix + name, None)
+        return state_dict
+
+    def _from_dense(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """Turn the ``weight`` in a ``state_dict`` into what this layer stores."""
+        converted, own = dict(state_dict), super().state_dict(prefix=prefix)
+        weight = converted.pop(f"{prefix}weight")
+        if weight.shape != self.weight_shape:
+            raise ValueError(f"{prefix}weight has shape {tuple(weight.shape)}, not {tuple(self.weight_shape)}.")
+        flat = weight.detach().reshape(-1).to(self.values.device)
+        nonzero = flat.nonzero().squeeze(1)
+        positions = nonzero if len(nonzero) == len(self.values) else self._saved_positions(converted, prefix)
+        if flat[positions].count_nonzero() != len(nonzero):
+            raise ValueError(
+                f"{prefix}weight has {len(nonzero)} weights that are not zero, which do not fit a sparse layer of "
+                f"{len(self.values)}: load the weights before to_sparse_layers."
+            )
+        stored = {"values": flat[positions], **self.buffers_for(positions)}
+        return converted | {prefix + name: tensor for name, tensor in stored.items() if prefix + name in own}
+
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         try:
+            if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:
+                state_dict = self._from_dense(state_dict, prefix)
             positions = self._saved_positions(state_dict, prefix)
         except ValueError as error:
             args[-1].append(str(error))  # the list of errors, which torch raises together
             return
         load: Callable[..., None] = super()._load_from_state_dict
         commit([partial(load, state_dict, prefix, *args), *prepare_move(self, positions)])
+
+
+def _is_saving_pretrained() -> bool:
+    """Whether a ``save_pretrained`` is among the callers. It has no hook, and may belong to any outer model."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "save_pretrained":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _rows_of_dense(grad: Tensor) -> GradientRows:

@@ -67,7 +67,7 @@ def dense_state_dict(model: nn.Module) -> dict[str, Tensor]:
     vars(dense).update(getattr(state_dict, "__dict__", {}))  # where torch notes the version of each module
     for key, value in state_dict.items():
         path, dot, leaf = key.rpartition(".")
-        if path not in layers or leaf == "bias":
+        if path not in layers or leaf in ("weight", "bias"):
             dense[key] = value
         elif leaf == "values":
             dense[f"{path}{dot}weight"] = layers[path].weight.detach()
