@@ -1,14 +1,14 @@
 """What settings and masks go together. ``sparse_update`` and the classes refuse, and warn of, the same things."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .algorithms import RIGL, SET, Algorithm
-from .masks.patterns import Pattern, Unstructured, arranged_shape
+from .masks.patterns import Channels, Pattern, Unstructured, arranged_shape
 from .scalars import is_readable
 
 
@@ -22,6 +22,35 @@ class SparsityWarning(UserWarning):
 def warn(message: str) -> None:
     """Give a :class:`SparsityWarning`."""
     warnings.warn(message, SparsityWarning, stacklevel=2)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def warn_of_empty_layers(kept: Mapping[str, int]) -> None:
+    """Give one warning for all the weights whose count in ``kept`` is zero."""
+    if empty := [name for name, count in kept.items() if not count]:
+        warn(
+            f"No weight is left in {listed(empty)}, so no signal passes there. Cap each layer's sparsity with "
+            "max_sparsity, lower the sparsity, or leave the layer dense with exclude."
+        )
+
+
+def regrows_channels(pattern: Pattern, algorithm: Algorithm | None) -> bool:
+    """Whether whole channels grow back, at zero. See :func:`warn_of_regrown_channels`."""
+    return isinstance(pattern, Channels) and algorithm is not None and algorithm.grow is not None
+
+
+def warn_of_regrown_channels(names: Sequence[str]) -> None:
+    """Give one warning for all the weights of which :func:`regrows_channels` holds."""
+    if names:
+        warn(
+            f"The pattern 'channels' is regrown in {listed(names)}. A channel grows back at zero, where a ReLU after "
+            "it may pass no gradient: then SET's new channels never learn, and RigL never changes the mask. Prune "
+            "channels with GMP: algorithm='gmp'."
+        )
 
 
 def check_patterns_fit(layers: Iterable[tuple[str, Sequence[int], Pattern]], distribution: str) -> None:

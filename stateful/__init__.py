@@ -8,6 +8,7 @@ from .layers.conversion import Conversion, to_sparse_layers
 from .layers.linear import SparseLinear
 from .layers.replacing import dense_state_dict, to_dense_layers
 from .model.adoption import adopt_pruned
+from .model.parametrizations import SafeWeightNorm
 from .model.report import Report, Row
 from .optimizers import SGD, Adagrad, Adam, AdamW, Lamb, Lion, Optimizer, RMSprop, RuleOptimizer, make_optimizer
 from .scheduler import HyperParameterScheduler
@@ -39,6 +40,7 @@ __all__ = [
     "RigL",
     "Row",
     "RuleOptimizer",
+    "SafeWeightNorm",
     "SparseLinear",
     "SparsityOptimizer",
     "SparsityWrapperOptimizer",

@@ -32,7 +32,7 @@ def to_functional_state(state_dict: Mapping[str, Any], optimizer: SparsityWrappe
     """Return a copy of a wrapper's ``state_dict`` as ``sparse_update`` takes it. ``optimizer`` gives the names."""
     if (sparsity := split_sparsity(state_dict)[1]) is None:
         raise ValueError("The state_dict has no 'sparsity': it is a dense optimizer's.")
-    loaded = saved.read(attachment_of(optimizer).run, sparsity)
+    loaded = saved.read(attachment_of(optimizer).run, sparsity, catalog_of(optimizer.sparsity_optimizer))
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     states = {}
     for name, key in zip(_names(optimizer), keys, strict=True):
@@ -79,6 +79,6 @@ def from_functional_state(state: SparseState, optimizer: SparsityWrapperOptimize
         "targets": {name: 1 - int(mask.count_nonzero()) / max(mask.numel(), 1) for name, mask in masks.items()},
         "groups": groups,
     }
-    saved.read(run, sparsity)
+    saved.read(run, sparsity, catalog_of(optimizer.sparsity_optimizer))
     states = {index: cloned(dict(state["optimizer"][name])) for index, name in enumerate(names)}
     return with_sparsity({**attachment_of(optimizer).optimizer.state_dict(), "state": states}, sparsity)

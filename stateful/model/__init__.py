@@ -1,1 +1,1 @@
-"""What a model has: its parameters' names and roles, the filters that choose among them, and the report."""
+"""What a model has: its parameters' names, roles and axes, the filters that choose among them, and the report."""

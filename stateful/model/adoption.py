@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import prune
 
-from .catalog import clean_modules, join
+from .names import clean_modules, join
 
 
 def pruned_names(module: nn.Module | None) -> list[str]:

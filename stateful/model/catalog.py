@@ -1,68 +1,21 @@
-"""What is known of each parameter: its names, its kind, and whether it is sparse by default."""
+"""Describe all parameters of a model, or tensors that come with only their names."""
 
 import re
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from ...pure import Pattern, Transposed, Unstructured
 from ..layers.base import SparseLayer, layer_of
+from .info import ParameterInfo
+from .names import WRAPPER_NAMES, clean_modules, join
+from .parametrizations import computed_name, gain_name, has_weight_norm_hook, is_gain_of, is_weight_norm
+from .roles import Role, is_lookup_or_norm_name, is_matrix_outside_lookups, is_transposed, role_by_name, role_in
+from .teaching import TaughtRoles
 
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-_DENSE_BY_NAME = re.compile(r"emb|norm|(^|\.)(wte|wpe|ln(_?\w)?)\.", re.IGNORECASE)
-
-
-@dataclass(eq=False)
-class ParameterInfo:
-    """One parameter. For a sparse ``layer``, ``names`` and ``shape`` are those of the weight that it stands for."""
-
-    param: Tensor
-    names: list[str]
-    by_default: bool
-    multiplies: bool
-    transposed: bool = False
-    layer: SparseLayer | None = None
-    owner: "weakref.ref[nn.Module] | None" = field(default=None, repr=False)
-
-    @property
-    def name(self) -> str:
-        """The first name, under which a tied weight has its one mask."""
-        return self.names[0]
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.param.shape if self.layer is None else self.layer.weight_shape
-
-    @property
-    def module(self) -> nn.Module | None:
-        """The module that the parameter was found in, if that is known and still alive."""
-        return None if self.owner is None else self.owner()
-
-    @property
-    def span(self) -> int:
-        """What ERK keeps weights in proportion to: the sum of the layer's dimensions."""
-        return sum(self.shape)
-
-    def effective_weight(self) -> Tensor:
-        """What scores see as the weight: the tensor, in the parameter's shape, that the layer multiplies by."""
-        return self.param.detach()
-
-    def oriented(self, pattern: Pattern) -> Pattern:
-        """``pattern``, for the way in which this weight is stored."""
-        return Transposed(pattern) if self.transposed and pattern != Unstructured() else pattern
-
-    def has_left_its_module(self) -> bool:
-        """Whether the module has swapped this parameter for another."""
-        return (module := self.module) is not None and all(param is not self.param for param in module.parameters())
-
-    def plain(self) -> dict[str, Any]:
-        """The fields that a pickle holds."""
-        return {key: value for key, value in vars(self).items() if key != "owner"}
+_HEAD = re.compile(r"(^|\.)(\w*_)?(head|classifier|logits|score|qa_outputs)\.")
 
 
 class Catalog:
@@ -89,76 +42,6 @@ class Catalog:
         return [self.infos.setdefault(info.param, info) for info in describe(params, len(self.infos))]
 
 
-def clean_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each module under each of its paths, less the prefixes of compile, DDP and activation checkpointing."""
-    seen: dict[str, tuple[str, nn.Module]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        parent_path, _, key = path.rpartition(".")
-        clean, parent = seen.get(parent_path, ("", model))
-        hidden = key in _WRAPPER_NAMES or (key == "module" and isinstance(parent, _PARALLEL))
-        seen[path] = clean if hidden else join(clean, key), module
-        yield seen[path]
-
-
-def join(path: str, key: str) -> str:
-    """``path.key``."""
-    return f"{path}.{key}" if path else key
-
-
-def _is_lookup_or_norm(module: nn.Module, key: str) -> bool:
-    norm = any(cls.__name__.endswith(("Norm", "NormBase")) for cls in type(module).__mro__)
-    # Weight normalization renames a class, but its parameters are weights all the same.
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or "emb" in key or (norm and key in ("weight", "bias"))
-
-
-def _is_transposed(module: nn.Module) -> bool:
-    """Transformers' ``Conv1D`` and transposed convolutions store their weight as ``(inputs, outputs, ...)``."""
-    return getattr(module, "transposed", False) is True or (type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
-
-
-def _from_module(model: nn.Module) -> list[ParameterInfo]:
-    infos: dict[Tensor, ParameterInfo] = {}
-    for clean, module in clean_modules(model):
-        if type(module).__name__ == "FullyShardedDataParallel":
-            raise ValueError("FullyShardedDataParallel flattens the weights: shard with fully_shard, then sparsify.")
-        if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
-            module.reshard()  # type: ignore[operator]  # after a forward pass it may still hold gathered copies
-        for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            if nn.parameter.is_lazy(param):
-                raise ValueError(f"{join(clean, key)!r} has no shape yet: run the lazy model once, then sparsify.")
-            layer = module if isinstance(module, SparseLayer) and key == "values" else None
-            weight = (param.dim() > 1 or layer is not None) and not _is_lookup_or_norm(module, key)
-            fresh = ParameterInfo(
-                param, [], True, False, _is_transposed(module) and param.dim() > 1, layer, weakref.ref(module)
-            )
-            info = infos.setdefault(param, fresh)
-            info.names.append(join(clean, key if layer is None else "weight"))
-            info.by_default &= weight
-            info.multiplies |= weight
-    return list(infos.values())
-
-
-def _from_items(items: Iterable[Any], first: int) -> list[ParameterInfo]:
-    """Without a module, only its name can tell an embedding or a norm."""
-    infos: dict[Tensor, ParameterInfo] = {}
-    for position, item in enumerate(items, first):
-        name, param = item if isinstance(item, tuple) and len(item) == 2 else (str(position), item)
-        if not isinstance(param, Tensor):
-            raise TypeError(f"params holds a {type(param).__name__}, but must hold tensors, or names with tensors.")
-        parts = [part for part in str(name).split(".") if part not in _WRAPPER_NAMES]
-        layer = layer_of(param)
-        if layer is not None and parts[-1] == "values":
-            parts[-1] = "weight"
-        infos.setdefault(param, ParameterInfo(param, [], True, True, layer=layer)).names.append(".".join(parts))
-    if all(info.name.startswith("module.") for info in infos.values()):
-        for info in infos.values():
-            info.names = [name.removeprefix("module.") for name in info.names]
-    for info in infos.values():
-        weight = len(info.shape) > 1 and not any(map(_DENSE_BY_NAME.search, info.names))
-        info.by_default = info.multiplies = weight
-    return list(infos.values())
-
-
 def describe(params: Any, first: int = 0) -> list[ParameterInfo]:
     """List a module's, named or bare parameters, each once. Bare ones are named by position, from ``first``."""
     if isinstance(params, nn.Module):
@@ -168,3 +51,117 @@ def describe(params: Any, first: int = 0) -> list[ParameterInfo]:
     if isinstance(params, dict):
         params = params.items()
     return _from_items([params] if isinstance(params, Tensor) else params, first)
+
+
+def _note_role(info: ParameterInfo, role: Role) -> None:
+    """A tied parameter is sparse by default only if it is a weight everywhere, and has the axes of its first layer."""
+    if role.axes is not None and not info.multiplies:
+        info.multiplies, info.axes, info.guessed = True, role.axes, role.guessed
+    info.by_default &= role.axes is not None
+
+
+def _note_outputs(weights: dict[str, ParameterInfo]) -> None:
+    """The output layer is the last one in each module that is called a head, or without one the last of all."""
+    heads = {name[: found.end()]: info for name, info in weights.items() if (found := _HEAD.search(name))}
+    for info in heads.values() or list(weights.values())[-1:]:
+        info.is_output = True
+
+
+def _checked_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for path, module in clean_modules(model):
+        if type(module).__name__ == "FullyShardedDataParallel":
+            raise ValueError("FullyShardedDataParallel flattens the weights: shard with fully_shard, then sparsify.")
+        if any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__):
+            module.reshard()  # type: ignore[operator]  # after a forward pass it may still hold gathered copies
+        for key, param in module.named_parameters(recurse=False):
+            if nn.parameter.is_lazy(param):
+                raise ValueError(f"{join(path, key)!r} has no shape yet: run the lazy model once, then sparsify.")
+        yield path, module
+
+
+def _from_module(model: nn.Module) -> list[ParameterInfo]:
+    infos: dict[Tensor, ParameterInfo] = {}
+    weights: dict[str, ParameterInfo] = {}
+    modules: dict[str, nn.Module] = {}
+    taught = TaughtRoles(model)
+    for path, holder in _checked_modules(model):
+        modules[path] = holder
+        for key, param in holder.named_parameters(recurse=False, remove_duplicate=False):
+            layer = holder if isinstance(holder, SparseLayer) and key == "values" else None
+            key = key if layer is None else "weight"
+            module_path, used_as = _where_used(path, holder, key)
+            module = modules[module_path]
+            if param not in infos:
+                transposed = is_transposed(holder) and param.dim() > 1
+                infos[param] = ParameterInfo(param, [], transposed=transposed, layer=layer, owner=weakref.ref(module))
+            info = infos[param]
+            info.names.append(join(path, key))
+            info.formerly_default &= is_matrix_outside_lookups(holder, key, info.shape)
+            is_gain = _note_parametrization(info, holder, key, used_as)
+            role = Role() if is_gain else taught.role_of(join(module_path, used_as), info.shape)
+            _note_role(info, role or role_in(module, used_as.partition(".")[0], info.shape))
+            if info.multiplies:
+                weights[info.names[-1]] = info
+    taught.check_all_used()
+    _note_outputs(weights)
+    return list(infos.values())
+
+
+def _where_used(path: str, holder: nn.Module, key: str) -> tuple[str, str]:
+    """The path of the layer that uses the parameter ``key`` of ``holder``, and what that layer calls its tensor."""
+    parts = path.split(".")
+    if isinstance(holder, parametrize.ParametrizationList) and len(parts) > 1:
+        return ".".join(parts[:-2]), parts[-1]
+    if isinstance(holder, nn.ParameterList) and path:
+        return ".".join(parts[:-1]), f"{parts[-1]}.{key}"
+    if key.endswith(("_g", "_v")) and has_weight_norm_hook(holder, key[:-2]):
+        return path, key[:-2]
+    computed = key.removesuffix("_orig")  # by spectral_norm's hook, or by prune's
+    return path, computed if isinstance(vars(holder).get(computed), Tensor) else key
+
+
+def _note_parametrization(info: ParameterInfo, holder: nn.Module, key: str, used_as: str) -> bool:
+    """Note from what else the layer computes its weight. Return whether ``info`` is a weight normalization's gain."""
+    if isinstance(holder, parametrize.ParametrizationList):
+        normalized = is_weight_norm(holder)
+        if normalized and key == "original0":
+            return True
+        info.gain = holder.get_parameter("original0") if normalized else None
+        info.chain = None if normalized and len(holder) == 1 else holder
+    elif key == f"{used_as}_v":
+        info.gain = holder.get_parameter(f"{used_as}_g")
+    return key == f"{used_as}_g"
+
+
+def _named_items(items: Iterable[Any], first: int) -> list[ParameterInfo]:
+    infos: dict[Tensor, ParameterInfo] = {}
+    for position, item in enumerate(items, first):
+        name, param = item if isinstance(item, tuple) and len(item) == 2 else (str(position), item)
+        if not isinstance(param, Tensor):
+            raise TypeError(f"params holds a {type(param).__name__}, but must hold tensors, or names with tensors.")
+        parts = [part for part in str(name).split(".") if part not in WRAPPER_NAMES]
+        layer = layer_of(param)
+        if layer is not None and parts[-1] == "values":
+            parts[-1] = "weight"
+        infos.setdefault(param, ParameterInfo(param, [], layer=layer)).names.append(".".join(parts))
+    if all(info.name.startswith("module.") for info in infos.values()):
+        for info in infos.values():
+            info.names = [name.removeprefix("module.") for name in info.names]
+    return list(infos.values())
+
+
+def _from_items(items: Iterable[Any], first: int) -> list[ParameterInfo]:
+    """Without a module, only names and shapes can tell what a tensor is."""
+    infos = _named_items(items, first)
+    by_name = {name: info for info in infos for name in info.names}
+    gains = set()
+    for name, info in by_name.items():
+        if (gain := by_name.get(gain_name(name) or "")) is not None and is_gain_of(gain.param, info.param):
+            info.gain = gain.param
+            gains.add(gain)
+    for name, info in by_name.items():
+        _note_role(info, Role() if info in gains else role_by_name(computed_name(name, by_name), info.shape))
+        info.formerly_default &= len(info.shape) > 1 and not is_lookup_or_norm_name(name)
+    weights = {name: info for name, info in by_name.items() if info.multiplies and not name.isdigit()}
+    _note_outputs(weights if len(weights) > 1 else {})  # one weight alone may be any part of a model
+    return infos

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ...pure.validation import listed, warn
 from ..checks import suggestion
-from .catalog import ParameterInfo
+from .info import ParameterInfo
 
 
 def names_of(infos: Sequence[ParameterInfo]) -> str:
@@ -60,9 +61,24 @@ def nothing_selected(settings: Mapping[str, Any], infos: Sequence[ParameterInfo]
     if settings.get("param_filter") is not None:
         return no_match("param_filter", settings["param_filter"], infos)
     return ValueError(
-        "No parameter is left that is sparse by default, as weights of two or more dimensions outside embeddings and "
-        f"norms are. Choose with param_filter among: {names_of(infos)}."
+        "No parameter is left that is sparse by default, as the weights that a layer multiplies its input by are. "
+        f"Choose with param_filter among: {names_of(infos)}."
     )
+
+
+def check_held(config: Mapping[str, Any], held: Sequence[ParameterInfo], known: Sequence[ParameterInfo]) -> None:
+    """Refuse a config that selects only parameters outside the optimizer, and warn of one that names some in full."""
+    inside, globs = set(held), config.get("param_filter")
+    outside = select([info for info in known if info not in inside], config)
+    spelled_out = list(globs) if isinstance(globs, list | tuple | set | frozenset) else []
+    if outside and not select(held, config):
+        what = "The sparsity config" if globs is None else f"param_filter is {globs!r}, which"
+        raise ValueError(
+            f"{what} selects only {listed([info.name for info in outside])}, outside the optimizer. Only parameters "
+            "that the optimizer holds become sparse: give them to it."
+        )
+    if names := [name for info in outside for name in info.names if name in spelled_out]:
+        warn(f"param_filter names {listed(names)}, which will stay dense: the optimizer must hold what becomes sparse.")
 
 
 def assign(configs: Sequence[Mapping[str, Any]], infos: list[ParameterInfo], strict: bool) -> list[list[ParameterInfo]]:
@@ -75,3 +91,11 @@ def assign(configs: Sequence[Mapping[str, Any]], infos: list[ParameterInfo], str
         taken = set(shares[-1])
         infos = [info for info in infos if info not in taken]
     return shares
+
+
+def formerly_selected(infos: Iterable[ParameterInfo], settings: Mapping[str, Any]) -> list[ParameterInfo]:
+    """Those of ``infos`` that regrow 0.1 selected with these settings, and that are no longer sparse by default."""
+    if settings.get("param_filter") is not None:
+        return []
+    former = [info for info in infos if info.formerly_default and not info.by_default]
+    return select(former, {**settings, "param_filter": "*"})

@@ -1,11 +1,18 @@
 """How sparse a model is, and what that saves."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ...pure import Axes
+from ...pure.masks.kernel import count_true
+from ...pure.validation import listed
+from .parametrizations import computed_name
+from .roles import role_by_name
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,8 @@ class Row:
     """One tensor, or a total.
 
     ``bytes`` is the size with a bit for each mask entry and the kept values alone, as in a compact file. A multiply-add
-    is one use of one weight.
+    is one use of one weight; the count is ``None`` where it depends on an input that was not given. ``zeros`` is the
+    share of the weights that really are zero, and ``outside_mask`` counts those that are not, although they are pruned.
     """
 
     name: str
@@ -23,8 +31,10 @@ class Row:
     target: float | None
     bytes: int
     dense_bytes: int
-    multiply_adds: int
-    dense_multiply_adds: int
+    multiply_adds: int | None
+    dense_multiply_adds: int | None
+    zeros: float | None = field(default=None, compare=False)  # a row that regrow 0.1 pickled has neither
+    outside_mask: int = field(default=0, compare=False)
 
     @property
     def sparsity(self) -> float:
@@ -32,19 +42,42 @@ class Row:
         return 1 - self.kept / self.size if self.size else 0.0
 
     @classmethod
-    def of(cls, name: str, shape: Sequence[int], itemsize: int, kept: int, target: float | None, uses: int) -> "Row":
+    def of(
+        cls,
+        name: str,
+        shape: Sequence[int],
+        itemsize: int,
+        kept: int,
+        target: float | None,
+        uses: float | None,
+        zeros: float | None = None,
+        outside_mask: int = 0,
+    ) -> "Row":
         """The row of one tensor, each of whose weights is used ``uses`` times."""
         size = math.prod(shape)
         stored = min(kept * itemsize + math.ceil(size / 8), size * itemsize)
-        return cls(name, tuple(shape), size, kept, target, stored, size * itemsize, kept * uses, size * uses)
+        adds, dense_adds = (None, None) if uses is None else (round(kept * uses), round(size * uses))
+        return cls(
+            name, tuple(shape), size, kept, target, stored, size * itemsize, adds, dense_adds, zeros, outside_mask
+        )
+
+
+def uses_without_example(axes: Axes | None, shape: Sequence[int]) -> int | None:
+    """A matrix counts as used once. How often a convolution's weights are depends on the size of its input."""
+    return 0 if axes is None else None if axes.sizes(shape)[4:] else 1
 
 
 def _total(name: str, rows: Sequence[Row], meant_to_prune: float | None) -> Row:
-    size, kept, *costs = (
-        sum(getattr(row, key) for row in rows)
-        for key in ("size", "kept", "bytes", "dense_bytes", "multiply_adds", "dense_multiply_adds")
-    )
-    return Row(name, (), size, kept, None if meant_to_prune is None else meant_to_prune / max(size, 1), *costs)
+    def total(key: str) -> Any:
+        values = [getattr(row, key) for row in rows]
+        return None if None in values else sum(values)
+
+    size = max(total("size"), 1)
+    target = None if meant_to_prune is None else meant_to_prune / size
+    zeros = [round(row.zeros * row.size) for row in rows if row.zeros is not None]
+    keys = ("size", "kept", "bytes", "dense_bytes", "multiply_adds", "dense_multiply_adds", "outside_mask")
+    share = sum(zeros) / size if len(zeros) == len(rows) else None
+    return Row(name, (), target=target, zeros=share, **{key: total(key) for key in keys})
 
 
 class Report:
@@ -68,26 +101,29 @@ class Report:
     def from_tensors(
         cls, tensors: Mapping[str, Tensor], masks: Mapping[str, Tensor], targets: Mapping[str, float] | None = None
     ) -> "Report":
-        """Report on a ``state_dict`` and masks by name. Each weight of two or more dimensions counts as used once."""
+        """Report on a ``state_dict`` and masks by name. What each tensor is, is told from its name and shape."""
 
-        def row(name: str, tensor: Tensor, kept: int) -> Row:
-            uses = int(tensor.dim() > 1)
-            return Row.of(name, tensor.shape, tensor.element_size(), kept, (targets or {}).get(name), uses)
+        def row(name: str, tensor: Tensor, mask: Tensor | None) -> Row:
+            uses = uses_without_example(role_by_name(computed_name(name, tensors), tensor.shape).axes, tensor.shape)
+            kept, target = tensor.numel() if mask is None else count_true(mask), (targets or {}).get(name)
+            zeros = (None, 0) if tensor.is_meta else count_zeros(tensor != 0, mask, tensor.numel())
+            return Row.of(name, tensor.shape, tensor.element_size(), kept, target, uses, *zeros)
 
-        layers = [row(name, tensors[name], int(torch.count_nonzero(mask))) for name, mask in masks.items()]
+        layers = [row(name, tensors[name], mask.bool()) for name, mask in masks.items()]
         seen = {_place(tensors[name]) for name in masks}
         dense = []
         for name, tensor in tensors.items():
             if name not in masks and isinstance(tensor, Tensor) and _place(tensor) not in seen:
                 seen.add(_place(tensor))  # a tied weight counts once
-                dense.append(row(name, tensor, tensor.numel()))
+                dense.append(row(name, tensor, None))
         return cls(layers, dense)
 
     def __getitem__(self, name: str) -> Row:
         return {row.name: row for row in self.layers}[name]
 
     def __repr__(self) -> str:
-        head = ["layer", "shape", "kept", "of", "target", "sparsity", "bytes", "of dense", "mult-adds", "of dense"]
+        head = ["layer", "shape", "kept", "of", "target", "sparsity", "zeros"]
+        head += ["bytes", "of dense", "mult-adds", "of dense"]
         table = [head, *map(_cells, [*self.layers, self.selected, self.model])]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
@@ -96,7 +132,22 @@ class Report:
         ]
         rule = "-" * len(lines[0])
         held = [] if self.optimizer_bytes is None else [f"optimizer state and masks: {self.optimizer_bytes:,} bytes"]
-        return "\n".join([lines[0], rule, *lines[1:-2], rule, *lines[-2:], *held])
+        return "\n".join([lines[0], rule, *lines[1:-2], rule, *lines[-2:], *held, *self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        if self.model.multiply_adds is None:
+            yield "The multiply-adds of convolutions are unknown without an input: call report(example)."
+        if names := [row.name for row in self.layers if row.outside_mask]:
+            yield (
+                f"Weights and masks disagree in {listed(names)}: {self.selected.outside_mask:,} pruned weights are "
+                "not zero. apply_masks() zeroes those that were written to."
+            )
+
+
+def count_zeros(nonzero: Tensor, mask: Tensor | None, size: int) -> tuple[float, int]:
+    """The ``zeros`` and ``outside_mask`` of a row, from flags for the stored ones of ``size`` weights."""
+    outside = 0 if mask is None or mask.shape != nonzero.shape else count_true(nonzero & ~mask.to(nonzero.device))
+    return 1 - count_true(nonzero) / size if size else 0.0, outside
 
 
 def _place(tensor: Tensor) -> tuple[int, torch.Size]:
@@ -104,8 +155,8 @@ def _place(tensor: Tensor) -> tuple[int, torch.Size]:
 
 
 def _cells(row: Row) -> list[str]:
-    def ratio(part: int, dense: int) -> str:
-        return f"{part / dense:.3f}x" if dense else "-"
+    def ratio(part: int | None, dense: int | None) -> str:
+        return f"{part / dense:.3f}x" if part is not None and dense else "-"
 
     return [
         row.name,
@@ -114,8 +165,9 @@ def _cells(row: Row) -> list[str]:
         f"{row.size:,}",
         "-" if row.target is None else f"{row.target:.2%}",
         f"{row.sparsity:.2%}",
+        "-" if row.zeros is None else f"{row.zeros:.2%}",
         f"{row.bytes:,}",
         ratio(row.bytes, row.dense_bytes),
-        f"{row.multiply_adds:,}",
+        "unknown" if row.multiply_adds is None else f"{row.multiply_adds:,}",
         ratio(row.multiply_adds, row.dense_multiply_adds),
     ]

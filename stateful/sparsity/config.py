@@ -11,7 +11,7 @@ from .. import registry
 from ..checks import check_integer, check_keys, choose
 from ..layers.replacing import was_replaced
 from ..model.catalog import Catalog, ParameterInfo
-from ..model.filters import assign, check_names
+from ..model.filters import assign, check_held, check_names
 from ..optimizers.base import params_of
 from ..tensors import is_sharded
 from .algorithms import GMP, KEYWORDS, SET, RigL, Static
@@ -134,6 +134,8 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: Any) ->
     catalog, held = Catalog.of(model), set(params_of(inner))
     _check_holds_the_model(held, catalog)
     offered = [info for param, info in catalog.infos.items() if param in held]
+    for one in configs:
+        check_held(one, offered, list(catalog.infos.values()))
     _check_stays_sparse(inner, offered, configs)
     wrapper = SparsityWrapperOptimizer(inner, make_sparsity_optimizer(catalog, offered, configs, shared))
     attachment_of(wrapper).configs += configs

@@ -111,8 +111,8 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         return {weight.name: weight.mask.clone() for weight in self._run.weights}
 
     @torch.no_grad()
-    def apply_masks(self, model: nn.Module | None = None) -> None:
-        """Zero the pruned weights again: in the model, or in ``model``, a copy of it such as a moving average."""
+    def apply_masks(self, model: nn.Module | Mapping[str, Any] | None = None) -> None:
+        """Zero the pruned weights again: in the model, or in ``model``, a copy of it or a ``state_dict``."""
         if model is None:
             commit([self._run.enforce, self._run.check.after_applying_masks])
         else:
@@ -121,13 +121,13 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
     def report(self, example: Any = None) -> Report:
         """Return target and real sparsity, bytes and multiply-adds, for each layer and in total.
 
-        Each weight counts as used once, unless ``example``, an input or a tuple of them, shows how often it is.
+        ``example``, an input or a tuple of them, shows how often each weight is used. Without it a matrix counts as
+        used once, and a convolution's multiply-adds are unknown.
         """
         run = self._run
         stored = [tensor for weight in run.weights for tensor in weight.stored_tensors()]
         stored += [tensor for inner in run.inners for tensor in inner.stored_tensors()]
-        sparse = {weight.param: (weight.count(), weight.target) for weight in run.weights}
-        return measure(self._catalog, sparse, example, sum(local(tensor).nbytes for tensor in stored))
+        return measure(self._catalog, run.weights, example, sum(local(tensor).nbytes for tensor in stored))
 
     def visit_state(self, fn: Callable[[Any], Any]) -> None:
         """Call ``fn`` on each mask and each schedule's state, and replace the value where it returns something."""
@@ -142,7 +142,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what :meth:`state_dict` returned. The weights stay as they are."""
-        saved.read(self._run, state_dict).put_in_force()
+        saved.read(self._run, state_dict, self._catalog).put_in_force(self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         parameters = [info.plain() for info in self._catalog.infos.values()]
@@ -150,7 +150,10 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(upgrade_sparsity(state))
-        self._catalog, run = Catalog(ParameterInfo(**fields) for fields in state.pop("parameters")), state.pop("run")
+        self._catalog, run = (
+            Catalog(ParameterInfo.from_plain(fields) for fields in state.pop("parameters")),
+            state.pop("run"),
+        )
         self._set_up(state)
         self._run = saved.from_pickle(run, self, self._catalog)
 

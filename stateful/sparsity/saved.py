@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...pure import Unstructured, plan
-from ...pure.validation import as_mask, check_mask_shape, has_pattern
+from ...pure import plan
+from ...pure.validation import as_mask, check_mask_shape
 from ..checks import check_integer
 from ..model.catalog import Catalog
+from ..model.filters import formerly_selected
+from ..model.old_masks import check_saved_patterns
 from ..replicas import Replicas
 from ..tensors import whole
 from ..visit import cloned
 from ..weights import Change, SparseWeight, make_weight
+from ..weights.base import States
 from ..writes import Write, commit
 from .group import Group
 from .inner import make_inner
@@ -45,7 +48,7 @@ def save(run: Run) -> dict[str, Any]:
 
 @dataclass
 class Loaded:
-    """A saved state that is known to fit ``run``."""
+    """A saved state that is known to fit ``run``, once each of its groups has gained the weights in ``joining``."""
 
     run: Run
     step: int
@@ -53,16 +56,31 @@ class Loaded:
     changes: dict[SparseWeight, Change]
     targets: dict[SparseWeight, float]
     groups: list[Mapping[str, Any]]
+    joining: list[list[SparseWeight]]
 
-    def put_in_force(self) -> None:
-        """Take the masks, and mask the optimizers' state by them. No weight changes."""
+    def put_in_force(self, states: States) -> None:
+        """Take the masks into ``states``, and mask the optimizers' state by them. No weight changes."""
         run = self.run
+        if any(self.joining):
+            commit([partial(self._join, states)])
         # A load of the run's own state, as Accelerate makes, says nothing of what the other ranks hold.
         ranks_agree = run.ranks_agree or (self.step, self.seed) != (run.count, run.seed)
         writes: list[Write] = [partial(vars(run).update, count=self.step, seed=self.seed, ranks_agree=ranks_agree)]
         writes += [partial(setattr, weight, "target", target) for weight, target in self.targets.items()]
         writes += [partial(_load_group, group, saved) for group, saved in zip(run.groups, self.groups, strict=True)]
         commit([*writes, *run.writes_for(self.changes), run.check.after_loading_masks, run.start_afresh])
+
+    def _join(self, states: States) -> None:
+        """The saved order of the weights holds, since it breaks ties in a budget."""
+        groups = []
+        for group, joining in zip(self.run.groups, self.joining, strict=True):
+            members = {*group.weights, *joining}
+            weights = [weight for weight in self.changes if weight in members]
+            for weight in joining:
+                weight.join(states)
+            group.settings["params"] = [weight.param for weight in weights]
+            groups.append(Group(group.settings, weights))
+        vars(self.run).update(groups=groups, weights=[weight for group in groups for weight in group.weights])
 
 
 def _load_group(group: Group, saved: Mapping[str, Any]) -> None:
@@ -72,19 +90,25 @@ def _load_group(group: Group, saved: Mapping[str, Any]) -> None:
             schedule.load_state_dict(cloned(saved[key]))
 
 
-def _read_mask(masks: Mapping[str, Any], weight: SparseWeight, group: Group) -> Tensor:
-    name, method, pattern = weight.name, group.spec.init_method, weight.info.oriented(group.spec.pattern)
+def _read_mask(masks: Mapping[str, Any], weight: SparseWeight) -> Tensor:
+    name = weight.name
     if name not in masks:
         raise ValueError(f"The state_dict has no mask for {name!r}. It has: {', '.join(map(str, masks))}.")
     check_mask_shape(masks[name], name, weight.shape, "the state_dict")
-    mask = masks[name] if masks[name].dtype == torch.bool else as_mask(whole(masks[name]), name, "the state_dict")
-    may_lack_pattern = pattern == Unstructured() or plan.adopts(method) or callable(method)
-    if not may_lack_pattern and not has_pattern(whole(mask), pattern, still_pruning=True):
-        raise ValueError(f"The mask of {name!r} in the state_dict does not have the pattern {pattern}: leave that out.")
-    return mask
+    return masks[name] if masks[name].dtype == torch.bool else as_mask(whole(masks[name]), name, "the state_dict")
 
 
-def read(run: Run, state: Any) -> Loaded:
+def _joining(run: Run, masks: Mapping[str, Any], catalog: Catalog) -> list[list[SparseWeight]]:
+    """For each group, the parameters that have a saved mask because an earlier default made them sparse."""
+    sparse, joining = {weight.name for weight in run.weights}, []
+    unknown = {info.name: info for info in catalog.infos.values() if info.name in masks and info.name not in sparse}
+    for group in run.groups:
+        infos = formerly_selected(unknown.values(), vars(group.spec))
+        joining.append([make_weight(unknown.pop(info.name)) for info in infos])
+    return joining
+
+
+def read(run: Run, state: Any, catalog: Catalog) -> Loaded:
     """Check a saved state against ``run``, changing neither."""
     if not isinstance(state, Mapping) or not isinstance(state.get("masks"), Mapping):
         raise ValueError("This is no sparsity state: it lacks 'masks'.")
@@ -95,15 +119,18 @@ def read(run: Run, state: Any) -> Loaded:
         )
     step = check_integer("The saved step", state.get("step"))
     seed = check_integer("The saved seed", state.get("seed"), *SEEDS)
-    changes = {
-        weight: weight.prepare_load(_read_mask(state["masks"], weight, group))
-        for group in run.groups
-        for weight in group.weights
-    }
-    names = {weight.name for weight in changes}
+    joining = _joining(run, state["masks"], catalog)
+    specs = {one: group.spec for group, more in zip(run.groups, joining, strict=True) for one in group.weights + more}
+    masks = {weight: _read_mask(state["masks"], weight) for weight in specs}
+    weights = {weight.name: weight for weight in specs}
     for name in state["masks"]:
-        if name not in names:
+        if name not in weights:
             raise ValueError(f"The state_dict has a mask for {name!r}, which this optimizer does not make sparse.")
+    made_here = [
+        one for one, spec in specs.items() if not (plan.adopts(spec.init_method) or callable(spec.init_method))
+    ]
+    check_saved_patterns([(weight.info, specs[weight].pattern, masks[weight]) for weight in made_here])
+    changes = {weight: weight.prepare_load(masks[weight]) for weight in map(weights.__getitem__, state["masks"])}
     groups = [state.get("groups", {}).get(str(index), {}) for index in range(len(run.groups))]
     for group, saved in zip(run.groups, groups, strict=True):
         check_integer("The saved count of updates", saved.get("updates", 0))
@@ -111,7 +138,7 @@ def read(run: Run, state: Any) -> Loaded:
             if saved.get(key):
                 copy.deepcopy(schedule).load_state_dict(cloned(saved[key]))
     targets = {weight: float(state.get("targets", {}).get(weight.name, weight.target)) for weight in changes}
-    return Loaded(run, step, seed, changes, targets, groups)
+    return Loaded(run, step, seed, changes, targets, groups, joining)
 
 
 def for_pickle(run: Run) -> dict[str, Any]:

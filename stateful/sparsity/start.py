@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...pure import plan, rescale_kept
 from ..model.catalog import Catalog, ParameterInfo
+from ..model.doubts import warn_of_doubtful_weights
 from ..model.filters import check_names, nothing_selected, select
 from ..tensors import placed_like, whole
 from ..weights import Gradient, SparseWeight, make_weight
@@ -65,6 +66,7 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write]) -> Non
     """Prune ``groups`` and add them to ``run``. Nothing changes until all first masks are known to be good."""
     masks, targets = _first_masks(run, groups)
     weights = [weight for group in groups for weight in group.weights]
+    warn_of_doubtful_weights([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
     changes = {weight: weight.prepare_update(mask) for weight, mask in masks.items()}
     first_counts = counts_that_remove(
         {w: mask for w, change in changes.items() if (mask := change.param_mask) is not None}
@@ -75,6 +77,7 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write]) -> Non
         [
             *(partial(weight.param.copy_, _rescaled(weight.param, masks[weight])) for weight in rescaled),
             *run.writes_for(changes),
+            *(weight.info.make_safe_to_prune for weight in weights),
             *(partial(_note_target, weight, targets.get(weight.name)) for weight in weights),
             partial(
                 vars(run).update, groups=run.groups + groups, weights=run.weights + weights, ranks_agree=ranks_agree

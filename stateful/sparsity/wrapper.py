@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..visit import visit_values
 from ..writes import commit
 from . import saved
 from .attachment import Attachment
-from .optimizer import SparsityOptimizer
+from .optimizer import SparsityOptimizer, catalog_of
 from .other_optimizers import HoldsMasks
 from .state_view import StateView
 
@@ -130,8 +131,8 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         """Return copies of the masks, by parameter name."""
         return self._attachment.sparsity.masks()
 
-    def apply_masks(self, model: nn.Module | None = None) -> None:
-        """Zero the pruned weights again: in the model, or in ``model``, a copy of it such as a moving average."""
+    def apply_masks(self, model: nn.Module | Mapping[str, Any] | None = None) -> None:
+        """Zero the pruned weights again: in the model, or in ``model``, a copy of it or a ``state_dict``."""
         self._attachment.sparsity.apply_masks(model)
 
     def report(self, example: Any = None) -> Report:
@@ -159,9 +160,12 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
             state_dict = hook(self, dict(state_dict)) or state_dict
         attachment, run = self._attachment, self._attachment.run
         inner_state, sparsity_state = split_sparsity(state_dict)
-        loaded = None if sparsity_state is None else saved.read(run, sparsity_state)
+        loaded = None if sparsity_state is None else saved.read(run, sparsity_state, catalog_of(attachment.sparsity))
         load_checked(attachment.optimizer, inner_state)
-        commit([run.keep_masks if loaded is None else loaded.put_in_force, attachment.expect_backward])
+        put_in_force = run.keep_masks if loaded is None else partial(loaded.put_in_force, attachment.sparsity.state)
+        commit([put_in_force, attachment.expect_backward])
+        if loaded is not None and any(loaded.joining) and attachment.attached:
+            attachment.take_new_groups()
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 

@@ -1,0 +1,109 @@
+"""What is known of one parameter. Selection, patterns, budgets and the report all ask this."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...pure import Axes, OnAxes, Pattern, Transposed, Unstructured
+from ...pure.weight_norm import normalized_weight
+from ..layers.base import SparseLayer
+from ..tensors import placed_like, whole
+from . import parametrizations
+
+
+@dataclass(eq=False)
+class ParameterInfo:
+    """One parameter. For a sparse ``layer``, ``names`` and ``shape`` are those of the weight that it stands for.
+
+    Attributes:
+        by_default: whether it is sparse where no filter chooses.
+        multiplies: whether some layer multiplies its input by it, as a head does by the embedding that it is tied to.
+        axes: how that layer stores it; ``guessed`` if neither the layer's type nor the user has said so.
+        is_output: whether that layer seems to give the model's outputs.
+        gain: where it is the direction of a weight normalization, the gain.
+        chain: where it is under another parametrization, the module that computes the weight.
+        formerly_default: whether regrow 0.1 made it sparse by default, so that a checkpoint may have a mask for it.
+        transposed: whether regrow 0.1 took its first two dimensions as inputs and outputs.
+    """
+
+    param: Tensor
+    names: list[str]
+    by_default: bool = True
+    multiplies: bool = False
+    axes: Axes = field(default_factory=Axes)
+    guessed: bool = False
+    is_output: bool = False
+    gain: Tensor | None = None
+    chain: nn.Module | None = None
+    formerly_default: bool = True
+    transposed: bool = False
+    layer: SparseLayer | None = None
+    owner: "weakref.ref[nn.Module] | None" = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        """The first name, under which a tied weight has its one mask."""
+        return self.names[0]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.param.shape if self.layer is None else self.layer.weight_shape
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The layer that the parameter belongs to, if that is known and still alive."""
+        return None if self.owner is None else self.owner()
+
+    @property
+    def span(self) -> int:
+        """What ERK keeps weights in proportion to."""
+        return self.axes.span(self.shape)
+
+    @cached_property
+    def keeps_zeros(self) -> bool:
+        """Whether a zero in the parameter is a zero in the weight that the layer multiplies by."""
+        return self.chain is None or parametrizations.keeps_zeros(self.chain, self.param)
+
+    def computed_weight(self) -> Tensor:
+        """The tensor that the layer multiplies by. Under a parametrization it may have another shape."""
+        if self.chain is not None:
+            return parametrizations.compute(self.chain, parametrizations.whole_tensors(self.chain))
+        return self.param.detach() if self.gain is None else normalized_weight(whole(self.gain), whole(self.param))
+
+    def effective_weight(self) -> Tensor:
+        """What scores see as the weight: the computed one, placed like the parameter, if it has the same zeros."""
+        if (self.gain is None and self.chain is None) or not self.keeps_zeros:
+            return self.param.detach()
+        return placed_like(self.computed_weight(), self.param)
+
+    def oriented(self, pattern: Pattern) -> Pattern:
+        """``pattern``, for the way in which this weight is stored."""
+        return pattern if self.axes == Axes() or pattern == Unstructured() else OnAxes(pattern, self.axes)
+
+    def formerly_oriented(self, pattern: Pattern) -> Pattern:
+        """``pattern``, as regrow 0.1 laid it on this weight. It knew of no stacks and no groups."""
+        return Transposed(pattern) if self.transposed else pattern
+
+    def make_safe_to_prune(self) -> None:
+        """See to it that the layer computes no NaN from a row of zeros."""
+        if self.gain is not None and (module := self.module) is not None:
+            parametrizations.make_weight_norm_safe(module, self.param)
+
+    def has_left_its_module(self) -> bool:
+        """Whether the module has swapped this parameter for another."""
+        return (module := self.module) is not None and all(param is not self.param for param in module.parameters())
+
+    def plain(self) -> dict[str, Any]:
+        """The fields that a pickle holds."""
+        return {one.name: getattr(self, one.name) for one in fields(self) if one.name != "owner"}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "ParameterInfo":
+        """Undo :meth:`plain`. A run that regrow 0.1 pickled goes on along the axes that it had."""
+        former = {"axes": Axes(1, 0) if plain["transposed"] else Axes(), "formerly_default": plain["by_default"]}
+        return cls(**{**former, **plain})

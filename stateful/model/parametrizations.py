@@ -1,0 +1,118 @@
+"""Parameters from which a layer computes its weight: weight normalization, and ``torch.nn.utils.parametrize``."""
+
+import re
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.weight_norm import WeightNorm
+
+from ...pure.weight_norm import normalized_weight
+from ..modes import evaluating
+from ..tensors import is_sharded, whole
+
+_ORIGINAL = re.compile(r"(^|.*\.)parametrizations\.(\w+)\.original\d*")
+
+
+class SafeWeightNorm(WeightNorm):
+    """The hook of ``torch.nn.utils.weight_norm``, but a row that is all zero gives zeros and not NaN.
+
+    ``sparsify`` puts it in place of torch's, and ``remove_weight_norm`` removes it as it does torch's.
+    """
+
+    def __init__(self, name: str, dim: int) -> None:
+        super().__init__(name, dim)
+
+    def compute_weight(self, module: nn.Module) -> Tensor:
+        return normalized_weight(getattr(module, f"{self.name}_g"), getattr(module, f"{self.name}_v"))
+
+
+class _SafeParametrization(nn.Module):
+    """The same for ``torch.nn.utils.parametrizations.weight_norm``."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, gain: Tensor, direction: Tensor) -> Tensor:
+        return normalized_weight(gain, direction)
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.norm_except_dim(weight, 2, self.dim), weight
+
+
+def computed_name(name: str, names: Container[str]) -> str:
+    """The name of the tensor that a layer computes from the parameter ``name``, or else ``name`` itself."""
+    if found := _ORIGINAL.fullmatch(name):
+        return found[1] + found[2]
+    if name.endswith(("_g", "_v")) and f"{name[:-2]}_g" in names and f"{name[:-2]}_v" in names:
+        return name[:-2]
+    return name.removesuffix("_orig")  # spectral_norm's and prune's
+
+
+def gain_name(name: str) -> str | None:
+    """What the gain would be called, if ``name`` were the direction of a weight normalization."""
+    return f"{name[:-1]}0" if name.endswith(".original1") else f"{name[:-1]}g" if name.endswith("_v") else None
+
+
+def is_gain_of(gain: Tensor, direction: Tensor) -> bool:
+    """Whether ``gain`` has the shape of the norms of ``direction``: one in all, or one for each index of an axis."""
+    if gain.dim() != direction.dim():
+        return not gain.dim()
+    kept = [size == full for size, full in zip(gain.shape, direction.shape, strict=True) if size != 1]
+    return kept in ([], [True])
+
+
+def is_weight_norm(chain: parametrize.ParametrizationList) -> bool:
+    """Whether ``chain`` begins with a weight normalization."""
+    return isinstance(chain[0], _SafeParametrization) or type(chain[0]).__name__ == "_WeightNorm"
+
+
+def has_weight_norm_hook(module: nn.Module, key: str) -> bool:
+    """Whether ``key`` is what ``torch.nn.utils.weight_norm`` leaves: a plain tensor, beside a gain and a direction."""
+    own = dict(module.named_parameters(recurse=False))
+    return f"{key}_g" in own and f"{key}_v" in own and isinstance(vars(module).get(key), Tensor)
+
+
+def make_weight_norm_safe(module: nn.Module, direction: Tensor) -> None:
+    """Have the weight normalization of ``direction`` in ``module`` give zeros, not NaN, for a row that is all zero."""
+    for chain in module.modules():
+        if isinstance(chain, parametrize.ParametrizationList) and getattr(chain, "original1", None) is direction:
+            chain[0] = _SafeParametrization(vars(chain[0])["dim"])
+    with module.register_forward_pre_hook(lambda *_: None) as handle:  # the one public way to a module's hooks
+        hooks: Any = handle.hooks_dict_ref()
+    for key, hook in list(hooks.items()):
+        if type(hook) in (WeightNorm, SafeWeightNorm) and getattr(module, f"{hook.name}_v") is direction:
+            hooks[key] = SafeWeightNorm(hook.name, hook.dim)
+            if not is_sharded(direction):
+                hooks[key](module, ())  # or the module would show the dense weight until its next call
+
+
+def whole_tensors(chain: nn.Module) -> dict[str, Tensor]:
+    """The parameters of ``chain`` by name, none of them sharded."""
+    return {name: whole(param) for name, param in chain.named_parameters()}
+
+
+def compute(chain: nn.Module, tensors: dict[str, Tensor]) -> Tensor:
+    """The result of a parametrization from ``tensors``. In evaluation mode, spectral normalization changes nothing."""
+    with evaluating(chain):
+        return torch.func.functional_call(chain, tensors, ())
+
+
+def keeps_zeros(chain: nn.Module, param: Tensor) -> bool:
+    """Whether a zero in ``param`` is a zero in the result. Made-up values show terms that start at zero."""
+    generator, tensors, pruned = torch.Generator().manual_seed(0), {}, torch.zeros((), dtype=torch.bool)
+    for name, one in chain.named_parameters():
+        values = torch.rand(one.shape, generator=generator, device="cpu") + 0.5
+        if one is param:
+            pruned = torch.rand(one.shape, generator=generator, device="cpu") < 0.5
+            pruned.view(-1)[:1] = True
+            values = values.masked_fill(pruned, 0)
+        tensors[name] = values.to(one.device, one.dtype)
+    try:
+        result = compute(chain, tensors)
+    except RuntimeError:  # such as an inverse of what pruning has made singular
+        return False
+    return result.shape == param.shape and not result.cpu()[pruned].any()

@@ -1,0 +1,54 @@
+"""The report says what the weights are, and what it cannot know."""
+
+import pytest
+import torch
+from torch import nn
+
+from regrow.stateful import Adam, Report, Static, sparsify, to_sparse_layers
+from tests.helpers import CONFIGS, build, mlp, train
+
+
+def test_weights_written_after_sparsify_show():
+    model, optimizer = build(0.5)
+    assert [row.zeros for row in optimizer.report().layers] == [0.5, 0.5]
+    assert "disagree" not in str(optimizer.report())
+    with torch.no_grad():
+        model[0].weight += torch.ones(16, 2) @ torch.ones(2, 8)
+    for report in (optimizer.report(), Report.from_tensors(model.state_dict(), optimizer.masks())):
+        assert [(row.sparsity, row.zeros, row.outside_mask) for row in report.layers] == [(0.5, 0, 64), (0.5, 0.5, 0)]
+        assert (report.selected.zeros, report.model.zeros) == (32 / 192, 32 / 212)
+        assert str(report).splitlines()[2].split()[5:7] == ["50.00%", "0.00%"]
+        assert "disagree in '0.weight': 64 pruned weights are not zero" in str(report)
+    optimizer.apply_masks()
+    assert "disagree" not in str(optimizer.report())
+
+
+@pytest.mark.parametrize("convert", [False, True])
+def test_grown_weights_are_zeros_but_no_disagreement(convert):
+    model = mlp()
+    if convert:
+        to_sparse_layers(model, CONFIGS["set"], force=True)
+    optimizer = sparsify(model, Adam(model.parameters()), CONFIGS["set"])
+    train(model, optimizer, 3)
+    row = optimizer.report()["0.weight"]
+    assert row.zeros == (model[0].weight == 0).float().mean() > row.sparsity
+    assert "disagree" not in str(optimizer.report())
+
+
+def test_convolutions_are_unknown_without_an_example():
+    model = nn.Sequential(nn.Conv1d(4, 8, 3, groups=2), nn.ConvTranspose1d(8, 4, 2, stride=2), nn.Linear(16, 2))
+    sparsity = Static(model, 0.5)
+    for report in (sparsity.report(), Report.from_tensors(model.state_dict(), sparsity.masks())):
+        assert [row.multiply_adds for row in (*report.layers, report.model)] == [None, None, 16, None]
+        assert str(report).splitlines()[2].split()[-2:] == ["unknown", "-"]
+        assert "report(example)" in str(report)
+    report = sparsity.report(torch.ones(1, 4, 10))
+    assert [row.dense_multiply_adds for row in report.layers] == [48 * 8, 64 * 8, 32 * 4]
+    assert "unknown" not in str(report)
+
+
+def test_each_use_of_a_weight_counts_and_a_lookup_does_not():
+    model = nn.Sequential(nn.Embedding(10, 8), nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, 10))
+    model[2].weight = model[0].weight
+    report = Static(model, 0.5).report(torch.zeros(5, 1, dtype=torch.long))
+    assert report.model.dense_multiply_adds == 5 * (4 * 8 * 8 + 2 * 8 * 16 + 8 * 10)
