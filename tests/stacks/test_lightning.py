@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -14,6 +15,7 @@ from tests.stacks.ranks import on_ranks, rank
 from tests.stacks.recipes import recipe
 from tests.stacks.runs import (
     ALGORITHMS,
+    FINAL_SPARSITY,
     STEPS,
     alone,
     assert_changed,
@@ -136,6 +138,36 @@ def test_a_denser_checkpoint_resumes_when_its_weights_are_loaded_again(tmp_path)
         return module_of(config, seed, on_load_checkpoint=on_load_checkpoint, on_train_start=on_train_start)
 
     assert_same(*broken_and_unbroken(make, tmp_path)[1:])
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(
+    "averaging",
+    [lambda: EMAWeightAveraging(decay=0.9), WeightAveraging, lambda: StochasticWeightAveraging(1e-3, 1, device=None)],
+    ids=["ema", "mean", "swa"],
+)
+def test_an_average_ends_sparse(averaging, algorithm, tmp_path):
+    plain, validated = recipe("Lightning", config=config_of(algorithm)).Sparse, []
+
+    def strays(weights, masks):
+        return sum(int(weights[name][~mask].count_nonzero()) for name, mask in masks.items())
+
+    class Validated(recipe("Weight averaging", Sparse=plain).Averaged):
+        def validation_step(self, batch, index):
+            validated.append(strays(self.state_dict(), self.trainer.optimizers[0].masks()))
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader([batch(0)], batch_size=None)
+
+    dense = fit(plain(net()), 4, callbacks=[averaging()])[1]
+    assert strays(dense["weights"], dense["masks"])
+
+    trainer, result = fit(Validated(net()), 4, callbacks=[averaging()], check_val_every_n_epoch=3)
+    assert_sparse(result, FINAL_SPARSITY[algorithm])
+    assert validated[1:] == [0]  # the first is the sanity check
+    for weights_only in (False, True):
+        trainer.save_checkpoint(tmp_path / "last.ckpt", weights_only=weights_only)
+        assert_same(dict(torch.load(tmp_path / "last.ckpt", weights_only=False)["state_dict"]), result["weights"])
 
 
 def test_fabric_sets_the_wrapper_up():
