@@ -1,5 +1,6 @@
 """What settings and masks go together. ``sparse_update`` and the classes refuse, and warn of, the same things."""
 
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,8 +21,11 @@ class SparsityWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Give a :class:`SparsityWarning`."""
-    warnings.warn(message, SparsityWarning, stacklevel=2)
+    """Give a :class:`SparsityWarning`, from the line of the user's code that led to it."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("regrow.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SparsityWarning, stacklevel=level)
 
 
 def listed(names: Sequence[str]) -> str:

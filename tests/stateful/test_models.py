@@ -29,7 +29,7 @@ def the_warning(make):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         make()
-    assert [one.category for one in caught] == [SparsityWarning]
+    assert [(one.category, one.filename) for one in caught] == [(SparsityWarning, __file__)]
     return str(caught[0].message)
 
 

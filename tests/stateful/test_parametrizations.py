@@ -91,6 +91,21 @@ def test_an_emptied_row_gives_no_nan(weight_norm, config):
 
 
 @both_forms
+def test_weights_grow_back_into_an_emptied_row(weight_norm):
+    layer = weight_norm(nn.Linear(2, 2, bias=False))
+    name = [name for name, _ in layer.named_parameters()][1]
+    masks = {name: torch.tensor([[True, True], [False, False]])}
+    config = {"algorithm": "rigl", "init_method": masks, "update": {"steps": [1]}, "drop_fraction": 0.5}
+    optimizer = sparsify(layer, Adam(layer.parameters()), config)
+    for _ in range(2):
+        optimizer.zero_grad()
+        layer(torch.tensor([1.0, 2.0]))[1].backward()
+        optimizer.step()
+    assert optimizer.masks()[name][1].tolist() == [False, True]
+    assert layer(torch.ones(2))[1] < 0
+
+
+@both_forms
 def test_a_pruned_copy_gives_no_nan(weight_norm):
     _, optimizer = normalized(weight_norm, 0.9)
     average = mlp(1)
