@@ -56,7 +56,9 @@ def placed_like(tensor: Any, like: Any, source_rank: int | None = None) -> Tenso
 
         tensor = whole(tensor).to(mesh.device_type).contiguous()
         # The clone lets go of the whole tensor, of which the shard may be a view.
-        tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=source_rank).clone()
+        tensor = distribute_tensor(
+            tensor, mesh, placements, src_data_rank=source_rank if mesh.size() > 1 else None
+        ).clone()
     elif tensor.placements != placements:
         tensor = _on_mesh(tensor.detach()).redistribute(placements=placements)
     return tensor.to(like.device)

@@ -85,7 +85,7 @@ class MaskedLayer:
 
     def has_gradient(self) -> Tensor:
         assert self.grad is not None
-        return _any(self.pattern.arrange(self.whole(self.grad).bool())[0].flatten(1))
+        return any_kept(self.pattern.arrange(self.whole(self.grad).bool())[0].flatten(1))
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         units, to_mask = self.pattern.unit_mask(self.kept)
@@ -179,7 +179,7 @@ def _common_device(tensors: Sequence[Tensor]) -> torch.device:
     return next(iter([tensor.device for tensor in tensors if tensor.is_cpu]), tensors[0].device)
 
 
-def _any(flags: Tensor) -> Tensor:
+def any_kept(flags: Tensor) -> Tensor:
     """Along the last dimension. On the CPU, counting is several times faster than torch's ``any``."""
     return count_kept(flags) > 0 if flags.is_cpu else flags.any(-1)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...pure.torch_private import HANDLES_GRAD_SCALING, takes_hooks
-from ...pure.validation import warn
 from .. import registry
+from ..model.membership import MembershipCheck
 from ..optimizers.base import params_of
 from ..tensors import is_sharded, local
 from ..weights import SparseWeight
@@ -60,7 +60,7 @@ class Attachment:
         self._hook_removers: dict[int, Callable[[], None]] = {}
         self._trained_elsewhere: set[int] = set()
         self._reached_by_backward: set[int] = set()
-        self._known_to_have_left: set[SparseWeight] = set()
+        self._check_membership = MembershipCheck()
         self._taken_over: str | None = None  # the name of a weight that a later sparsify has taken
         self._tracked: tuple[int, list[GroupSpec]] = len(optimizer.param_groups), []
         weakref.finalize(self, _remove_hooks, self._hook_removers)
@@ -135,19 +135,10 @@ class Attachment:
     @torch.compiler.disable
     def _end_step(self) -> None:
         """A weight that no backward pass has reached may have been taken out of the model, with its layer."""
-        idle = [weight for key, weight in self._weights.items() if key not in self._reached_by_backward]
+        idle = [weight.info for key, weight in self._weights.items() if key not in self._reached_by_backward]
         self._reached_by_backward.clear()
         self._trained_elsewhere.clear()
-        if idle and (model := catalog_of(self.sparsity).model) is not None:
-            modules = set(model.modules())
-            left = [one for one in idle if one.info.module not in modules and one not in self._known_to_have_left]
-            held = set(model.parameters()) if left else set()
-            self._known_to_have_left.update(left)
-            if names := [weight.name for weight in left if weight.param not in held and weight.info.owner is not None]:
-                warn(
-                    f"The model no longer holds {', '.join(map(repr, names))}, and this optimizer does not train what "
-                    "has taken its place. Change the model first, then make the optimizer and call sparsify."
-                )
+        self._check_membership(catalog_of(self.sparsity), idle)
 
     @torch.compiler.disable
     def _only_fills_state(self) -> bool:

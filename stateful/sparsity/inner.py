@@ -160,16 +160,14 @@ class RuleInner(Inner):
 
     def __init__(self, optimizer: RuleOptimizer, names: Iterable[str] | None) -> None:
         super().__init__(optimizer, names)
-        self._stepped: set[Tensor] = set()
+        self._own_params: set[Tensor] = set()
         self._masked_inside: dict[SparseWeight, None] = {}
         self._packed: dict[SparseWeight, None] = {}
 
     def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
-        return (
-            self._prepare_packing(weight, change.param_mask)
-            if weight in self._packed
-            else super().remap(weight, change)
-        )
+        if weight in self._packed:
+            return self._prepare_packing(weight, change.param_mask)
+        return super().remap(weight, change)
 
     def stored_tensors(self) -> list[Tensor]:
         return [*super().stored_tensors(), *indices_of(self.optimizer)]
@@ -179,7 +177,7 @@ class RuleInner(Inner):
             super().check_can_pack()
 
     def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
-        held = self._stepped = set(params_of(self.optimizer))
+        held = self._own_params = set(params_of(self.optimizer))
         inside = dict.fromkeys(weight for weight in weights if weight.param in held and weight.param_mask() is not None)
         super().track([weight for weight in weights if weight.param not in held], ())
         for weight in [weight for weight in self._packed if weight not in packed]:
@@ -189,7 +187,7 @@ class RuleInner(Inner):
         self._pack_whole_moments()
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
-        return weight.param not in self._stepped
+        return weight.param not in self._own_params
 
     def before_step(self) -> None:
         super().before_step()
@@ -215,10 +213,8 @@ class RuleInner(Inner):
 
 def make_inner(optimizer: Any, names: Iterable[str] | None = None) -> Inner:
     """A subclass of ours with a ``step`` of its own is masked from outside, like any other optimizer."""
-    ours = isinstance(optimizer, RuleOptimizer) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(
-        RuleOptimizer.step
-    )
-    return RuleInner(optimizer, names) if ours else Inner(optimizer, names)
+    has_our_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(RuleOptimizer.step)
+    return RuleInner(optimizer, names) if has_our_step else Inner(optimizer, names)
 
 
 def _is_plain(value: Tensor, kinds: tuple[type, ...]) -> bool:

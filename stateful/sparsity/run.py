@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ...pure import Algorithm, plan
+from ...pure.validation import warn_of_empty_layers
 from ..capture import refuse_graph_capture
 from ..replicas import Replicas
 from ..tensors import is_sharded, local, local_mask_for
 from ..visit import cloned
 from ..weights import Change, Gradient, SparseWeight
+from ..weights.emptied import emptied_by
 from ..writes import Write, commit
 from .group import Group
 from .inner import Inner
@@ -164,13 +166,15 @@ class Run:
             with torch.inference_mode(False), torch.no_grad():
                 for schedule in schedules:
                     schedule.update(True)
-                writes = self._prepare_update(due, gradients)
+                changes, writes = self._prepare_update(due, gradients)
+                emptied = emptied_by(changes, self.replicas)
             commit([rollback.clear, *writes])  # once the first write is made, all are
         except BaseException:
             commit(rollback)
             raise
+        warn_of_empty_layers({weight.name: 0 for weight in emptied if weight.target < 1})
 
-    def _prepare_update(self, due: list[Group], gradients: Gradients) -> list[Write]:
+    def _prepare_update(self, due: list[Group], gradients: Gradients) -> tuple[dict[SparseWeight, Change], list[Write]]:
         kept: dict[str, Tensor] = {}
         writes: list[Write] = [inner.after_update for inner in self.inners]
         for group in due:
@@ -184,7 +188,7 @@ class Run:
                 "Wrap the model in DistributedDataParallel, or pass process_group=False for independent runs."
             )
         changes = {weight: weight.prepare_update(kept[weight.name]) for weight in self.weights if weight.name in kept}
-        return [*self.writes_for(changes), *writes]
+        return changes, [*self.writes_for(changes), *writes]
 
     def writes_for(self, changes: Mapping[SparseWeight, Change]) -> list[Write]:
         """All writes of ``changes``: to the weights, and to the state of each optimizer."""

@@ -46,6 +46,7 @@ def contenders(name, shapes):
         "fused": make(torch.optim, fused=True)[1].step if name != "RMSprop" else None,
         "then `mul_`": multiplied,
         "wrapped": make(torch.optim, 0.9)[1].step,
+        "wrapped, fused": make(torch.optim, 0.9, fused=True)[1].step if name != "RMSprop" else None,
         "ours, dense": make(stateful)[1].step,
         "ours, masked": masked.step,
         "ours, packed": make(stateful, {"sparsity": 0.9, "packed": True})[1].step,

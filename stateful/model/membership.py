@@ -1,0 +1,28 @@
+"""Notice layers that have been taken out of a model."""
+
+from collections.abc import Iterable
+
+from ...pure.validation import listed, warn
+from .catalog import Catalog, ParameterInfo
+
+
+class MembershipCheck:
+    """Warns once of each parameter that its model no longer holds."""
+
+    def __init__(self) -> None:
+        self._gone: set[ParameterInfo] = set()
+
+    def __call__(self, catalog: Catalog, infos: Iterable[ParameterInfo]) -> None:
+        """Look for ``infos`` in the catalog's model, which takes a walk through it."""
+        model, infos = catalog.model, [info for info in infos if info.owner is not None and info not in self._gone]
+        if model is None or not infos:
+            return
+        modules = set(model.modules())  # not by parameters alone, for which FSDP2 may show gathered copies
+        gone = [info for info in infos if info.module not in modules]
+        self._gone.update(gone)
+        tied = set(model.parameters()) if gone else set()
+        if names := [info.name for info in gone if info.param not in tied]:
+            warn(
+                f"The model no longer holds {listed(names)}, and this optimizer does not train what has taken its "
+                "place. Change the model first, then make the optimizer and call sparsify."
+            )
