@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.validation import warn
+from ...pure.validation import listed, warn
 from ..files.stored import StoredTensor, tie_key
 from ..files.weight_file import open_weights, read_all
 from ..files.weight_forms import looks_like_buffer, ordinary_form
@@ -67,8 +67,7 @@ def has_nan(value: object) -> bool:
 def warn_of_nan(path: str | os.PathLike[str], names: Iterable[str]) -> None:
     """Warn if there are ``names``, which are those of tensors with NaN."""
     if found := list(names):
-        more = f" and {len(found) - 1} more" if len(found) > 1 else ""
-        warn(f"{path} has NaN in {found[0]!r}{more}, as after a run that diverged. Use an earlier checkpoint.")
+        warn(f"{path} has NaN in {listed(found)}, as after a run that diverged. Use an earlier checkpoint.")
 
 
 def match_names(wanted: Collection[str], offered: Collection[str]) -> dict[str, str]:

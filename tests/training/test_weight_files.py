@@ -259,13 +259,14 @@ def test_a_checkpoint_of_two_ranks_is_put_together(regrow, tmp_path):
     assert_equal(load_compact("whole"), model.state_dict())
 
 
-def test_weights_that_disagree_with_their_masks_count_as_they_are(regrow):
+def test_weights_that_disagree_with_their_masks_are_named(regrow):
     model, optimizer = pruned()
     model.fc.weight.data += 1
     model.head.weight.data.zero_()
     done = regrow("inspect", saved({"model": model.state_dict(), "optimizer": optimizer.state_dict()}))
-    assert (table(done)["fc.weight"], table(done)["head.weight"]) == ((1000, 1000), (50, 500))
-    assert "not zero where its masks prune, in 'fc.weight'." in done.err
+    shares = re.findall(r"^\w+.weight .* ([\d.]+)% +([\d.]+)% ", done.out, re.M)  # by the mask, and of real zeros
+    assert shares == [("90.00", "0.00"), ("90.00", "100.00")]
+    assert "disagree in 'fc.weight': 900 pruned weights" in done.out
 
 
 def by_prune(model):
@@ -373,6 +374,12 @@ def test_what_cannot_be_counted_or_shrunk_is_said(regrow):
     assert table(done)["selected"] == (4, 16) and "zeros of 'a.qweight' cannot be counted" in done.err
     assert "adopt_pruned" in regrow("export", saved(by_prune(pruned()[0]))).err
     assert "fc.weight_mask" in load_compact("file.safetensors")
+
+
+def test_a_file_does_not_guess_the_multiply_adds_of_a_convolution(regrow):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3))
+    done = regrow("inspect", saved(layer.state_dict()))
+    assert table(done)["selected"] == (48, 48) and re.search(r"^selected .* unknown", done.out, re.M)
 
 
 def test_several_models_in_one_file_keep_their_keys(regrow):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....pure.validation import warn
+from ....pure.validation import listed, warn
 from ...files.distributed_checkpoint import METADATA
 from ...files.stored import StoredTensor
 from ...files.weight_file import WeightFile
-from ...files.weight_forms import looks_like_buffer, ordinary_form
+from ...files.weight_forms import Ordinary, looks_like_buffer, ordinary_form
 from ...model.catalog import ParameterInfo, describe
-from ...model.report import Report, Row
+from ...model.report import Report, Row, uses_without_example
 from ..saved_weights import match_names, warn_of_nan
 
 _TILE = 1 << 20
@@ -22,10 +22,10 @@ _QUANTIZATION_STATE = (".absmax", "_zero_point")
 
 
 class _Counts(NamedTuple):
-    kept: int
-    """The entries that are not zero, or that the mask keeps."""
-    outside: int
-    """Those that are not zero although the mask prunes them."""
+    nonzero: int
+    in_mask: int
+    outside_mask: int
+    """The entries that are not zero although the mask prunes them."""
     has_nan: bool
 
 
@@ -42,42 +42,49 @@ def report_file(file: WeightFile) -> tuple[Report, list[str]]:
     mask_names = _mask_names(file, tensors, names)
     pruned = {tensors[name] for name in ordinary.pruned}
     packed = {tensor: name for name, tensor in tensors.items() if _is_packed(name, tensors)}
-    layers, dense, with_nan, disagreeing = {}, [], [], []
+    layers, dense, with_nan = {}, [], []
     for tensor, info in _describe(tensors).items():
-        mask_name = mask_names.get(tensor)
-        is_weight = mask_name is not None or tensor in pruned or (tensor not in packed and _is_weight(info, tensor))
-        kept = math.prod(tensor.shape)
-        if is_weight:
-            counts = _count(tensor.read(), None if mask_name is None else file.masks[mask_name].read())
-            with_nan += [info.name] if counts.has_nan else []
-            disagreeing += [info.name] if counts.outside else []
-            kept = counts.kept if mask_name is not None or not mask_names else kept
-        target = None if mask_name is None else file.targets.get(mask_name)
-        uses = int(info.multiplies and (is_weight or tensor in packed))
-        row = Row.of(mask_name or info.name, tensor.shape, tensor.dtype.itemsize, kept, target, uses)
-        if mask_name is not None if mask_names else tensor in pruned or (is_weight and info.by_default):
-            layers[row.name] = row
+        size, itemsize, mask_name = math.prod(tensor.shape), tensor.dtype.itemsize, mask_names.get(tensor)
+        if tensor in packed:
+            dense.append(Row.of(info.name, tensor.shape, itemsize, size, None, 0))
+            continue
+        counts = _count(tensor.read(), None if mask_name is None else file.masks[mask_name].read())
+        with_nan += [info.name] if counts.has_nan else []
+        is_weight = _is_weight(info, tensor)
+        uses = uses_without_example(info.axes if is_weight and info.multiplies else None, tensor.shape)
+        zeros = 1 - counts.nonzero / size if size else 0.0
+        if mask_name is not None:
+            kept, target = counts.in_mask, file.targets.get(mask_name)
+            layers[mask_name] = Row.of(
+                mask_name, tensor.shape, itemsize, kept, target, uses, zeros, counts.outside_mask
+            )
+        elif not mask_names and (tensor in pruned or (is_weight and info.by_default)):
+            layers[info.name] = Row.of(info.name, tensor.shape, itemsize, counts.nonzero, None, uses, zeros)
         else:
-            dense.append(row)
+            dense.append(Row.of(info.name, tensor.shape, itemsize, size, None, uses, zeros))
 
     warn_of_nan(file.path, with_nan)
-    if disagreeing:
-        warn(
-            f"{file.path} has weights that are not zero where its masks prune, in {_some(disagreeing)}. They count as "
-            "kept. Averaging weights, or merging an adapter into them, does that: call apply_masks() before saving."
-        )
     if packed:
         warn(
-            f"The zeros of {_some(list(packed.values()))} cannot be counted: the weights are packed, or have a zero "
+            f"The zeros of {listed(list(packed.values()))} cannot be counted: the weights are packed, or have a zero "
             "point. They count as dense. Inspect the weights from before quantization."
         )
-    notes = [] if mask_names else [f"{file.path} holds no masks, so the zeros of its weight matrices count as pruned."]
-    if not mask_names and ordinary.pruned:
-        notes = [f"{file.path} holds weights with their masks or positions. The zeros of the result count as pruned."]
-    if ordinary.guessed:
-        notes.append(f"A SparseLinear saves no width, so {_some(ordinary.guessed)} ends at its last column in use.")
     order = [name for name in file.masks if name in layers] if mask_names else layers
-    return Report([layers[name] for name in order], dense), notes
+    return Report([layers[name] for name in order], dense), _notes(file, ordinary, bool(mask_names))
+
+
+def _notes(file: WeightFile, ordinary: Ordinary, by_masks: bool) -> list[str]:
+    notes = []
+    if ordinary.pruned and not by_masks:
+        notes.append(f"{file.path} holds weights with masks or positions. The zeros of the result count as pruned.")
+    elif not by_masks:
+        masks = "masks that do not fit its weights" if file.masks else "no masks"
+        notes.append(f"{file.path} holds {masks}, so the zeros of its weight matrices count as pruned.")
+    if ordinary.guessed:
+        notes.append(
+            f"A SparseLinear saves no width. It is that of the last column in use for {listed(ordinary.guessed)}."
+        )
+    return notes
 
 
 def _mask_names(file: WeightFile, tensors: dict[str, StoredTensor], names: dict[str, str]) -> dict[StoredTensor, str]:
@@ -112,7 +119,7 @@ def _with_embeddings_tied(tensors: dict[str, StoredTensor]) -> dict[str, StoredT
 
 
 def _is_weight(info: ParameterInfo, tensor: StoredTensor) -> bool:
-    """Whether this is a weight matrix or an embedding. Integers are so only under a weight's name."""
+    """Whether this is a parameter of several dimensions, and no buffer. Integers must be called a weight."""
     is_real = tensor.dtype.is_floating_point or tensor.dtype.is_complex
     named_weight = "weight" in info.name.rpartition(".")[2]
     return len(tensor.shape) > 1 and not looks_like_buffer(info.name) and (is_real or named_weight)
@@ -129,20 +136,14 @@ def _count(weight: Tensor, mask: Tensor | None) -> _Counts:
         weight = weight.to_dense()
     values = (weight.dequantize() if weight.is_quantized else weight).reshape(-1)
     flags = None if mask is None else mask.reshape(-1)
-    kept = outside = 0
+    nonzero = outside = 0
     has_nan = False
     for start in range(0, len(values), _TILE):
         tile = values[start : start + _TILE]
-        tile = tile.float() if tile.itemsize < 4 or not (tile.is_floating_point() or tile.is_complex()) else tile
-        nonzero = tile != 0
+        if tile.itemsize < 4 or not (tile.is_floating_point() or tile.is_complex()):
+            tile = tile.float()  # float8 and the unsigned integers have few operations of their own
+        nonzero += int(tile.count_nonzero())
         has_nan |= bool(tile.isnan().any())
         if flags is not None:
-            keeps = flags[start : start + _TILE].bool()
-            outside += int((nonzero & ~keeps).count_nonzero())
-            nonzero |= keeps
-        kept += int(nonzero.count_nonzero())
-    return _Counts(kept, outside, has_nan)
-
-
-def _some(names: list[str]) -> str:
-    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+            outside += int(((tile != 0) & ~flags[start : start + _TILE].bool()).count_nonzero())
+    return _Counts(nonzero, 0 if flags is None else int(flags.count_nonzero()), outside, has_nan)
