@@ -12,7 +12,7 @@ from torch import Tensor
 from ...pure.linear import is_layout, layout_positions
 from .stored import StoredTensor
 
-# The endings of a weight's and its mask's names: torch.nn.utils.prune, torch.ao.pruning, and masked layers.
+# The endings of a weight's and its mask's names: torch.nn.utils.prune, a masking parametrization, a masked layer.
 _MASKED = (
     ("{}_orig", "{}_mask"),
     ("parametrizations.{}.original", "parametrizations.{}.0.mask"),

@@ -1,4 +1,4 @@
-"""Load saved weights into a model: all of them, or none."""
+"""Load saved weights into a model: into all of it, or into none."""
 
 import os
 from collections.abc import Collection, Iterable, Mapping
@@ -42,7 +42,8 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
             found = _by_model_name(state, ordinary_form(entries, shapes).entries)
         except ValueError as error:
             raise ValueError(f"{path} does not fit the model: {error}") from None
-    found = {name: value for name, value in found.items() if name in state or not _is_old_buffer(name, value)}
+    unused = [name for name, value in found.items() if name not in state and not _is_old_buffer(name, value)]
+    found = {name: value for name, value in found.items() if name in state}
     check_fit(state, found, path)
     for name, value in _tensors(state).items():
         # Integer and float8 weights need scales, which only the code that quantized them can apply.
@@ -50,6 +51,8 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
         is_quantized = stored != value.dtype and (not stored.is_floating_point or stored.itemsize < 2)
         if is_quantized and value.is_floating_point() and value.ndim > 1 and not looks_like_buffer(name):
             raise ValueError(f"{path} does not fit the model: its {name!r} is quantized to {stored}.")
+    if unused:
+        warn(f"{path} also holds {listed(unused)}, which the model has no place for. Check that it is the right model.")
     state.update(read_all(found))  # which keeps the versions that the model's modules have noted in it
     warn_of_nan(path, (name for name, value in state.items() if has_nan(value)))
     model.load_state_dict(state)

@@ -110,6 +110,11 @@ def test_a_damaged_checkpoint_is_refused_by_key(regrow, project, damage, key):
     assert key in done.err and "checkpoint.pt" in done.err and contents("run") == before
 
 
+def test_a_model_that_needs_a_larger_batch_still_gets_its_table(regrow, project):
+    done = regrow("train", write_config(project, model={"target": "user_code:BatchStatistics"}, batch_size=20))
+    assert "warning: The multiply-adds are not measured" in done.err and "whole model" in done.out
+
+
 def test_the_multiply_adds_of_a_cnn_are_those_of_one_example(regrow):
     Path("run.yaml").write_text("model: {type: cnn, channels: [4, 8], hidden: []}\nsparsity: 0.5\nsteps: 1")
     out = regrow("train", "run.yaml").out

@@ -197,7 +197,7 @@ def test_a_transformers_folder(regrow, shard_size):
     assert done.err.startswith("regrow: warning: The compact file is named model.compact.safetensors")
     assert done.err.count("\n") == 1 and "lm_head.weight" not in load_compact("gpt/model.compact.safetensors")
     assert_equal(transformers.GPT2LMHeadModel.from_pretrained("gpt").state_dict(), model.state_dict())
-    weights = sorted(Path("gpt").glob("model*.safetensors"))[0 if shard_size == "8KB" else 1]
+    weights = next(path for path in Path("gpt").glob("*.safetensors") if "compact" not in path.name)
     assert "is the file to export" in regrow("export", "gpt", weights, "--overwrite", status=2).err
 
 
@@ -372,6 +372,7 @@ def test_what_cannot_be_counted_or_shrunk_is_said(regrow):
     packed = {"a.qweight": torch.ones(4, 32).int(), "a.scales": torch.ones(1, 32), "b.weight": torch.eye(4)}
     done = regrow("inspect", saved(packed))
     assert table(done)["selected"] == (4, 16) and "zeros of 'a.qweight' cannot be counted" in done.err
+    assert "squash_mask" in regrow("inspect", saved({"fc.parametrizations.weight.original": torch.eye(2)})).out
     assert "adopt_pruned" in regrow("export", saved(by_prune(pruned()[0]))).err
     assert "fc.weight_mask" in load_compact("file.safetensors")
 
@@ -499,13 +500,12 @@ def test_weights_with_nan_get_a_warning(regrow):
         load_weights(Net(), "file.pt")
 
 
-def test_a_file_with_other_weights_is_refused_and_loads_none():
+def test_a_file_that_lacks_a_weight_loads_none_and_one_too_many_is_named():
     model, state = Net(), Net().state_dict()
     before = model.fc.weight.clone()
-    for contents, message in [
-        (state | {"more.weight": torch.ones(2, 2)}, "the model has no 'more.weight'"),
-        ({f"model.{k}": v for k, v in state.items() if k != "head.bias"}, "it lacks 'head.bias'"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            load_weights(model, saved(contents))
+    with pytest.raises(ValueError, match="it lacks 'head.bias'"):
+        load_weights(model, saved({f"model.{k}": v for k, v in state.items() if k != "head.bias"}))
     assert_equal(model.fc.weight, before)
+    with pytest.warns(SparsityWarning, match="also holds 'pooler.bias', which"):
+        load_weights(model, saved(state | {"pooler.bias": torch.ones(2), "position_ids": torch.ones(1, 2)}))
+    assert_equal(model.state_dict(), state)

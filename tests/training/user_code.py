@@ -52,6 +52,11 @@ class Net(nn.Module):
         return self.last(self.between(self.first(inputs).tanh()))
 
 
+class BatchStatistics(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, 3))
+
+
 class Jittered(torch.utils.data.TensorDataset):
     def __getitem__(self, index):
         inputs, target = super().__getitem__(index)

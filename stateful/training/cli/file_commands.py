@@ -49,7 +49,7 @@ def _where_from(file: WeightFile) -> list[str]:
 
 
 def _default_destination(source: Path, file: WeightFile) -> Path:
-    """Beside the source, under a name that neither the source nor ``from_pretrained`` uses."""
+    """Beside the source, under a name that does not hide the source from us or from ``from_pretrained``."""
     is_whole_file = not (source.is_dir() or file.shards)
     usual = file.path.with_suffix(".safetensors") if is_whole_file else file.path.with_name("model.safetensors")
     other = usual.with_suffix(".compact.safetensors")
@@ -59,4 +59,4 @@ def _default_destination(source: Path, file: WeightFile) -> Path:
             "weights. It cannot read a compact file: use load_compact."
         )
         return other
-    return other if usual == file.path else usual
+    return other if usual == file.path or file.shards else usual

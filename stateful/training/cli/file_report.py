@@ -80,6 +80,11 @@ def _notes(file: WeightFile, ordinary: Ordinary, by_masks: bool) -> list[str]:
     elif not by_masks:
         masks = "masks that do not fit its weights" if file.masks else "no masks"
         notes.append(f"{file.path} holds {masks}, so the zeros of its weight matrices count as pruned.")
+    if not by_masks and (originals := [name for name in ordinary.entries if name.endswith(".original")]):
+        notes.append(
+            f"The zeros of {listed(originals)} are those before a parametrization, whose result is not in the file. "
+            "torch.ao.pruning saves no mask: call squash_mask() before saving."
+        )
     if ordinary.guessed:
         notes.append(
             f"A SparseLinear saves no width. It is that of the last column in use for {listed(ordinary.guessed)}."

@@ -160,8 +160,8 @@ def _divergence(trainer: Trainer, rows: list[dict[str, Any]]) -> str | None:
     if has_nan is None and not math.isnan(trainer.metrics["val_loss"]):
         return None
     for key, label in (("loss", "loss"), ("val_loss", "validation loss")):
-        step = next((row["step"] for row in rows if key in row and row[key] is None), None)
-        if step is not None:
+        last_finite = max((row["step"] for row in rows if row.get(key) is not None), default=-1)
+        if step := next((row["step"] for row in rows if key in row and row["step"] > last_finite), None):
             return f"the {label} stopped being finite at step {step}"
     return f"{has_nan!r} holds NaN" if has_nan else "the validation loss is NaN"
 
