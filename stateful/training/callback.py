@@ -51,7 +51,7 @@ class Callback:
         """Called once a step with all that was logged in it; outside ``fit``, at each ``log_metrics``."""
 
     def on_step_end(self, trainer: Trainer) -> None:
-        """Called when nothing of the step is left to do: the moment from which a checkpoint resumes exactly."""
+        """Called last in each step. A checkpoint that is saved here resumes exactly."""
 
     def on_fit_end(self, trainer: Trainer) -> None:
         """Called after the last step, also where a signal or ``trainer.stop()`` made it the last."""
@@ -63,4 +63,4 @@ class Callback:
         """Add state under a key of your own: tensors, numbers, strings, and lists and dicts of them."""
 
     def on_load_checkpoint(self, trainer: Trainer, state_dict: Mapping[str, Any]) -> None:
-        """Take back what ``on_save_checkpoint`` added."""
+        """Restore what ``on_save_checkpoint`` added."""

@@ -1,4 +1,4 @@
-"""The few collectives that data-parallel training needs. Each also works in a process that is alone."""
+"""The few collectives that data-parallel training needs. Each also works without a process group."""
 
 import contextlib
 import gc
@@ -31,8 +31,8 @@ def process_group() -> Iterator[None]:
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
         return
-    # A thread of the group that is still at work as Python exits aborts the process, so nothing may keep the group
-    # alive. This module would, in its default arguments, if torch first imported it once the group exists.
+    # The process aborts if a thread of the group still runs when Python exits, so nothing may keep the group alive.
+    # If this module were first imported after the group exists, its default arguments would.
     importlib.import_module("torch.distributed.nn")
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     if has_nccl:
@@ -78,7 +78,7 @@ def share_buffers(model: nn.Module) -> None:
 
 
 class _WithSpareParameter(nn.Module):
-    """Holds a parameter that is never used, without which DDP warns that its search for such ones is in vain."""
+    """Adds an unused parameter. Without one, DDP warns that ``find_unused_parameters`` found none."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()

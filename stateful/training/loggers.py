@@ -51,14 +51,14 @@ class MetricsFile(Callback):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._is_ours = False
+        self._created_file = False
 
     def on_fit_start(
         self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
     ) -> None:
         if trainer.rank != 0 or not self.path.exists():
             return
-        if trainer.step == 0 and not self._is_ours and self.path.stat().st_size:
+        if trainer.step == 0 and not self._created_file and self.path.stat().st_size:
             raise FileExistsError(f"{self.path} holds another run's metrics. Resume that run, or choose another path.")
         with self.path.open("r+b") as file:
             end = 0
@@ -76,7 +76,7 @@ class MetricsFile(Callback):
             return
         if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._is_ours = True
+            self._created_file = True
         row = {"step": trainer.step} | {name: _finite(value) for name, value in values.items()}
         with self.path.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")

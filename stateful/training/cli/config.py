@@ -63,7 +63,7 @@ def load_config(path: Path | None) -> Config:
     if not isinstance(given, dict):
         found = "is empty" if given is None else f"holds {given!r:.60}"
         raise ValueError(f"{path} {found}, but must hold keys and values, such as 'epochs: 10'.")
-    return _complete(_tidy(given), path.absolute().parent)
+    return _complete(_normalized(given), path.absolute().parent)
 
 
 def resolve_shares(value: Any, steps: int, key: str = "") -> Any:
@@ -93,20 +93,20 @@ def first_difference(ours: Any, theirs: Any, key: str = "") -> str | None:
     return None if ours == theirs else f"{key} is {ours!r}, but was {theirs!r}"
 
 
-def _tidy(value: Any, key: str = "") -> Any:
+def _normalized(value: Any, key: str = "") -> Any:
     """Put keys in lower case, and read the numbers and flags that were saved in quotes."""
     if key in _VERBATIM:
         return value
     if isinstance(value, dict):
-        tidied = {}
+        normalized = {}
         for name, item in value.items():
             lower = str(name).strip().lower()
-            if lower in tidied:
+            if lower in normalized:
                 raise ValueError(f"The key {lower!r} is given twice, once as {name!r}.")
-            tidied[lower] = _tidy(item, lower)
-        return tidied
+            normalized[lower] = _normalized(item, lower)
+        return normalized
     if isinstance(value, list):
-        return [_tidy(item, key) for item in value]
+        return [_normalized(item, key) for item in value]
     if not isinstance(value, str):
         return value
     text = value.strip().lower()

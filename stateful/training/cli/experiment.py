@@ -153,7 +153,7 @@ def _describe(value: Any) -> str:
 
 
 def _try_optimizer(config: Config, device: torch.device) -> torch.optim.Optimizer:
-    """Step the optimizer on a spare weight, since ``torch.optim`` refuses some settings only then."""
+    """Step the optimizer on a dummy weight, since ``torch.optim`` refuses some settings only then."""
     weight = nn.Parameter(torch.ones(2, 2, device=device))
     optimizer = make_optimizer([weight], config)
 

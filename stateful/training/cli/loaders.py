@@ -81,7 +81,7 @@ def _as_dataset(role: str, data: Any) -> Any:
 
 
 def _as_tensor(values: Any) -> torch.Tensor:
-    """NumPy's default is float64, and a model's is float32."""
+    """Convert an array. Floats get torch's default dtype, since NumPy's is float64."""
     if isinstance(values, torch.Tensor):
         return values
     import numpy

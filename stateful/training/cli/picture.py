@@ -16,7 +16,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _KEPT, _GROWN, _PRUNED = "#16324f", "#f07f13", "#f3f5f7"
-_MOST_PIXELS = 1024
+_MAX_PIXELS = 1024
 _STYLE: Any = {
     "text.parse_math": False,  # a layer's name may hold dollar signs
     "text.usetex": False,
@@ -118,7 +118,7 @@ def _draw_mask(axes: Axes, title: str, mask: Tensor, first: Tensor) -> None:
     axes.set(title=f"{title}: {sparsity:.1%} sparse", xlabel=labels[0], ylabel=labels[1])
     if not mask.numel():
         return
-    size = [min(height, _MOST_PIXELS), min(width, _MOST_PIXELS)]
+    size = [min(height, _MAX_PIXELS), min(width, _MAX_PIXELS)]
     image = torch.zeros(*size, 3)
     for where, color in ((mask & first, _KEPT), (mask & ~first, _GROWN), (~mask, _PRUNED)):
         share = torch.nn.functional.adaptive_avg_pool2d(where[None].float(), (size[0], size[1]))[0]

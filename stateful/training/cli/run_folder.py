@@ -41,24 +41,24 @@ def find_run(config_path: Path | None, out: Path | None) -> Path:
 
 def prepare(folder: Path, config: Config, config_path: Path | None, *, resume: bool, overwrite: bool) -> bool:
     """Return ``True`` if the run goes on from the folder's checkpoint. Otherwise set the folder up for step 0."""
-    taken = [name for name in (*_RESULTS, CONFIG) if (folder / name).exists()]
+    existing = [name for name in (*_RESULTS, CONFIG) if (folder / name).exists()]
     text = format_yaml(config).encode()
-    is_source = CONFIG in taken and config_path is not None and config_path.samefile(folder / CONFIG)
+    is_source = CONFIG in existing and config_path is not None and config_path.samefile(folder / CONFIG)
     if is_source and not _is_run(folder) and (folder / CONFIG).read_bytes() != text:
         raise ValueError(f"The run would save its own {CONFIG} over {config_path}. Choose another --out.")
-    if resume and CHECKPOINT in taken:
+    if resume and CHECKPOINT in existing:
         if check_resumable(folder, config) == 0:  # nothing is logged before step 0, and the run logs that step again
             _delete(folder, (METRICS, TENSORBOARD))
         return True
     _check_inputs_survive(folder, config)
     parse_yaml(text, f"The config, written out in full as {folder / CONFIG},")  # which a resume must be able to read
-    if resume and taken:
-        if MODEL in taken or CONFIG not in taken:
+    if resume and existing:
+        if MODEL in existing or CONFIG not in existing:
             raise ValueError(f"Cannot resume {folder}: it has no {CHECKPOINT}. Start again with --overwrite.")
         _check_same_run(folder, config, load_config(folder / CONFIG))
-    elif taken and not overwrite:
+    elif existing and not overwrite:
         raise ValueError(
-            f"{folder} already holds {taken[0]}. Go on with --resume, start again with --overwrite, or choose "
+            f"{folder} already holds {existing[0]}. Go on with --resume, start again with --overwrite, or choose "
             "another --out."
         )
     _delete(folder, _RESULTS)

@@ -34,7 +34,7 @@ from .yaml_file import format_yaml
 
 
 class _RunRecord(Callback):
-    """Keeps in the checkpoint the config, where no edit reaches it, and the first mask that the picture shows."""
+    """Saves in the checkpoint the config, since the user may edit ``config.yaml``, and the picture's first mask."""
 
     def __init__(self, config: Config, masks: dict[str, Tensor]) -> None:
         self.text, self.first_mask = format_yaml(config), dict(list(masks.items())[:1])

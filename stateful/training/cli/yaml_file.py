@@ -1,4 +1,4 @@
-"""YAML as people mean it: ``1e-3`` is a number, ``2:4`` is not, and a repeated key is a mistake."""
+"""Read and write a config's YAML: ``1e-3`` is a number, ``2:4`` is not, and a repeated key is an error."""
 
 import re
 from pathlib import Path
@@ -94,7 +94,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-# YAML 1.1's numbers and dates give way to plain decimal ones. The dumper quotes what either reading would change.
+# Only decimal numbers are recognized, and no dates. The dumper quotes any string that we or YAML 1.1 would convert.
 _Loader.yaml_implicit_resolvers = {
     first: [(tag, form) for tag, form in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
