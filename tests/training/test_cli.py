@@ -175,6 +175,17 @@ class TestConfigs:
         assert {name: mask.sum().item() for name, mask in masks("run").items()} == {"first.weight": 32}
         assert [row["step"] for row in metrics("run") if "churn/first.weight" in row] == [4, 8, 12]
 
+    def test_a_section_of_model_zoo_2_0_works_after_the_changes_on_the_migration_page(self, regrow, project):
+        table = (DOCS / "migration.md").read_text().split("| Model Zoo 2.0 and 2.1 |")[1].split("\n\n")[0]
+        rows = re.findall(r"^\| `(.*?)`.*?\| `(.*?)`", table.replace("dense_layer", "first"), re.MULTILINE)
+        old, new = (
+            yaml.safe_load("\n".join(["type: set", "sparsity: 0.75", *keys])) for keys in zip(*rows, strict=True)
+        )
+        assert "schedule" in regrow("train", write_config(project, sparsity=old), status=2).err
+        regrow("train", write_config(project, sparsity=new, epochs=None, steps=101), "--out", "run")
+        assert list(masks("run")) == ["first.weight"]
+        assert [row["step"] for row in metrics("run") if "churn/first.weight" in row] == [100]
+
     def test_sparse_layers_resume_exactly_and_save_ordinary_weights(self, regrow, monkeypatch):
         Path("run.yaml").write_text(
             "model: {hidden: [1024, 1024]}\nsparse_layers: true\nsteps: 8\ncheckpoint_every: 3\n"
