@@ -44,7 +44,7 @@ _REQUIRED: dict[str, Callable[[Any], bool]] = {
 }
 _OPTIONAL: dict[str, Callable[[Any], bool]] = {
     "sparse_layers": _is_named,
-    "optimizer": lambda state: isinstance(state, dict),
+    "optimizer": lambda state: isinstance(state, dict | list | tuple),  # a third party's may be a sequence
     "schedulers": lambda states: isinstance(states, list) and all(isinstance(state, dict) for state in states),
 }
 

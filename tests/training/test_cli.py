@@ -182,7 +182,7 @@ class TestConfigs:
             yaml.safe_load("\n".join(["type: set", "sparsity: 0.75", *keys])) for keys in zip(*rows, strict=True)
         )
         assert "schedule" in regrow("train", write_config(project, sparsity=old), status=2).err
-        regrow("train", write_config(project, sparsity=new, epochs=None, steps=101), "--out", "run")
+        regrow("train", write_config(project, sparsity=new, schedules=None, epochs=None, steps=101), "--out", "run")
         assert list(masks("run")) == ["first.weight"]
         assert [row["step"] for row in metrics("run") if "churn/first.weight" in row] == [100]
 

@@ -82,6 +82,7 @@ def changed_position(**changes):
     ("damage", "key"),
     [
         (lambda saved: saved.update(optimizer=None), "'optimizer'"),
+        (lambda saved: saved.update(optimizer=[]), "'optimizer'"),
         (lambda saved: saved.pop("optimizer"), "'optimizer'"),
         (lambda saved: saved["optimizer"].update(sparsity=None), "'sparsity'"),
         (lambda saved: saved["optimizer"].update(param_groups=None), "OptimizerCallback"),

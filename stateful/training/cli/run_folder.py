@@ -74,9 +74,10 @@ def check_resumable(folder: Path, config: Config) -> int:
     if not isinstance(checkpoint.get("config"), str):
         raise ValueError(f"Cannot resume {path}: it was not saved by regrow train.")
     _check_same_run(folder, config, parse_yaml(checkpoint["config"], str(path)))
+    optimizer = checkpoint.get("optimizer")
     present = {
-        "optimizer": "optimizer" in checkpoint,
-        "sparsity": config["sparsity"] is None or isinstance(checkpoint.get("optimizer", {}).get("sparsity"), dict),
+        "optimizer": isinstance(optimizer, dict),
+        "sparsity": config["sparsity"] is None or (isinstance(optimizer, dict) and bool(optimizer.get("sparsity"))),
         "schedulers": len(checkpoint.get("schedulers", [])) == len(config["schedules"]),
     }
     for key, is_present in present.items():
