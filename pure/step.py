@@ -17,9 +17,17 @@ from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
 from .masks.selection import share_of
 from .optimizers.rule import Rule, State, apply_rule, initial_state
-from .scalars import Scalar, Step, as_float, as_int
+from .scalars import Scalar, Step, as_float, as_int, is_readable
 from .transforms import batched_alike, masks_if, unaliased
-from .validation import check_has_update, check_pattern_sparsity, check_patterns_fit, warn
+from .validation import (
+    check_has_update,
+    check_pattern_sparsity,
+    check_patterns_fit,
+    regrows_channels,
+    warn,
+    warn_of_empty_layers,
+    warn_of_regrown_channels,
+)
 
 Tensors: TypeAlias = dict[str, Tensor]
 SparseState: TypeAlias = dict[str, Any]
@@ -175,9 +183,16 @@ def sparse_init(
     dense = {name: torch.ones_like(params[name], dtype=torch.bool) for name in sparse}
     layers = _layers(params, grads or {}, dense, recipe, seed, step)
     method = recipe.init_method if masks is None else masks
-    first = plan.first_masks(layers, method, recipe.algorithm, _budget(recipe, _at(sparsity, step)))
+    budget = _budget(recipe, _at(sparsity, step))
+    first = plan.first_masks(layers, method, recipe.algorithm, budget)
     if plan.is_random_by_default(method, recipe.algorithm) and (harm := plan.harm_of_random_masks(layers, first)):
         warn(harm)
+    if all([is_readable(mask) for mask in first.values()]):  # noqa: C419  the compiler takes no generator
+        warn_of_regrown_channels(
+            [name for name in sparse if regrows_channels(recipe.pattern_of(name), recipe.algorithm)]
+        )
+        if budget.sparsity is None or (is_readable(budget.sparsity) and budget.sparsity < 1):
+            warn_of_empty_layers({name: int(mask.count_nonzero()) for name, mask in first.items() if mask.numel()})
     states = {name: initial_state(recipe.rule, param, hyperparameters) for name, param in params.items()}
     params, states = _prune(params, states, first, recipe.rule)
     # vmap returns unbatched outputs as expanded views. A step returns ordinary tensors, and would compile again.

@@ -57,7 +57,16 @@ def test_docstrings():
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("sparsity", "patterns", "optimizers", "schedules", "functional", "speed-and-memory", "trainer")
+            for name in (
+                "sparsity",
+                "models",
+                "patterns",
+                "optimizers",
+                "schedules",
+                "functional",
+                "speed-and-memory",
+                "trainer",
+            )
         ),
     ],
 )

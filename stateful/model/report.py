@@ -20,8 +20,9 @@ class Row:
     """One tensor, or a total.
 
     ``bytes`` is the size with a bit for each mask entry and the kept values alone, as in a compact file. A multiply-add
-    is one use of one weight; the count is ``None`` where it depends on an input that was not given. ``zeros`` is the
-    share of the weights that really are zero, and ``outside_mask`` counts those that are not, although they are pruned.
+    is one use of one weight. Where that depends on an input that was not given, ``multiply_adds_known`` is false, and
+    each weight counts once. ``zeros`` is the share of the weights that really are zero, and ``outside_mask`` counts
+    those that are not, although they are pruned.
     """
 
     name: str
@@ -31,10 +32,11 @@ class Row:
     target: float | None
     bytes: int
     dense_bytes: int
-    multiply_adds: int | None
-    dense_multiply_adds: int | None
-    zeros: float | None = field(default=None, compare=False)  # a row that regrow 0.1 pickled has neither
+    multiply_adds: int
+    dense_multiply_adds: int
+    zeros: float | None = field(default=None, compare=False)  # a row that regrow 0.1 pickled has none of these
     outside_mask: int = field(default=0, compare=False)
+    multiply_adds_known: bool = field(default=True, compare=False)
 
     @property
     def sparsity(self) -> float:
@@ -53,13 +55,12 @@ class Row:
         zeros: float | None = None,
         outside_mask: int = 0,
     ) -> "Row":
-        """The row of one tensor, each of whose weights is used ``uses`` times."""
+        """The row of one tensor, each of whose weights is used ``uses`` times, or an unknown number."""
         size = math.prod(shape)
         stored = min(kept * itemsize + math.ceil(size / 8), size * itemsize)
-        adds, dense_adds = (None, None) if uses is None else (round(kept * uses), round(size * uses))
-        return cls(
-            name, tuple(shape), size, kept, target, stored, size * itemsize, adds, dense_adds, zeros, outside_mask
-        )
+        adds = [round(count * (1 if uses is None else uses)) for count in (kept, size)]
+        sizes = size, kept, target, stored, size * itemsize
+        return cls(name, tuple(shape), *sizes, adds[0], adds[1], zeros, outside_mask, uses is not None)
 
 
 def uses_without_example(axes: Axes | None, shape: Sequence[int]) -> int | None:
@@ -69,15 +70,15 @@ def uses_without_example(axes: Axes | None, shape: Sequence[int]) -> int | None:
 
 def _total(name: str, rows: Sequence[Row], meant_to_prune: float | None) -> Row:
     def total(key: str) -> Any:
-        values = [getattr(row, key) for row in rows]
-        return None if None in values else sum(values)
+        return sum(getattr(row, key) for row in rows)
 
     size = max(total("size"), 1)
     target = None if meant_to_prune is None else meant_to_prune / size
     zeros = [round(row.zeros * row.size) for row in rows if row.zeros is not None]
     keys = ("size", "kept", "bytes", "dense_bytes", "multiply_adds", "dense_multiply_adds", "outside_mask")
     share = sum(zeros) / size if len(zeros) == len(rows) else None
-    return Row(name, (), target=target, zeros=share, **{key: total(key) for key in keys})
+    known = all(row.multiply_adds_known for row in rows)
+    return Row(name, (), target=target, zeros=share, multiply_adds_known=known, **{key: total(key) for key in keys})
 
 
 class Report:
@@ -135,7 +136,7 @@ class Report:
         return "\n".join([lines[0], rule, *lines[1:-2], rule, *lines[-2:], *held, *self._notes()])
 
     def _notes(self) -> Iterator[str]:
-        if self.model.multiply_adds is None:
+        if not self.model.multiply_adds_known:
             yield "The multiply-adds of convolutions are unknown without an input: call report(example)."
         if names := [row.name for row in self.layers if row.outside_mask]:
             yield (
@@ -155,8 +156,8 @@ def _place(tensor: Tensor) -> tuple[int, torch.Size]:
 
 
 def _cells(row: Row) -> list[str]:
-    def ratio(part: int | None, dense: int | None) -> str:
-        return f"{part / dense:.3f}x" if part is not None and dense else "-"
+    def ratio(part: int, dense: int) -> str:
+        return f"{part / dense:.3f}x" if dense else "-"
 
     return [
         row.name,
@@ -168,6 +169,6 @@ def _cells(row: Row) -> list[str]:
         "-" if row.zeros is None else f"{row.zeros:.2%}",
         f"{row.bytes:,}",
         ratio(row.bytes, row.dense_bytes),
-        "unknown" if row.multiply_adds is None else f"{row.multiply_adds:,}",
-        ratio(row.multiply_adds, row.dense_multiply_adds),
+        f"{row.multiply_adds:,}" if row.multiply_adds_known else "unknown",
+        ratio(row.multiply_adds, row.dense_multiply_adds) if row.multiply_adds_known else "-",
     ]

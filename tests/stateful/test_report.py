@@ -39,7 +39,8 @@ def test_convolutions_are_unknown_without_an_example():
     model = nn.Sequential(nn.Conv1d(4, 8, 3, groups=2), nn.ConvTranspose1d(8, 4, 2, stride=2), nn.Linear(16, 2))
     sparsity = Static(model, 0.5)
     for report in (sparsity.report(), Report.from_tensors(model.state_dict(), sparsity.masks())):
-        assert [row.multiply_adds for row in (*report.layers, report.model)] == [None, None, 16, None]
+        assert [row.multiply_adds_known for row in (*report.layers, report.model)] == [False, False, True, False]
+        assert report.layers[2].multiply_adds == 16
         assert str(report).splitlines()[2].split()[-2:] == ["unknown", "-"]
         assert "report(example)" in str(report)
     report = sparsity.report(torch.ones(1, 4, 10))

@@ -279,6 +279,7 @@ def test_the_report():
     assert (row.bytes, row.dense_bytes) == (18 * 4 + 9, 72 * 4)
     assert (report.model.multiply_adds, report.model.dense_multiply_adds) == (18 * 9 + 360, 72 * 9 + 360)
     assert (report.model.kept, report.model.size) == (18 + 374, 72 + 374)
+    assert optimizer.report().model.multiply_adds == 18 + 360
     assert str(report).splitlines()[2].split()[:6] == ["0.weight", "4x2x3x3", "18", "72", "75.00%", "75.00%"]
     assert model.training
 
