@@ -30,7 +30,7 @@ def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[
     check_fit(model.state_dict(), checkpoint["model"], path)
     model.load_state_dict(checkpoint["model"])
     state = checkpoint["optimizer"]["sparsity"]
-    masks = state.get("masks") if isinstance(state, dict) else None
+    masks: Any = state.get("masks") if isinstance(state, dict) else None
     for info in describe(model) if isinstance(masks, dict) else ():
         if isinstance(mask := masks.get(info.name), Tensor) and mask.shape == info.param.shape:
             # A weight that was just grown is zero, and must not be taken for a pruned one.
