@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ...pure import plan, rescale_kept
+from ...pure.masks.kernel import count_true
+from ...pure.validation import warn_of_empty_layers
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.doubts import warn_of_doubtful_weights
 from ..model.filters import check_names, nothing_selected, select
@@ -67,6 +69,8 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write]) -> Non
     masks, targets = _first_masks(run, groups)
     weights = [weight for group in groups for weight in group.weights]
     warn_of_doubtful_weights([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
+    meant_to_keep = [weight for weight in masks if weight.shape.numel() and targets.get(weight.name, 0) < 1]
+    warn_of_empty_layers({weight.name: count_true(whole(masks[weight])) for weight in meant_to_keep})
     changes = {weight: weight.prepare_update(mask) for weight, mask in masks.items()}
     first_counts = counts_that_remove(
         {w: mask for w, change in changes.items() if (mask := change.param_mask) is not None}

@@ -12,7 +12,7 @@ from regrow import pure
 from regrow.pure import Axes, SparsityWarning
 from regrow.stateful import Adam, Static, sparsify, to_functional_state
 from regrow.stateful.model.catalog import describe
-from tests.helpers import CONFIGS, assert_invariant, assert_same, mlp, snapshot, train
+from tests.helpers import CONFIGS, assert_invariant, assert_same, counts, mlp, snapshot, train
 
 pytestmark = pytest.mark.filterwarnings("error::regrow.pure.SparsityWarning")
 
@@ -206,6 +206,16 @@ def test_a_pattern_on_unknown_axes_warns():
     message = the_warning(lambda: Static(holding(a=(2, 8, 8), b=(8, 8), weight=(8, 8)), None, pattern="2:4"))
     assert "of 'a', 'b' are inputs" in message
     assert "sparsity_axes" in message
+
+
+def test_a_layer_left_empty_warns_before_anything_changes():
+    model = mlp(sizes=(64, 256, 1024, 10))
+    config = {"sparsity": 0.8, "distribution": "global", "init_method": "topk"}
+    with pytest.raises(SparsityWarning, match="No weight is left in '4.weight'.*max_sparsity"):
+        sparsify(model, Adam(model.parameters()), config)
+    assert model[4].weight.all()
+    assert "'0.weight', '2.weight'" in the_warning(lambda: Static(mlp(), 0.999))
+    assert set(counts(Static(mlp(), 1.0)).values()) == {0}  # as was asked for
 
 
 def test_channels_on_the_output_layer_warns():
