@@ -18,7 +18,7 @@ def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
     >>> rescale_kept(torch.ones(4), torch.tensor([True, False, False, False]))
     tensor([2., 0., 0., 0.])
     """
-    kept = apply_mask(weight, mask.to(weight.device))
+    kept = apply_mask(weight, mask)
     before, after = (as_float(tensor).square().sum() for tensor in (weight, kept))
     ratio = torch.where(after > 0, before, 1) / torch.where(after > 0, after, 1)
     return (as_float(kept) * ratio.sqrt()).to(weight.dtype).to(weight.device)

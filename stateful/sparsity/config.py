@@ -35,11 +35,28 @@ def _class_of(settings: Mapping[str, Any]) -> type[SparsityOptimizer]:
     return choose("algorithm", "static" if algorithm is None else algorithm, _CLASSES)
 
 
+def _check_not_model_zoo_2_0(settings: Mapping[str, Any]) -> None:
+    """Later releases use ``schedule`` for the sparsity, and that is the spelling that is accepted."""
+    schedule = settings.get("schedule")
+    means_updates = isinstance(schedule, Mapping) and "type" not in schedule
+    if (
+        means_updates
+        or "param_name_patterns" in settings
+        or (schedule is not None and settings.get("sparsity") is not None)
+    ):
+        both = "has both 'sparsity' and 'schedule'. It " if schedule is not None and "sparsity" in settings else ""
+        raise ValueError(
+            f"The sparsity config {both}seems to be from Model Zoo 2.0 or 2.1, where 'schedule' means the updates. Write "
+            "that as 'update', such as {'freq': 100}, and 'param_name_patterns' as the globs of 'param_filter'."
+        )
+
+
 def _group_config(config: Any) -> dict[str, Any]:
     """The config of one group, in our spellings."""
     if not isinstance(config, Mapping):
         raise ValueError(f"The sparsity config has {config!r}, but must be a number, a dict, or a list of dicts.")
     settings = dict(config)
+    _check_not_model_zoo_2_0(settings)
     spelled = {ours: (theirs, settings.pop(theirs)) for theirs, ours in _SPELLINGS.items() if theirs in settings}
     for theirs, pattern in _BALANCES.items():
         if (groups := settings.pop(theirs, None)) is not None:

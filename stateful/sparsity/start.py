@@ -114,7 +114,7 @@ def _first_masks(run: Run, groups: list[Group]) -> tuple[dict[SparseWeight, Tens
 
 
 def _rescaled(param: Tensor, mask: Tensor) -> Tensor:
-    return placed_like(rescale_kept(whole(param), whole(mask).to(param.device)), param)
+    return placed_like(rescale_kept(whole(param), whole(mask)), param)
 
 
 def _note_target(weight: SparseWeight, target: float | None) -> None:

@@ -181,7 +181,8 @@ class TestConfigs:
         old, new = (
             yaml.safe_load("\n".join(["type: set", "sparsity: 0.75", *keys])) for keys in zip(*rows, strict=True)
         )
-        assert "schedule" in regrow("train", write_config(project, sparsity=old), status=2).err
+        error = regrow("train", write_config(project, sparsity=old), status=2).err
+        assert "that as 'update'" in error and "'param_filter'" in error
         regrow("train", write_config(project, sparsity=new, schedules=None, epochs=None, steps=101), "--out", "run")
         assert list(masks("run")) == ["first.weight"]
         assert [row["step"] for row in metrics("run") if "churn/first.weight" in row] == [100]

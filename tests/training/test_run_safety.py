@@ -32,7 +32,11 @@ STARTS = {  # the share of zeros in the file, the sparsity config, and whether t
     "2 of 4": (0, {"pattern": "2:4", "init_method": "topk", "rescale": True, "seed": 3}, False),
     "adopted, in sparse layers": (0.98, ADOPTED, True),
     "adopted, then sparser": (0.3, ADOPTED | {"sparsity": 0.98}, True),
-    "global, in sparse layers": (0, {"sparsity": 0.98, "init_method": "topk", "distribution": "global"}, True),
+    "global, in sparse layers": (
+        0,
+        {"sparsity": 0.98, "init_method": "topk", "distribution": "global", "max_sparsity": 0.99},
+        True,
+    ),
 }
 
 
