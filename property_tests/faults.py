@@ -33,7 +33,7 @@ FAULTS = {
     "a sparse layer's random scores repeat in each tile": (
         "pure/masks/compressed.py", "self.name, start * inputs))", "self.name, 0))", "test_oracle"),
     "only the first group updates": (
-        "stateful/sparsity/run.py", "self._update(due, gradients)", "self._update(due[:1], gradients)", "test_oracle"),
+        "stateful/sparsity/run.py", "update_masks(due, ", "update_masks(due[:1], ", "test_oracle"),
     "a frozen layer is rewired": (
         "pure/plan.py", "return needs_learning and (", "return algorithm.reads_grad and (", "test_oracle"),
     "a load forgets the seed": (

@@ -113,6 +113,12 @@ def harm_of_random_masks(layers: Sequence[Layer], masks: Kept) -> str | None:
     )
 
 
+def empty_layers(layers: Sequence[Layer], masks: Kept, targets: Mapping[str, float]) -> dict[str, float]:
+    """The layers whose first ``masks`` keep nothing, each with the sparsity that it was meant to have."""
+    sized = [layer for layer in _resizable(layers) if layer.shape.numel()]
+    return {one.name: targets.get(one.name, 0.0) for one in sized if not one.whole(masks[one.name]).any()}
+
+
 def is_periodic_update(algorithm: Algorithm, step: Step, freq: int, start: int, stop: int | None) -> Tensor:
     """An algorithm that only prunes makes one last update at ``stop``, so that it reaches its final sparsity."""
     return (is_gmp_update_step if algorithm.grow is None else is_freq_update_step)(step, freq, start, stop)

@@ -150,6 +150,17 @@ def _layers(
     ]
 
 
+def _warn_of_first_masks(
+    layers: list[MaskedLayer], first: Tensors, method: Any, recipe: Recipe, budget: Budget
+) -> None:
+    """The warnings of ``sparsify``, as far as ``vmap`` lets the values be read."""
+    warn_of_regrown_channels([layer.name for layer in layers if regrows_channels(layer.pattern, recipe.algorithm)])
+    if plan.is_random_by_default(method, recipe.algorithm) and (harm := plan.harm_of_random_masks(layers, first)):
+        warn(harm)
+    if all(map(is_readable, [*first.values(), *([] if budget.sparsity is None else [budget.sparsity])])):
+        warn_of_empty_layers(plan.empty_layers(layers, first, plan.target_sparsities(layers, budget)))
+
+
 def sparse_init(
     params: Mapping[str, Tensor],
     recipe: Recipe,
@@ -185,14 +196,8 @@ def sparse_init(
     method = recipe.init_method if masks is None else masks
     budget = _budget(recipe, _at(sparsity, step))
     first = plan.first_masks(layers, method, recipe.algorithm, budget)
-    if plan.is_random_by_default(method, recipe.algorithm) and (harm := plan.harm_of_random_masks(layers, first)):
-        warn(harm)
-    if all([is_readable(mask) for mask in first.values()]):  # noqa: C419  the compiler takes no generator
-        warn_of_regrown_channels(
-            [name for name in sparse if regrows_channels(recipe.pattern_of(name), recipe.algorithm)]
-        )
-        if budget.sparsity is None or (is_readable(budget.sparsity) and budget.sparsity < 1):
-            warn_of_empty_layers({name: int(mask.count_nonzero()) for name, mask in first.items() if mask.numel()})
+    if not torch.compiler.is_compiling():
+        _warn_of_first_masks(layers, first, method, recipe, budget)
     states = {name: initial_state(recipe.rule, param, hyperparameters) for name, param in params.items()}
     params, states = _prune(params, states, first, recipe.rule)
     # vmap returns unbatched outputs as expanded views. A step returns ordinary tensors, and would compile again.

@@ -33,9 +33,9 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def warn_of_empty_layers(kept: Mapping[str, int]) -> None:
-    """Give one warning for all the weights whose count in ``kept`` is zero."""
-    if empty := [name for name, count in kept.items() if not count]:
+def warn_of_empty_layers(targets: Mapping[str, float]) -> None:
+    """Give one warning for weights that keep nothing. ``targets`` has their sparsities, of which 1 means just that."""
+    if empty := [name for name, target in targets.items() if target < 1]:
         warn(
             f"No weight is left in {listed(empty)}, so no signal passes there. Cap each layer's sparsity with "
             "max_sparsity, lower the sparsity, or leave the layer dense with exclude."

@@ -43,7 +43,7 @@ def check_names(settings: Mapping[str, Any], known: Sequence[ParameterInfo]) -> 
 
 
 def select(infos: Iterable[ParameterInfo], settings: Mapping[str, Any]) -> list[ParameterInfo]:
-    """Apply ``param_filter``, or the default rule, and then ``exclude``. A given mask adds to the default."""
+    """Apply ``param_filter``, or the default selection, and then ``exclude``. A given mask adds to the default."""
     param_filter, exclude, masks = (settings.get(key) for key in ("param_filter", "exclude", "init_method"))
     given = masks if isinstance(masks, Mapping) else {}
     if param_filter is None:

@@ -94,10 +94,6 @@ class ParameterInfo:
         if self.gain is not None and (module := self.module) is not None:
             parametrizations.make_weight_norm_safe(module, self.param)
 
-    def has_left_its_module(self) -> bool:
-        """Whether the module has swapped this parameter for another."""
-        return (module := self.module) is not None and all(param is not self.param for param in module.parameters())
-
     def plain(self) -> dict[str, Any]:
         """The fields that a pickle holds."""
         return {one.name: getattr(self, one.name) for one in fields(self) if one.name != "owner"}

@@ -1,9 +1,22 @@
-"""Notice layers that have been taken out of a model."""
+"""Notice parameters and layers that have been taken out of a model."""
 
 from collections.abc import Iterable
 
 from ...pure.validation import listed, warn
-from .catalog import Catalog, ParameterInfo
+from ..tensors import is_sharded
+from .catalog import Catalog
+from .info import ParameterInfo
+
+
+def check_still_in_module(infos: Iterable[ParameterInfo]) -> None:
+    """Refuse a parameter that its own layer has swapped for another. FSDP2 does so for a while with sharded ones."""
+    for info in infos:
+        module = None if is_sharded(info.param) else info.module
+        if module is not None and all(param is not info.param for param in module.parameters()):
+            raise RuntimeError(
+                f"The model no longer holds {info.name!r}, so this optimizer would train nothing. Make the optimizer "
+                "and call sparsify after whatever replaces parameters, such as fully_shard."
+            )
 
 
 class MembershipCheck:

@@ -131,9 +131,9 @@ class Report:
             "  ".join(c.ljust(w) if i < 2 else c.rjust(w) for i, (c, w) in enumerate(zip(cells, widths, strict=True)))
             for cells in table
         ]
-        rule = "-" * len(lines[0])
+        divider = "-" * len(lines[0])
         held = [] if self.optimizer_bytes is None else [f"optimizer state and masks: {self.optimizer_bytes:,} bytes"]
-        return "\n".join([lines[0], rule, *lines[1:-2], rule, *lines[-2:], *held, *self._notes()])
+        return "\n".join([lines[0], divider, *lines[1:-2], divider, *lines[-2:], *held, *self._notes()])
 
     def _notes(self) -> Iterator[str]:
         if not self.model.multiply_adds_known:

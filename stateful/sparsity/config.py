@@ -38,16 +38,12 @@ def _class_of(settings: Mapping[str, Any]) -> type[SparsityOptimizer]:
 def _check_not_model_zoo_2_0(settings: Mapping[str, Any]) -> None:
     """Later releases use ``schedule`` for the sparsity, and that is the spelling that is accepted."""
     schedule = settings.get("schedule")
-    means_updates = isinstance(schedule, Mapping) and "type" not in schedule
-    if (
-        means_updates
-        or "param_name_patterns" in settings
-        or (schedule is not None and settings.get("sparsity") is not None)
-    ):
-        both = "has both 'sparsity' and 'schedule'. It " if schedule is not None and "sparsity" in settings else ""
+    has_both = schedule is not None and settings.get("sparsity") is not None
+    if has_both or (isinstance(schedule, Mapping) and "type" not in schedule) or "param_name_patterns" in settings:
         raise ValueError(
-            f"The sparsity config {both}seems to be from Model Zoo 2.0 or 2.1, where 'schedule' means the updates. Write "
-            "that as 'update', such as {'freq': 100}, and 'param_name_patterns' as the globs of 'param_filter'."
+            ("The sparsity config has both 'sparsity' and 'schedule'. " if has_both else "")
+            + "A config of Model Zoo 2.0 or 2.1 means the updates by 'schedule'. Write that as 'update', such as "
+            "{'freq': 100}, and 'param_name_patterns' as the globs of 'param_filter'."
         )
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -215,6 +215,16 @@ def make_inner(optimizer: Any, names: Iterable[str] | None = None) -> Inner:
     """A subclass of ours with a ``step`` of its own is masked from outside, like any other optimizer."""
     has_our_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(RuleOptimizer.step)
     return RuleInner(optimizer, names) if has_our_step else Inner(optimizer, names)
+
+
+def writes_for(changes: Mapping[SparseWeight, Change], inners: Sequence[Inner]) -> list[Write]:
+    """All writes of ``changes``: to the weights, and to the state of each optimizer."""
+    writes = []
+    for weight, change in changes.items():
+        writes += change.writes
+        for inner in inners:
+            writes += inner.remap(weight, change)
+    return writes
 
 
 def _is_plain(value: Tensor, kinds: tuple[type, ...]) -> bool:

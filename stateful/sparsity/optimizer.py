@@ -24,9 +24,10 @@ from ..writes import Write, commit
 from . import saved
 from .inner import make_inner
 from .other_optimizers import HoldsMasks
-from .run import Gradients, Run
+from .run import Run
 from .spec import DEFAULTS, check_settings
 from .start import Selection, make_groups, select_groups, start_groups
+from .update import Gradients
 
 
 class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):

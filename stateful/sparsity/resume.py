@@ -11,7 +11,7 @@ from ...pure.torch_private import version_of
 from .. import registry
 from ..replicas import Replicas
 from ..tensors import local
-from ..weights import SparseWeight, has_weights_outside
+from ..weights import Change, SparseWeight, has_weights_outside
 from .other_optimizers import watch
 
 
@@ -118,12 +118,14 @@ class ResumeCheck:
             self._mismatched_weights, self._denser_weights = state["mismatched"], state["denser"]
 
 
-def counts_that_remove(masks: Mapping[SparseWeight, Tensor]) -> dict[str, int]:
+def counts_that_remove(changes: Mapping[SparseWeight, Change]) -> dict[str, int]:
     """Before pruning: what each first mask keeps on this rank, if it removes a trainable weight that is not zero."""
     return {
         weight.name: count_true(local(mask))
-        for weight, mask in masks.items()
-        if weight.param.requires_grad and has_weights_outside(weight.param, mask)
+        for weight, change in changes.items()
+        if (mask := change.param_mask) is not None
+        and weight.param.requires_grad
+        and has_weights_outside(weight.param, mask)
     }
 
 

@@ -1,31 +1,28 @@
 """A sparse run: its counter, seed and groups, and the order of a step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ...pure import Algorithm, plan
-from ...pure.validation import warn_of_empty_layers
 from ..capture import refuse_graph_capture
+from ..model.membership import check_still_in_module
 from ..replicas import Replicas
-from ..tensors import is_sharded, local, local_mask_for
-from ..visit import cloned
-from ..weights import Change, Gradient, SparseWeight
-from ..weights.emptied import emptied_by
-from ..writes import Write, commit
+from ..weights import SparseWeight
+from ..writes import commit
 from .group import Group
-from .inner import Inner
+from .inner import Inner, writes_for
 from .resume import ResumeCheck
+from .update import Gradients, read_gradients, update_masks
 
 
-class Gradients(NamedTuple):
-    """The gradients of the groups that are about to update, and whether what they see of them is finite."""
+class _Upcoming(NamedTuple):
+    """What the step after ``steps_taken`` will do: the groups that it updates, and whose dense gradients it reads."""
 
-    by_weight: dict[SparseWeight, Gradient]
-    finite: bool
+    steps_taken: int
+    groups: list[Group]
+    dense: set[SparseWeight]
 
 
 class Run:
@@ -44,7 +41,7 @@ class Run:
         self.inners: list[Inner] = []
         self.check = ResumeCheck(replicas)
         self.ranks_agree = False
-        self._upcoming: tuple[int, list[Group], set[SparseWeight]] | None = None
+        self._upcoming: _Upcoming | None = None
 
     @torch.compiler.disable(recursive=False)
     def step(
@@ -92,7 +89,7 @@ class Run:
         for weight in self.weights:
             param_written, mask_written = weight.written_since()
             if mask_written:
-                commit(self.writes_for({weight: weight.prepare_load(weight.mask)}))
+                commit(writes_for({weight: weight.prepare_load(weight.mask)}, self.inners))
             if mask_written or param_written:
                 weight.enforce([weight.param])
         inner.before_step()
@@ -106,32 +103,8 @@ class Run:
     @torch.compiler.disable
     def _read_gradients(self, inner: Inner | None) -> Gradients:
         if inner is not None:
-            self._check_weights_are_in_the_model()
-        due = self.due()
-        if not due:
-            return Gradients({}, True)
-        seen = (
-            _seen_gradient(group.spec.algorithm, weight)
-            for group in due
-            for weight in group.weights
-            if weight.param.grad is not None and group.spec.algorithm is not None
-        )
-        finite = all(self.replicas.gather(bool(plan.all_finite(seen))))
-
-        def read(weight: SparseWeight) -> Gradient:
-            if not self.wants_dense_grad(weight):
-                return Gradient(weight.param.grad)
-            return weight.dense_grad(self.replicas, copy=inner is not None and inner.overwrites_gradient(weight))
-
-        return Gradients({weight: read(weight) for group in due for weight in group.weights}, finite)
-
-    def _check_weights_are_in_the_model(self) -> None:
-        for weight in self.weights:
-            if weight.param.grad is None and not is_sharded(weight.param) and weight.info.has_left_its_module():
-                raise RuntimeError(
-                    f"The model no longer holds {weight.name!r}, so this optimizer would train nothing. Make the "
-                    "optimizer and call sparsify after whatever replaces parameters, such as fully_shard."
-                )
+            check_still_in_module(weight.info for weight in self.weights if weight.param.grad is None)
+        return read_gradients(self.due(), self._look_ahead().dense, inner, self.replicas)
 
     @torch.compiler.disable
     def _after_inner_step(self, inner: Inner) -> None:
@@ -147,57 +120,16 @@ class Run:
             weight.note_versions()
 
     def advance(self, gradients: Gradients) -> None:
-        """Count the step, and make the update that is due, whole or not at all. One that is not finite is skipped."""
+        """Count the step, and make the update that is due, unless its gradient is not finite."""
         due = self.due()
         self.count += 1
         try:
             if due and gradients.finite:
-                self._update(due, gradients)
+                update_masks(due, gradients, self.seed, self.count, self.inners, self.replicas)
         finally:
             for group in due:
                 for weight in group.weights:
                     weight.forget_backward()
-
-    def _update(self, due: list[Group], gradients: Gradients) -> None:
-        schedules = [schedule for group in due for schedule in group.spec.schedules().values()]
-        rollback = [partial(schedule.load_state_dict, cloned(schedule.state_dict())) for schedule in schedules]
-        try:
-            # What is made here lasts, so it must not be an inference tensor.
-            with torch.inference_mode(False), torch.no_grad():
-                for schedule in schedules:
-                    schedule.update(True)
-                changes, writes = self._prepare_update(due, gradients)
-                emptied = emptied_by(changes, self.replicas)
-            commit([rollback.clear, *writes])  # once the first write is made, all are
-        except BaseException:
-            commit(rollback)
-            raise
-        warn_of_empty_layers({weight.name: 0 for weight in emptied if weight.target < 1})
-
-    def _prepare_update(self, due: list[Group], gradients: Gradients) -> tuple[dict[SparseWeight, Change], list[Write]]:
-        kept: dict[str, Tensor] = {}
-        writes: list[Write] = [inner.after_update for inner in self.inners]
-        for group in due:
-            masks, targets = group.next_masks(gradients.by_weight, self.seed, self.count)
-            kept.update(masks)
-            writes += [partial(setattr, one, "target", targets.get(one.name, one.target)) for one in group.weights]
-            writes.append(partial(setattr, group, "updates", group.updates + 1))
-        if differing := self.replicas.differing(kept):
-            raise RuntimeError(
-                f"The ranks disagree on the new mask of {differing[0]!r}, so their weights or gradients differ. "
-                "Wrap the model in DistributedDataParallel, or pass process_group=False for independent runs."
-            )
-        changes = {weight: weight.prepare_update(kept[weight.name]) for weight in self.weights if weight.name in kept}
-        return changes, [*self.writes_for(changes), *writes]
-
-    def writes_for(self, changes: Mapping[SparseWeight, Change]) -> list[Write]:
-        """All writes of ``changes``: to the weights, and to the state of each optimizer."""
-        writes = []
-        for weight, change in changes.items():
-            writes += change.writes
-            for inner in self.inners:
-                writes += inner.remap(weight, change)
-        return writes
 
     def manage(self, inner: Inner) -> Inner:
         """Have the moments of an optimizer follow the masks. For one that does already, take the new names of them."""
@@ -225,26 +157,25 @@ class Run:
 
     def due(self) -> list[Group]:
         """The groups whose masks change at the end of the coming step."""
-        return [group for group in self._look_ahead()[1] if group.spec.algorithm is not None]
+        return [group for group in self._look_ahead().groups if group.spec.algorithm is not None]
 
     def wants_dense_grad(self, weight: SparseWeight) -> bool:
         """Whether the coming step reads the gradient of the pruned entries of ``weight``."""
-        return weight in self._look_ahead()[2]
+        return weight in self._look_ahead().dense
 
-    def _look_ahead(self) -> tuple[int, list[Group], set[SparseWeight]]:
+    def _look_ahead(self) -> _Upcoming:
         """Decided once a step, since its backward passes depend on it."""
-        if self._upcoming is None or self._upcoming[0] != self.count:
+        if self._upcoming is None or self._upcoming.steps_taken != self.count:
             due = [group for group in self.groups if group.is_due(self.count + 1)]
             reading = [group for group in due if group.spec.algorithm and group.spec.algorithm.reads_grad]
-            self._upcoming = self.count, due, {weight for group in reading for weight in group.weights}
+            self._upcoming = _Upcoming(self.count, due, {weight for group in reading for weight in group.weights})
         return self._upcoming
 
     def keep_masks(self) -> None:
         """After a load of an optimizer's state that came without masks: mask it by those in force."""
-        masks = {weight: mask for weight in self.weights if (mask := weight.param_mask()) is not None}
-        commit(
-            [*self.writes_for({weight: weight.prepare_load(mask) for weight, mask in masks.items()}), self.start_afresh]
-        )
+        masks = {weight: weight.param_mask() for weight in self.weights}
+        changes = {weight: weight.prepare_load(mask) for weight, mask in masks.items() if mask is not None}
+        commit([*writes_for(changes, self.inners), self.start_afresh])
 
     def start_afresh(self) -> None:
         """After new groups or a load: decide anew what is due, and check the weights at the next step."""
@@ -258,10 +189,5 @@ class Run:
         differing = set(self.replicas.differing({weight.name: weight.kept() for weight in self.weights}))
         changes = {one: one.prepare_agreement(self.replicas) for one in self.weights if one.name in differing}
         seed, count = self.replicas.gather((self.seed, self.count))[0]
-        commit([*self.writes_for(changes), partial(vars(self).update, seed=seed, count=count, ranks_agree=True)])
-
-
-def _seen_gradient(algorithm: Algorithm, weight: SparseWeight) -> Tensor:
-    """This rank's part of what an update sees of the gradient."""
-    grad, mask = weight.param.grad, weight.param_mask()
-    return plan.seen_gradient(algorithm, local(grad), None if mask is None else local_mask_for(grad, mask))
+        agreed = partial(vars(self).update, seed=seed, count=count, ranks_agree=True)
+        commit([*writes_for(changes, self.inners), agreed])

@@ -22,7 +22,7 @@ from ..weights import Change, SparseWeight, make_weight
 from ..weights.base import States
 from ..writes import Write, commit
 from .group import Group
-from .inner import make_inner
+from .inner import make_inner, writes_for
 from .run import Run
 
 VERSION = 1
@@ -68,7 +68,7 @@ class Loaded:
         writes: list[Write] = [partial(vars(run).update, count=self.step, seed=self.seed, ranks_agree=ranks_agree)]
         writes += [partial(setattr, weight, "target", target) for weight, target in self.targets.items()]
         writes += [partial(_load_group, group, saved) for group, saved in zip(run.groups, self.groups, strict=True)]
-        commit([*writes, *run.writes_for(self.changes), run.check.after_loading_masks, run.start_afresh])
+        commit([*writes, *writes_for(self.changes, run.inners), run.check.after_loading_masks, run.start_afresh])
 
     def _join(self, states: States) -> None:
         """The saved order of the weights holds, since it breaks ties in a budget."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...pure import plan, rescale_kept
-from ...pure.masks.kernel import count_true
 from ...pure.validation import warn_of_empty_layers
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.doubts import warn_of_doubtful_weights
@@ -17,6 +16,7 @@ from ..tensors import placed_like, whole
 from ..weights import Gradient, SparseWeight, make_weight
 from ..writes import Write, commit
 from .group import Group
+from .inner import writes_for
 from .resume import counts_that_remove
 from .run import Run
 from .spec import GroupSpec, check_settings
@@ -68,25 +68,18 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write]) -> Non
     """Prune ``groups`` and add them to ``run``. Nothing changes until all first masks are known to be good."""
     masks, targets = _first_masks(run, groups)
     weights = [weight for group in groups for weight in group.weights]
-    warn_of_doubtful_weights([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
-    meant_to_keep = [weight for weight in masks if weight.shape.numel() and targets.get(weight.name, 0) < 1]
-    warn_of_empty_layers({weight.name: count_true(whole(masks[weight])) for weight in meant_to_keep})
     changes = {weight: weight.prepare_update(mask) for weight, mask in masks.items()}
-    first_counts = counts_that_remove(
-        {w: mask for w, change in changes.items() if (mask := change.param_mask) is not None}
-    )
     rescaled = [weight for group in groups if group.spec.rescale for weight in group.weights if weight in masks]
     ranks_agree = run.replicas.several and (run.ranks_agree or not run.groups)
+    grown_run = {"groups": run.groups + groups, "weights": run.weights + weights, "ranks_agree": ranks_agree}
     commit(
         [
             *(partial(weight.param.copy_, _rescaled(weight.param, masks[weight])) for weight in rescaled),
-            *run.writes_for(changes),
+            *writes_for(changes, run.inners),
             *(weight.info.make_safe_to_prune for weight in weights),
             *(partial(_note_target, weight, targets.get(weight.name)) for weight in weights),
-            partial(
-                vars(run).update, groups=run.groups + groups, weights=run.weights + weights, ranks_agree=ranks_agree
-            ),
-            partial(run.check.after_pruning, list(masks), first_counts),
+            partial(vars(run).update, grown_run),
+            partial(run.check.after_pruning, list(masks), counts_that_remove(changes)),
             run.start_afresh,
             *more_writes,
         ]
@@ -96,6 +89,7 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write]) -> Non
 def _first_masks(run: Run, groups: list[Group]) -> tuple[dict[SparseWeight, Tensor], dict[str, float]]:
     masks: dict[str, Tensor] = {}
     targets: dict[str, float] = {}
+    every_layer: list[plan.Layer] = []
     random_by_default: list[plan.Layer] = []
     for group in groups:
         spec = group.spec
@@ -104,12 +98,15 @@ def _first_masks(run: Run, groups: list[Group]) -> tuple[dict[SparseWeight, Tens
         layers = group.layers(gradients, run.seed, run.count)
         masks.update(group.first_masks(layers, run.count))
         targets.update({} if plan.adopts(spec.init_method) else group.targets(layers, run.count))
+        every_layer += layers
         random_by_default += layers if plan.is_random_by_default(spec.init_method, spec.algorithm, spec.score) else []
     if harm := plan.harm_of_random_masks(random_by_default, masks):
         raise ValueError(harm)
     weights = {weight.name: weight for group in groups for weight in group.weights}
     for name in run.replicas.differing(masks):
         masks[name] = placed_like(run.replicas.mask_from_rank0(masks[name]), weights[name].param)
+    warn_of_doubtful_weights([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
+    warn_of_empty_layers(plan.empty_layers(every_layer, masks, targets))
     return {weights[name]: mask for name, mask in masks.items()}, targets
 
 

@@ -161,9 +161,14 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         attachment, run = self._attachment, self._attachment.run
         inner_state, sparsity_state = split_sparsity(state_dict)
         loaded = None if sparsity_state is None else saved.read(run, sparsity_state, catalog_of(attachment.sparsity))
-        load_checked(attachment.optimizer, inner_state)
+        load_inner = partial(load_checked, attachment.optimizer, inner_state)
         put_in_force = run.keep_masks if loaded is None else partial(loaded.put_in_force, attachment.sparsity.state)
-        commit([put_in_force, attachment.expect_backward])
+        try:
+            load_inner()  # outside the commit, since it may still refuse the dict
+            commit([put_in_force, attachment.expect_backward])
+        except KeyboardInterrupt:
+            commit([load_inner, put_in_force, attachment.expect_backward])
+            raise
         if loaded is not None and any(loaded.joining) and attachment.attached:
             attachment.take_new_groups()
         for hook in state_dict_hooks(self, "load_state_dict_post"):

@@ -74,6 +74,19 @@ def test_rigl_sums_accumulated_passes_and_forgets_abandoned_ones():
     assert_same(runs[0][1].masks(), runs[1][1].masks())
 
 
+def test_a_compiled_model_grows_as_an_eager_one():
+    torch._dynamo.reset()
+    eager, (model, optimizer) = converted(TRAINABLE["rigl"]), converted(TRAINABLE["rigl"])
+    train(*eager, 7)
+    forward = torch.compile(model, backend="aot_eager")
+    for step in range(7):
+        optimizer.zero_grad()
+        x = inputs_at(step, model)
+        (forward(x) - x[:, :1].sin()).square().mean().backward()
+        optimizer.step()
+    assert_same(optimizer.masks(), eager[1].masks())
+
+
 class Largest(TorchDispatchMode):
     entries = 0
 

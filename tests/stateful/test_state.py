@@ -93,6 +93,22 @@ def test_an_interrupted_sparsify_prunes_every_layer_or_none():
     assert seen == {False, True}
 
 
+@pytest.mark.parametrize("storage", ["packed", "torch"])
+def test_an_interrupted_load_happened_or_did_not(storage):
+    model, optimizer = start(storage)
+    saves = []
+    for stop in (2, 4):
+        train(model, optimizer, stop, stop - 2)
+        saves.append(snapshot(model, optimizer)["optimizer"])
+    seen = set()
+    for place in range(1, interrupted(partial(optimizer.load_state_dict, saves[1])), 7):
+        optimizer.load_state_dict(saves[0])
+        interrupted(partial(optimizer.load_state_dict, saves[1]), at=place)
+        seen.add(updates := optimizer.sparsity_optimizer.updates)
+        assert_same(optimizer.state_dict(), saves[updates])
+    assert seen == {0, 1}
+
+
 def test_a_real_ctrl_c_waits_for_the_last_write():
     made = []
 
