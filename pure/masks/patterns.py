@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..devices import where_float64_works
 from .axes import Axes
-from .shapers import InputGroupScoreShaper, OutputGroupScoreShaper, Shaped, check_divides, check_size
+from .shapers import Shaped, check_divides, check_size, in_groups
 
 
 class Pattern(ABC):
@@ -172,7 +172,7 @@ class OutputGroups(_Groups):
     """Each run of outputs keeps as many weights as the others. Without ``num_groups``, each output: constant fan-in."""
 
     def arrange(self, tensor: Tensor) -> Shaped:
-        return _single_weights(*OutputGroupScoreShaper(self._count(tensor, 0))(tensor))
+        return _single_weights(*in_groups(tensor, 0, self._count(tensor, 0)))
 
     def arrange_layers(self, parts: Tensor) -> Shaped:
         return self._runs_of_layers(parts, 2)
@@ -182,7 +182,7 @@ class InputGroups(_Groups):
     """Each run of inputs keeps as many weights as the others. Without ``num_groups``, each input: constant fan-out."""
 
     def arrange(self, tensor: Tensor) -> Shaped:
-        return _single_weights(*InputGroupScoreShaper(self._count(tensor, 1))(tensor))
+        return _single_weights(*in_groups(tensor, 1, self._count(tensor, 1)))
 
     def arrange_layers(self, parts: Tensor) -> Shaped:
         return self._runs_of_layers(parts, 3)

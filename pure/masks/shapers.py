@@ -24,6 +24,14 @@ def check_divides(score: Tensor, dim: int, size: int, parts: str) -> None:
         raise ValueError(f"The {side} of shape {tuple(score.shape)} do not divide into {parts}.")
 
 
+def in_groups(score: Tensor, dim: int, count: int) -> Shaped:
+    """``count`` competitions, each a run of consecutive outputs (``dim`` 0) or inputs (``dim`` 1)."""
+    check_divides(score, dim, count, f"{count} groups")
+    moved = score.transpose(0, dim)
+    groups = moved.reshape(count, score.numel() // count)
+    return groups, lambda shaped: shaped.reshape(moved.shape).transpose(0, dim).contiguous()
+
+
 class ScoreShaper(ABC):
     """Says which scores compete with each other. Any callable of this form is a shaper."""
 
@@ -47,22 +55,16 @@ class _GroupShaper(ScoreShaper):
     def __post_init__(self) -> None:
         check_size("num_groups", self.num_groups)
 
-    def _along(self, score: Tensor, dim: int) -> Shaped:
-        check_divides(score, dim, self.num_groups, f"{self.num_groups} groups")
-        moved = score.transpose(0, dim)
-        groups = moved.reshape(self.num_groups, score.numel() // self.num_groups)
-        return groups, lambda shaped: shaped.reshape(moved.shape).transpose(0, dim).contiguous()
-
 
 class OutputGroupScoreShaper(_GroupShaper):
     """``num_groups`` competitions, each a run of consecutive output rows."""
 
     def __call__(self, score: Tensor) -> Shaped:
-        return self._along(score, 0)
+        return in_groups(score, 0, self.num_groups)
 
 
 class InputGroupScoreShaper(_GroupShaper):
     """``num_groups`` competitions, each a run of consecutive input columns."""
 
     def __call__(self, score: Tensor) -> Shaped:
-        return self._along(score, 1)
+        return in_groups(score, 1, self.num_groups)

@@ -135,8 +135,8 @@ def layer_of(param: Tensor) -> SparseLayer | None:
     return layer if getattr(layer, "values", None) is param else None
 
 
-def stop_recording(layer: SparseLayer | None) -> None:
+def stop_recording(layer: nn.Module | None) -> None:
     """Let go of the layer's gradient record, and of the batches in it."""
-    if layer is not None and layer.gradient_record is not None:
+    if isinstance(layer, SparseLayer) and layer.gradient_record is not None:  # it may have been made dense since
         layer.gradient_record.close()
         del layer.gradient_record

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...pure import Pattern, plan
 from ...pure.masks.compressed import CompressedLayer, carry_over
 from ...pure.masks.kernel import count_true
-from ..layers.base import SparseLayer, prepare_move, stop_recording
+from ..layers.base import SparseLayer, layer_of, prepare_move, stop_recording
 from ..layers.gradient_record import GradientRecord
 from ..model.catalog import ParameterInfo
 from ..replicas import Replicas
@@ -94,7 +94,7 @@ class CompressedWeight(SparseWeight):
         return lambda: stop_recording(layer())
 
     def expect_backward(self, wants_dense_grad: Callable[[SparseWeight], bool]) -> None:
-        if not wants_dense_grad(self):
+        if not wants_dense_grad(self) or layer_of(self.param) is None:
             self.forget_backward()
         elif self._layer.gradient_record is None:
             self._layer.gradient_record = GradientRecord(self.param)

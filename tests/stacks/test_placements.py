@@ -24,10 +24,10 @@ def sequence_parallel(make, config):
     """Each rank has half of the sequence, so it has a partial sum of each replicated weight's gradient."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6)).double()
-    batches = torch.randn(5, 2, 4, 6, dtype=torch.float64)
+    batches = torch.randn(5, 8, 6, dtype=torch.float64)
     if dist.is_initialized():
-        parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": SequenceParallel(), "1": SequenceParallel()})
-        batches = batches.chunk(2, dim=2)[rank()]
+        parallelize_module(model, init_device_mesh("cpu", (2,)), {"*": SequenceParallel(sequence_dim=0)})
+        batches = batches.chunk(2, dim=1)[rank()]
     optimizer = make(model.parameters(), lr=0.05)
     optimizer = sparsify(model, optimizer, config) if config else optimizer
     for x in batches:

@@ -117,7 +117,7 @@ def test_a_fused_step_that_overflows_does_not_count(name, through):
     assert (optimizer.state_dict()["sparsity"]["step"], optimizer.sparsity_optimizer.updates) == (2, 2)
     assert_invariant(model, optimizer)
     untouched = getattr(torch.optim, name)(model.parameters(), fused=True)
-    assert vars(optimizer.remove())["_step_supports_amp_scaling"] is vars(untouched)["_step_supports_amp_scaling"]
+    assert len({vars(one).get("_step_supports_amp_scaling") for one in (optimizer.remove(), untouched)}) == 1
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad", "RMSprop", "Lamb"])

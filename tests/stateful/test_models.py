@@ -79,6 +79,7 @@ class Gained(nn.Sequential):
 @pytest.mark.parametrize("extra", [{}, {"distribution": "erk"}, {"distribution": "global"}, {"packed": True}])
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 def test_a_checkpoint_with_a_mask_on_a_gain_trains_on_with_it(config, extra):
+    warnings.filterwarnings("ignore", "No weight is left")  # the global budget empties the head
     config, model = {**config, **extra, "init_method": "topk"}, Gained()
     optimizer = sparsify(model, Adam(model.parameters()), {**config, "param_filter": ["gain", "*.weight"]})
     train(model, optimizer, 4)

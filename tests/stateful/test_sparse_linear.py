@@ -161,6 +161,17 @@ def test_the_conversion_says_what_it_chose_and_goes_back():
     assert_same(model.state_dict(), dense)
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_wrapper_outlasts_the_way_back_to_dense_layers(steps):
+    model, optimizer = converted(TRAINABLE["rigl"])
+    train(model, optimizer, steps)
+    to_dense_layers(model)
+    with pytest.raises(RuntimeError, match="no longer holds '0.weight'"):
+        train(model, optimizer, 1)
+    optimizer.remove()
+    assert vars(model[0]).keys() == vars(mlp()[0]).keys()
+
+
 def test_gmp_trains_masked_and_converts_afterwards():
     model = mlp()
     assert "only Static, SET and RigL" in to_sparse_layers(model, CONFIGS["gmp"], force=True).masked["0.weight"]
