@@ -99,11 +99,9 @@ def bits(tensor: Tensor) -> Tensor:
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place. The CPU reads the mask once for all of them."""
     if type(mask) is Tensor and mask.is_cpu and mask.numel() <= SMALL and all(map(_is_real_on_cpu, tensors)):
-        factor = mask
-        for tensor in map(bits, tensors):
-            if factor.dtype != tensor.dtype:
-                factor = factor.to(tensor.dtype)
-            tensor.mul_(factor)
+        factor = mask.to(_INTEGERS[tensors[0].element_size()]) if len(tensors) > 1 else mask  # converted once for all
+        for tensor in tensors:
+            bits(tensor).mul_(factor)
         return
     shared, together = local(mask), []
     for tensor in tensors:

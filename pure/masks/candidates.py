@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms import Score, ScoreInput
-from ..scalars import Step, as_int
+from ..scalars import Step, as_int, is_readable
 from .patterns import Pattern, arranged_shape
 from .selection import comparable, keep_best
 from .streaming import split_count
@@ -85,7 +85,10 @@ class MaskedLayer:
 
     def has_gradient(self) -> Tensor:
         assert self.grad is not None
-        return any_kept(self.pattern.arrange(self.whole(self.grad).bool())[0].flatten(1))
+        grad = self.pattern.arrange(self.whole(self.grad))[0].flatten(1)
+        if grad.is_cpu and is_readable(grad) and (found := grad[:, :1024].any(1)).all():  # as nearly always
+            return found
+        return any_kept(grad.bool())
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         units, to_mask = self.pattern.unit_mask(self.kept)

@@ -107,12 +107,15 @@ class RuleOptimizer(Optimizer):
                     continue
                 if grad.layout != torch.strided:
                     raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
-                if type(grad) is not Tensor or grad.dtype != param.dtype:  # such as the ranks' partial sums
-                    grad = placed_like(grad, param).to(param.dtype)
+                dtype = param.dtype
+                if type(grad) is not Tensor or grad.dtype != dtype:  # such as the ranks' partial sums
+                    grad = placed_like(grad, param).to(dtype)
                 state = self._complete_state(param, group, options)
                 for name in moments:  # the first one shows whether the model has moved
                     if (moment := state.get(name)) is not None:
-                        if moment.dtype != param.dtype or moment.device != param.device:
+                        if moment.dtype != dtype or (
+                            not (moment.is_cpu and param.is_cpu) and moment.device != param.device
+                        ):
                             follow(param, state)
                         break
                 if (mask_of := kept.mask_of.get(id(param))) is None:

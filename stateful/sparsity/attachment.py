@@ -188,8 +188,9 @@ class Attachment:
     @torch.compiler.disable
     def expect_backward(self) -> None:
         """Get the weights ready for the backward passes of the coming step."""
+        wants_dense_grad = self.run.wants_dense_grad
         for key in self._hook_removers.keys() - self._trained_elsewhere:
-            self._weights[key].expect_backward(self.run.wants_dense_grad)
+            self._weights[key].expect_backward(wants_dense_grad)
 
     def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Weights that a plain optimizer takes over get dense gradients, until the wrapper steps again."""

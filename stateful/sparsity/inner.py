@@ -190,7 +190,8 @@ class RuleInner(Inner):
         return weight.param not in self._own_params
 
     def before_step(self) -> None:
-        super().before_step()
+        if self._masked_around:  # for its own parameters, the optimizer follows moves by itself
+            super().before_step()
         self._pack_whole_moments()
 
     def after_step(self) -> None:

@@ -109,7 +109,8 @@ class MaskedWeight(SparseWeight):
     def mask_gradient(self) -> None:
         grad = self.param.grad
         assert grad is not None
-        if is_offloaded(grad):  # torch 2.11 runs hooks while the gradient is still being copied from the device
+        # torch 2.11 runs hooks while an offloaded gradient is still being copied from the device.
+        if type(grad) is not Tensor and is_offloaded(grad):
             torch.get_device_module(grad.device_mesh.device_type).current_stream().synchronize()  # type: ignore[attr-defined]
         mask_([grad], self.param_mask())
         if not grad.is_cpu:

@@ -16,8 +16,7 @@ class _Views(NamedTuple):
 
     joined: list[Tensor]
     views: list[list[Tensor]]
-    starts: Tensor
-    counts: Tensor
+    positions: list[Tensor]  # for packed rows: all their positions, in the flat parameters
     keys: Sequence[Tensor]  # kept alive, because their ids are the cache key
 
 
@@ -36,25 +35,27 @@ class Joiner:
         """Call ``step`` once for all ``[param, grad, *moments, mask]``; if ``packed``, the last are positions."""
         columns = list(zip(*rows, strict=True))
         key = (rows[0][PARAM].dtype, len(columns), *map(id, columns[-1]))
-        scratch = self._this_step[key] = self._last_step.get(key) or self._make_views(columns)
-        for views, column in zip(scratch.views, columns, strict=True):
+        scratch = self._this_step[key] = self._last_step.get(key) or self._make_views(columns, packed)
+        for views, column in zip(scratch.views, columns, strict=False):
             foreach("copy_")(views, column)
-        if packed:
-            positions = scratch.joined[-1]
-            positions += scratch.starts.repeat_interleave(scratch.counts, output_size=len(positions))
-        step(scratch.joined)
+        step([*scratch.joined, *scratch.positions])
         for number in (PARAM, *range(GRAD + 1, len(columns) - 1)):
             foreach("copy_")(columns[number], scratch.views[number])
 
+    def cached_indices(self) -> list[Tensor]:
+        return [positions for scratch in self._this_step.values() for positions in scratch.positions]
+
     @torch.inference_mode(False)
-    def _make_views(self, columns: list[tuple[Tensor, ...]]) -> _Views:
+    def _make_views(self, columns: list[tuple[Tensor, ...]], packed: bool) -> _Views:
         joined, views = [], []
-        for number, column in enumerate(columns):
+        for number, column in enumerate(columns[:-1] if packed else columns):
             sizes, key = [tensor.numel() for tensor in column], (number, column[0].dtype, column[0].device)
             if key not in self._scratch or len(self._scratch[key]) < sum(sizes):
                 self._scratch[key] = column[0].new_empty(1 << sum(sizes).bit_length())
             joined.append(self._scratch[key][: sum(sizes)])
             views.append([part.view(like.shape) for part, like in zip(joined[-1].split(sizes), column, strict=True)])
-        starts = [0, *accumulate(param.numel() for param in columns[PARAM][:-1])]
-        starts_and_counts = torch.tensor([starts, sizes], dtype=torch.int32, device=joined[-1].device)
-        return _Views(joined, views, starts_and_counts[0], starts_and_counts[1], columns[-1])
+        starts = accumulate((param.numel() for param in columns[PARAM]), initial=0)
+        positions = (
+            [torch.cat([own + start for own, start in zip(columns[-1], starts, strict=False)])] if packed else []
+        )
+        return _Views(joined, views, positions, columns[-1])

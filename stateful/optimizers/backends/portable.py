@@ -37,7 +37,8 @@ class PortableBackend(StepBackend):
         self._joiner.begin_step()
 
     def cached_indices(self) -> list[Tensor]:
-        return [positions for _, positions in self._positions.values() if positions is not None]
+        gathered = [positions for _, positions in self._positions.values() if positions is not None]
+        return [*gathered, *self._joiner.cached_indices()]
 
     def supports(self, batch: Batch) -> bool:
         return batch.jobs[0].param.is_cpu and batch.program is not None
