@@ -23,20 +23,20 @@ WARM_UP = 2
 PRUNE = "torch.nn.utils.prune"
 
 
-def contenders(config, update_steps):
+def contenders(config, update_steps, fused):
     """The same model three times, each with ``torch.optim.AdamW``. The sparse two start from the same masks."""
     dense = GPT2LMHeadModel(config).train()
     rigl, pruned = copy.deepcopy(dense), copy.deepcopy(dense)
     settings = {"algorithm": "rigl", "sparsity": SPARSITY, "update": {"steps": update_steps}}
-    sparse = sparsify(rigl, adamw(rigl), settings)
+    sparse = sparsify(rigl, adamw(rigl, fused), settings)
     for name, mask in sparse.masks().items():
         path, _, key = name.rpartition(".")
         prune.custom_from_mask(pruned.get_submodule(path), key, mask)
-    return {"dense": (dense, adamw(dense)), "RigL": (rigl, sparse), PRUNE: (pruned, adamw(pruned))}
+    return {"dense": (dense, adamw(dense, fused)), "RigL": (rigl, sparse), PRUNE: (pruned, adamw(pruned, fused))}
 
 
-def adamw(model):
-    return torch.optim.AdamW(model.parameters(), lr=1e-4)
+def adamw(model, fused):
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=fused)
 
 
 def seconds_of_step(model, optimizer, tokens):
@@ -47,10 +47,10 @@ def seconds_of_step(model, optimizer, tokens):
     return time.perf_counter() - start
 
 
-def measure(config, shape, rounds, updates):
+def measure(config, shape, rounds, updates, fused=False):
     """Return each contender's ordinary steps, which take turns, and then RigL's updating steps as ``"update"``."""
     last = WARM_UP + rounds
-    runs = contenders(config, list(range(last + 1, last + 1 + updates)))
+    runs = contenders(config, list(range(last + 1, last + 1 + updates)), fused)
     names, seconds = list(runs), defaultdict(list)
     for number in range(last):
         tokens = torch.randint(config.vocab_size, shape)
@@ -73,6 +73,7 @@ def main(argv=None):
     parser.add_argument("--rounds", type=int, default=12, help="ordinary steps of each contender")
     parser.add_argument("--updates", type=int, default=3, help="steps on which RigL updates")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--fused", action="store_true", help="give every contender the fused AdamW")
     parser.add_argument("--tiny", action="store_true", help="a toy model, only to see that the script runs")
     options = parser.parse_args(argv)
     if (
@@ -84,7 +85,7 @@ def main(argv=None):
     timing.start(options.threads)
     tiny = {"vocab_size": 64, "n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     config = GPT2Config(**tiny) if options.tiny else GPT2Config(n_layer=6)
-    seconds = measure(config, (options.batch_size, options.context), options.rounds, options.updates)
+    seconds = measure(config, (options.batch_size, options.context), options.rounds, options.updates, options.fused)
     step = {name: statistics.median(values) for name, values in seconds.items()}
     update = step.pop("update")
     average = {**step, "RigL": ((FREQ - 1) * step["RigL"] + update) / FREQ}
