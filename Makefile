@@ -16,14 +16,16 @@ test-torch:
 	$(MAKE) $(VENV)-$(TORCH)/.dev VENV=$(VENV)-$(TORCH)
 	$(VENV)-$(TORCH)/bin/pytest -n 2 $(ARGS)
 
-# The tests and the benchmark for an accelerator, with the torch that $(PYTHON) has. Nothing is installed beside it.
+# The tests and the benchmark for an accelerator, with the torch that is installed already: $(PYTHON)'s, or else that of
+# $(VENV). Nothing is added to that environment.
 test-device:
-	@$(PYTHON) -c "import torch" || { echo "$(PYTHON) has no torch: name one that has, with PYTHON=..."; exit 2; }
-	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && ln -s "$(CURDIR)" "$$tmp/regrow" && \
+	@for python in $(PYTHON) $(BIN)/python; do $$python -c "import torch" 2>/dev/null && break; python=; done; \
+		test -n "$$python" || { echo "No torch was found: name a Python that has it, with PYTHON=..."; exit 2; }; \
+		tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && ln -s "$(CURDIR)" "$$tmp/regrow" && \
 		export PYTHONPATH="$$tmp$${PYTHONPATH:+:$$PYTHONPATH}" && \
-		{ $(PYTHON) -c "import pytest" 2>/dev/null || $(PYTHON) -m pip install --quiet --target "$$tmp" pytest; } && \
-		REGROW_TEST_DEVICE=present $(PYTHON) -m pytest tests/device $(ARGS) && \
-		$(PYTHON) -m tests.benchmarks.device
+		{ $$python -c "import pytest" 2>/dev/null || $$python -m pip install --quiet --target "$$tmp" pytest; } && \
+		REGROW_TEST_DEVICE=present $$python -m pytest tests/device $(ARGS) && \
+		$$python -m tests.benchmarks.device
 
 # mypy finds a package by its path, so the checkout is linked under the package's name.
 lint: $(VENV)/.dev
