@@ -1,7 +1,9 @@
 """Side-effect-free functions over tensors and dicts of tensors, for ``torch.compile`` and ``torch.func``."""
 
 from .algorithms import GMP, RIGL, SET, Algorithm, ScoreInput, gradient_score, magnitude_score, random_score
-from .linear import SparseLayout, sparse_layout, sparse_linear
+from .convolution import sparse_conv2d
+from .kernels.layout import SparseLayout, sparse_layout
+from .linear import sparse_linear
 from .masks.axes import Axes
 from .masks.budgets import erk_budget
 from .masks.make import (
@@ -108,6 +110,7 @@ __all__ = [
     "sequential_schedule",
     "sgd_init",
     "sgd_update",
+    "sparse_conv2d",
     "sparse_init",
     "sparse_layout",
     "sparse_linear",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...pure.linear import is_layout, layout_positions
+from ...pure.kernels.layout import is_layout, layout_positions
 from .stored import StoredTensor
 
 # The endings of a weight's and its mask's names: torch.nn.utils.prune, a masking parametrization, a masked layer.

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ...pure.linear import is_faster_than_dense, is_supported
+from ...pure.kernels.cost import Use, is_faster_than_dense
+from ...pure.kernels.operators import is_supported
 from ..checks import check_flag, check_integer
 from ..model.catalog import Catalog
 from ..sparsity.config import make_sparsity_optimizer, parse_config
@@ -42,7 +43,8 @@ def _why_masked(module: Any, weight: SparseWeight, spec: GroupSpec, batch_size: 
         return f"the kernel takes float32 or float64 on the CPU, not {param.dtype} on {param.device}"
     if reason := spec.why_not_compressed():
         return reason
-    if force or is_faster_than_dense(weight.shape, weight.count(), batch_size):
+    use = Use((batch_size, weight.shape[1]), (batch_size, weight.shape[0]))
+    if force or is_faster_than_dense(weight.shape.numel(), weight.count(), [use]):
         return None
     return f"dense is faster for {weight.count():,} of {weight.shape.numel():,} weights"
 

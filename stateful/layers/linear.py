@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.linear import SparseLayout, is_layout, is_supported, layout_positions, sparse_layout, sparse_linear
+from ...pure.kernels.layout import SparseLayout, is_layout, layout_positions, sparse_layout
+from ...pure.kernels.operators import is_supported
+from ...pure.linear import sparse_linear
 from ...pure.masks.compressed import GradientRows
 from ...pure.masks.make import check_mask
 from .base import SparseLayer

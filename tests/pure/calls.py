@@ -23,7 +23,7 @@ HYPERPARAMETERS = {
     "lamb": (("lr", "betas", "eps", "weight_decay"), {}),
     "lion": (("lr", "betas", "weight_decay"), {}),
 }
-NOT_VMAPPED = {"sparse_linear"}
+NOT_VMAPPED = {"sparse_conv2d", "sparse_linear"}
 
 
 class Draw:
@@ -166,6 +166,10 @@ CALLS = {
     "sparse_init": _sparse_init,
     "sparse_update": _sparse_update,
     "sparse_layout": lambda d: (lambda positions: pure.sparse_layout(positions, 4, 8), [d.positions()]),
+    "sparse_conv2d": lambda d: (
+        lambda x, values, layout, bias: pure.sparse_conv2d(x, values, layout, 2, bias, (2, 1), 1),
+        (d.weight(2, 2, 5, 4), d.weight(9), pure.sparse_layout(d.positions(), 4, 8), d.weight(4)),
+    ),
     "sparse_linear": lambda d: (
         pure.sparse_linear,
         (d.weight(2, 3, 8), d.weight(9), pure.sparse_layout(d.positions(), 4, 8), d.weight(4)),

@@ -1,0 +1,128 @@
+"""The sparse products in torch's own operations. A convolution is a product with its unfolded windows."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .layout import SparseLayout
+from .window import axes_of
+
+_BATCH_TILE = 128
+_CACHE = 1 << 19  # bytes of activations that stay in a core's cache beside the streaming weights
+_UNFOLDED = 1 << 20  # how many entries of unfolded windows exist at a time, unless one image has more
+
+
+def forward(
+    out: Tensor,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    layout: SparseLayout,
+    transposed: bool,
+    window: Sequence[int] | None,
+) -> None:
+    """Fill ``out``."""
+    matrix = _matrix(values, layout, transposed)
+    if window is None:
+        _multiply(out, x, *matrix, bias)
+        return
+    for images in _image_ranges(out, layout):
+        windows = _unfolded(x[images], window)
+        rows = x.new_empty(len(windows), out.shape[1])
+        _multiply(rows, windows, *matrix, bias)
+        out[images] = rows.view(-1, *out.shape[2:], out.shape[1]).permute(0, 3, 1, 2)
+
+
+def backward(
+    grads: Sequence[Tensor | None],
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    layout: SparseLayout,
+    transposed: bool,
+    window: Sequence[int] | None,
+) -> None:
+    """Fill those ``grads`` that are wanted: of ``x``, of ``values`` and of the bias."""
+    grad_x, grad_values, grad_bias = grads
+    matrix = None if grad_x is None else _matrix(values, layout, not transposed)
+    if grad_bias is not None:
+        torch.sum(grad, 0 if window is None else (0, 2, 3), out=grad_bias)
+    if grad_values is not None:
+        grad_values.zero_()
+    if window is None:
+        if grad_x is not None and matrix is not None:
+            _multiply(grad_x, grad, *matrix)
+        if grad_values is not None:
+            _add_sampled_product(grad_values, *((x, grad) if transposed else (grad, x)), layout)
+        return
+    for images in _image_ranges(grad, layout):
+        rows = grad[images].permute(0, 2, 3, 1).reshape(-1, grad.shape[1])
+        if grad_x is not None and matrix is not None:
+            windows = x.new_empty(len(rows), len(layout.column_starts) - 1)
+            _multiply(windows, rows, *matrix)
+            grad_x[images] = _folded(windows, grad_x[images].shape, window)
+        if grad_values is not None:
+            _add_sampled_product(grad_values, rows, _unfolded(x[images], window), layout)
+
+
+def _matrix(values: Tensor, layout: SparseLayout, transposed: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The starts, indices and values of each row of the matrix, or of its transpose."""
+    if transposed:
+        return layout.column_starts, layout.rows, values.index_select(0, layout.by_column)
+    return layout.row_starts, layout.columns, values
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """The transpose, laid out anew. A channel shuffle is the one vectorized transpose that torch has on the CPU."""
+    rows, columns = matrix.shape
+    if min(rows, columns) < 8:
+        return matrix.T.contiguous()
+    pixel = matrix.contiguous().view(1, 1, 1, rows * columns).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(pixel, rows).reshape(columns, rows)
+
+
+def _multiply(
+    out: Tensor, x: Tensor, starts: Tensor, indices: Tensor, values: Tensor, bias: Tensor | None = None
+) -> None:
+    """``x`` times a sparse matrix. With ``x`` transposed, an output is a weighted sum of rows: an embedding bag."""
+    rows = _BATCH_TILE if x.shape[1] * _BATCH_TILE * x.element_size() <= _CACHE else _BATCH_TILE // 2
+    for start in range(0, len(x), rows):
+        bags = torch.embedding_bag(
+            _transposed(x[start : start + rows]), indices, starts, False, 0, False, values, True
+        )[0]
+        if bias is None:
+            out[start : start + rows] = _transposed(bags)
+        else:
+            torch.add(_transposed(bags), bias, out=out[start : start + rows])
+
+
+def _add_sampled_product(values: Tensor, left: Tensor, right: Tensor, layout: SparseLayout) -> None:
+    """Add ``left.T @ right``, at the kept positions alone."""
+    with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
+        shape = (left.shape[1], right.shape[1])
+        sampled = torch.sparse_csr_tensor(layout.row_starts, layout.columns, values, shape, check_invariants=False)
+    for left_tile, right_tile in zip(left.split(2 * _BATCH_TILE), right.split(2 * _BATCH_TILE), strict=True):
+        torch.sparse.sampled_addmm(sampled, _transposed(left_tile), _transposed(right_tile).T, out=sampled)
+
+
+def _image_ranges(out: Tensor, layout: SparseLayout) -> list[slice]:
+    images = max(_UNFOLDED // (out.shape[2:].numel() * (len(layout.column_starts) - 1)), 1)
+    return [slice(start, start + images) for start in range(0, len(out), images)]
+
+
+def _unfolded(x: Tensor, window: Sequence[int]) -> Tensor:
+    """A row for each place of the window in each image."""
+    kernel, stride, dilation, (top, left), (bottom, right) = zip(*axes_of(window), strict=True)
+    windows = functional.unfold(functional.pad(x, (left, right, top, bottom)), kernel, dilation, 0, stride)
+    return windows.mT.reshape(-1, windows.shape[1])
+
+
+def _folded(windows: Tensor, shape: torch.Size, window: Sequence[int]) -> Tensor:
+    """Add up rows like those of :func:`_unfolded`, into images of ``shape``."""
+    kernel, stride, dilation, (top, left), (bottom, right) = zip(*axes_of(window), strict=True)
+    padded = (top + shape[2] + bottom, left + shape[3] + right)
+    images = functional.fold(windows.view(shape[0], -1, windows.shape[1]).mT, padded, kernel, dilation, 0, stride)
+    return images[..., top : top + shape[2], left : left + shape[3]]
