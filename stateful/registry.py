@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias, get_args
 
-Role: TypeAlias = Literal["layer", "attachment", "resume check"]
+Role: TypeAlias = Literal["layer", "attachment", "resume check", "loaded positions"]
 
 LOCK = threading.RLock()  # reentrant, because the garbage collector may drop an owner while it is held
 _OWNERS: dict[str, dict[int, "weakref.ref[Any]"]] = {role: {} for role in get_args(Role)}

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""By the bytes of an element: the dtype in which to view its bits."""
 
 
 def ordered_bits(score: Tensor) -> Tensor:
     """Integers that rank as the scores do, since devices differ in where a sort puts NaN and ``-0.0``."""
     if not score.is_floating_point():
         return score
-    bits = (score + 0.0).view(_INTEGERS[score.element_size()])  # adding zero turns -0.0 into 0.0
+    bits = (score + 0.0).view(INTEGER_OF_SIZE[score.element_size()])  # adding zero turns -0.0 into 0.0
     limits = torch.iinfo(bits.dtype)
     return torch.where(bits < 0, bits ^ limits.max, bits).masked_fill_(score != score, limits.min)
 
