@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "HANDLES_GRAD_SCALING",
+    "coo_parts",
     "foreach",
     "is_batched",
     "is_dispatch_mode_active",
@@ -54,6 +55,11 @@ def version_of(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return -1
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor as they are. Coalescing first could hide an index that is out of range."""
+    return tensor._indices(), tensor._values()
 
 
 def foreach(operation: str) -> Callable[..., Any]:

@@ -9,21 +9,62 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...pure.kernels.layout import SparseLayout, is_layout, layout_positions, sparse_layout
+from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from .. import registry
 from ..files.old_pickles import without_caches
 from ..writes import Write, commit
 from .gradient_record import GradientRecord
+from .kept_entries import kept_entries
+
+SAVED_BUFFERS = ("row_starts", "columns", "dense_shape")
+
+
+class _LoadError(ValueError, RuntimeError):
+    """A ``state_dict`` that does not fit a sparse layer. Callers of ``load_state_dict`` expect a ``RuntimeError``."""
 
 
 class SparseLayer(nn.Module, ABC):
     """The parameter ``values`` holds the kept weights in row order, and buffers say where they lie.
 
-    While ``gradient_record`` is set, ``forward`` must go through :meth:`GradientRecord.watch`.
+    The buffers are the ``SparseLayout`` of ``weight.flatten(1)``, and ``dense_shape``, which tells a file's reader the
+    shape of the weight.
+
+    Attributes:
+        was_dense: whether it was made from a dense weight, so that files may hold it in that form.
     """
 
     values: nn.Parameter
+    bias: nn.Parameter | None
+    row_starts: Tensor
+    columns: Tensor
+    column_starts: Tensor
+    rows: Tensor
+    by_column: Tensor
+    dense_shape: Tensor
+    was_dense: bool = True
     gradient_record: GradientRecord | None = None
+
+    def __init__(self, weight: Tensor, mask: Tensor | None, bias: Tensor | None, dimensions: int) -> None:
+        super().__init__()
+        if weight.dim() != dimensions or not is_supported(weight):
+            raise ValueError(
+                f"{type(self).__name__} takes a float32 or float64 weight of {dimensions} dimensions on the CPU, but "
+                f"the weight is {weight.dtype} of shape {tuple(weight.shape)} on {weight.device}."
+            )
+        outputs = len(weight)
+        if bias is not None and (bias.shape, bias.dtype, bias.device) != ((outputs,), weight.dtype, weight.device):
+            raise ValueError(
+                f"bias is {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}, but the weight is {weight.dtype} "
+                f"with {outputs} outputs on {weight.device}."
+            )
+        positions, values = kept_entries(weight, mask)
+        self.was_dense = weight.layout == torch.strided
+        self.values = nn.Parameter(values)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach().clone()))
+        for name, indices in buffers_of(positions, weight.shape).items():
+            self.register_buffer(name, indices, persistent=name in SAVED_BUFFERS)
 
     @property
     @abstractmethod
@@ -31,16 +72,36 @@ class SparseLayer(nn.Module, ABC):
         """The shape of the dense weight."""
 
     @abstractmethod
+    def _product(self, x: Tensor, values: Tensor, layout: SparseLayout) -> Tensor:
+        """The layer's output."""
+
+    @abstractmethod
+    def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
+        """The dense weight's gradient in one use, from the input and the output's gradient."""
+
     def positions(self) -> Tensor:
         """The rising flat positions of the kept weights."""
+        return layout_positions(self.row_starts, self.columns, self.weight_shape[1:].numel())
 
-    @abstractmethod
     def buffers_for(self, positions: Tensor) -> dict[str, Tensor]:
         """The buffers, by name, that stand for ``positions``."""
+        return buffers_of(positions, self.weight_shape)
 
-    @abstractmethod
-    def _saved_positions(self, state_dict: Mapping[str, Any], prefix: str) -> Tensor:
-        """The positions in a ``state_dict``. A ``ValueError`` says that they do not fit this layer."""
+    def forward(self, x: Tensor) -> Tensor:
+        values = self.values
+        if not is_supported(values):
+            raise ValueError(
+                f"{type(self).__name__} runs in float32 or float64 on the CPU, not {values.dtype} on {values.device}: "
+                "call to_dense_layers(model) before moving the model."
+            )
+        if x.dtype != values.dtype and torch.is_autocast_enabled("cpu"):
+            x = x.to(values.dtype)
+        layout = SparseLayout(self.row_starts, self.columns, self.column_starts, self.rows, self.by_column)
+        if self.gradient_record is None:
+            return self._product(x, values, layout)
+        compute = partial(self._product, x, layout=layout)
+        # The input is copied, because the caller may fill the same tensor with the next batch.
+        return self.gradient_record.watch(values, compute, lambda grad: self._gradient_rows(x.detach().clone(), grad))
 
     @property
     def weight(self) -> Tensor:
@@ -66,17 +127,45 @@ class SparseLayer(nn.Module, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(without_caches(state))
         registry.claim("layer", self.values, self)
+        if not hasattr(self, "dense_shape"):  # regrow 0.1 had none
+            self.register_buffer("dense_shape", torch.tensor(self.weight_shape, device=self.values.device))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """``values`` and the positions. For ``save_pretrained``, whose files a dense model loads, ``weight``."""
         state_dict, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if _is_saving_pretrained():
-            del state_dict[f"{prefix}values"]
+            del state_dict[f"{prefix}values"], state_dict[f"{prefix}dense_shape"]
             state_dict[f"{prefix}weight"] = self.weight.detach()
             if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
                 for name, _ in self.named_buffers(recurse=False):
                     state_dict.pop(prefix + name, None)
+        elif not self._saves_shape():
+            del state_dict[f"{prefix}dense_shape"]
         return state_dict
+
+    def _saves_shape(self) -> bool:
+        return True
+
+    def _saved_positions(self, state_dict: Mapping[str, Any], prefix: str) -> Tensor:
+        """The positions in a ``state_dict``. A ``ValueError`` says that they do not fit this layer."""
+        parts = [state_dict.get(prefix + name, getattr(self, name)) for name in ("values", *SAVED_BUFFERS)]
+        values, starts, columns, saved_shape = parts
+        shape, width = self.weight_shape, self.weight_shape[1:].numel()
+        if not all(isinstance(part, Tensor) for part in parts):
+            raise ValueError(f"{prefix}values, row_starts, columns and dense_shape must be tensors.")
+        if saved_shape.tolist() != list(shape):
+            raise ValueError(f"{prefix}dense_shape is {saved_shape.tolist()}, but the layer's weight is {list(shape)}.")
+        if not {starts.dtype, columns.dtype} <= {torch.int32, torch.int64}:
+            raise ValueError(
+                f"{prefix}row_starts and {prefix}columns are {starts.dtype} and {columns.dtype}, but must be int32 or "
+                "int64: cast only the floating-point entries of a state_dict."
+            )
+        if not (values.shape == columns.shape == self.values.shape and is_layout(starts, columns, shape[0], width)):
+            raise ValueError(
+                f"{prefix}values, {prefix}row_starts and {prefix}columns are not {len(self.values)} weights of a "
+                f"{shape[0]} by {width} matrix: convert with the config that the run used."
+            )
+        return layout_positions(starts, columns, width)
 
     def _from_dense(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         """Turn the ``weight`` in a ``state_dict`` into what this layer stores."""
@@ -96,15 +185,21 @@ class SparseLayer(nn.Module, ABC):
         return converted | {prefix + name: tensor for name, tensor in stored.items() if prefix + name in own}
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        state_dict = {f"{prefix}dense_shape": self.dense_shape, **state_dict}
         try:
             if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:
                 state_dict = self._from_dense(state_dict, prefix)
             positions = self._saved_positions(state_dict, prefix)
         except ValueError as error:
-            args[-1].append(str(error))  # the list of errors, which torch raises together
-            return
+            raise _LoadError(str(error)) from None
         load: Callable[..., None] = super()._load_from_state_dict
         commit([partial(load, state_dict, prefix, *args), *prepare_move(self, positions)])
+
+
+def buffers_of(positions: Tensor, shape: torch.Size) -> dict[str, Tensor]:
+    """The buffers, by name, of a layer that keeps ``positions`` of a weight of ``shape``."""
+    layout = sparse_layout(positions, shape[0], shape[1:].numel())
+    return {**layout._asdict(), "dense_shape": torch.tensor(shape, device=positions.device)}
 
 
 def _is_saving_pretrained() -> bool:

@@ -1,90 +1,76 @@
 """The linear layer that stores only its kept weights."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...pure.kernels.layout import SparseLayout, is_layout, layout_positions, sparse_layout
-from ...pure.kernels.operators import is_supported
+from ...pure.kernels.layout import SparseLayout
 from ...pure.linear import sparse_linear
 from ...pure.masks.compressed import GradientRows
-from ...pure.masks.make import check_mask
+from ...pure.masks.sampling import random_linear
+from ...pure.masks.selection import kept_at
+from ..checks import check_flag, check_integer, check_number
 from .base import SparseLayer
-
-_SAVED = ("row_starts", "columns")
+from .kept_entries import MOST_INDEXED
 
 
 class SparseLinear(SparseLayer):
     """``nn.Linear`` with no dense weight or gradient: the parameter ``values`` holds the kept weights in row order.
 
     Args:
-        weight: a dense ``(out_features, in_features)`` matrix, whose kept entries are copied.
-        mask: which entries are kept; by default those that are not zero.
+        weight: an ``(out_features, in_features)`` matrix, whose kept entries are copied. One of torch's sparse tensors
+            keeps the entries that it stores, and is never made dense.
+        mask: which entries of a dense weight are kept; by default those that are not zero.
         bias: copied too, if there is one.
     """
 
-    bias: nn.Parameter | None
-    row_starts: Tensor
-    columns: Tensor
-
     def __init__(self, weight: Tensor, mask: Tensor | None = None, bias: Tensor | None = None) -> None:
-        super().__init__()
-        if weight.dim() != 2 or not is_supported(weight):
-            raise ValueError(
-                "SparseLinear takes a float32 or float64 matrix on the CPU, but the weight is "
-                f"{weight.dtype} of shape {tuple(weight.shape)} on {weight.device}."
-            )
-        mask = weight != 0 if mask is None else mask
-        check_mask(mask, weight, "weight")
+        super().__init__(weight, mask, bias, dimensions=2)
         self.out_features, self.in_features = weight.shape
-        positions = mask.reshape(-1).nonzero().squeeze(1)
-        self.values = nn.Parameter(weight.detach().take(positions))
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach().clone()))
-        for name, indices in self.buffers_for(positions).items():
-            self.register_buffer(name, indices, persistent=name in _SAVED)
+
+    @classmethod
+    def random(
+        cls,
+        in_features: int,
+        out_features: int,
+        sparsity: float,
+        *,
+        seed: int | None = None,
+        bias: bool = True,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Make a layer with random positions, in time and memory proportional to its kept weights.
+
+        Weights and bias start as ``nn.Linear``'s would for as many inputs as an output keeps on average. Without a
+        ``seed``, one is drawn from torch's global generator.
+        """
+        inputs = check_integer("in_features", in_features, 1, MOST_INDEXED)
+        outputs = check_integer("out_features", out_features, 1, MOST_INDEXED)
+        sparsity, bias = float(check_number("sparsity", sparsity, 0, 1)), check_flag("bias", bias)
+        if (count := int(kept_at(sparsity, outputs * inputs))) > MOST_INDEXED:
+            raise ValueError(f"sparsity is {sparsity}, which keeps {count:,} weights: too many for int32 indices.")
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"dtype is {dtype}, but must be torch.float32 or torch.float64.")
+        seed = int(torch.randint(1 << 62, ())) if seed is None else check_integer("seed", seed, -(1 << 63), 2**64 - 1)
+        weight, drawn_bias = random_linear(outputs, inputs, sparsity, seed, dtype)
+        return cls(weight, bias=drawn_bias if bias else None)
 
     @property
     def weight_shape(self) -> torch.Size:
         return torch.Size((self.out_features, self.in_features))
 
-    def positions(self) -> Tensor:
-        return layout_positions(self.row_starts, self.columns, self.in_features)
+    def _saves_shape(self) -> bool:
+        # A layer that regrow 0.1 could make keeps its keys: torch.distributed.checkpoint refuses a file that lacks one.
+        return not self.was_dense
 
-    def buffers_for(self, positions: Tensor) -> dict[str, Tensor]:
-        return sparse_layout(positions, self.out_features, self.in_features)._asdict()
+    def _product(self, x: Tensor, values: Tensor, layout: SparseLayout) -> Tensor:
+        return sparse_linear(x, values, layout, self.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not is_supported(self.values):
-            raise ValueError(
-                f"SparseLinear runs in float32 or float64 on the CPU, not {self.values.dtype} on {self.values.device}: "
-                "call to_dense_layers(model) before moving the model."
-            )
-        if torch.is_autocast_enabled("cpu"):
-            x = x.to(self.values.dtype)
-        layout = SparseLayout(*[getattr(self, name) for name in SparseLayout._fields])
-        if self.gradient_record is None:
-            return sparse_linear(x, self.values, layout, self.bias)
-        compute = partial(sparse_linear, x, layout=layout, bias=self.bias)
-        return self.gradient_record.watch(self.values, compute, partial(_gradient_rows, x.detach()))
-
-    def _saved_positions(self, state_dict: Mapping[str, Any], prefix: str) -> Tensor:
-        values, starts, columns = (state_dict.get(prefix + name, getattr(self, name)) for name in ("values", *_SAVED))
-        same_count = values.shape == columns.shape == self.values.shape
-        if not same_count or not is_layout(starts, columns, self.out_features, self.in_features):
-            raise ValueError(
-                f"{prefix}values, {prefix}row_starts and {prefix}columns are not {len(self.values)} weights of a "
-                f"{self.out_features} by {self.in_features} matrix: convert with the config that the run used."
-            )
-        return layout_positions(starts, columns, self.in_features)
+    def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
+        inputs, outputs = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+        return lambda start, stop: outputs[:, start:stop].T @ inputs
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, kept={len(self.values)}, bias={self.bias is not None}"
-
-
-def _gradient_rows(x: Tensor, grad: Tensor) -> GradientRows:
-    inputs = x.reshape(-1, x.shape[-1]).clone()  # the caller may fill the same tensor with the next batch
-    outputs = grad.reshape(-1, grad.shape[-1])
-    return lambda start, stop: outputs[:, start:stop].T @ inputs

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..writes import Write, commit
-from .base import SparseLayer, stop_recording
+from .base import SAVED_BUFFERS, SparseLayer, stop_recording
 from .linear import SparseLinear
 
 _REPLACED = "_replaced_by_regrow"
@@ -23,8 +23,7 @@ def prepare_sparse(linear: nn.Linear, mask: Tensor) -> Write:
     """Return the write that makes ``linear`` a :class:`SparseLinear`."""
     sparse = SparseLinear(linear.weight, mask)
     sparse.values.requires_grad_(linear.weight.requires_grad)
-    saved = sparse.state_dict().keys()
-    buffers = {name: (indices, name in saved) for name, indices in sparse.named_buffers()}
+    buffers = {name: (indices, name in SAVED_BUFFERS) for name, indices in sparse.named_buffers()}
     params = {"values": sparse.values, "bias": linear.bias}
     return partial(_become, linear, SparseLinear, linear.weight, ["weight"], params, buffers)
 

@@ -92,7 +92,8 @@ class Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        sizes = [leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf) and not leaf.is_meta]
+        tensors = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        sizes = [tensor.numel() for tensor in tensors if not (tensor.is_meta or tensor.is_sparse)]
         self.entries = max(self.entries, *sizes, 0)
         return result
 
