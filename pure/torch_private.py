@@ -5,21 +5,27 @@ Two classes also override private methods that torch calls: ``_load_from_state_d
 """
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "HANDLES_GRAD_SCALING",
+    "as_plain_tensors",
     "coo_parts",
     "foreach",
     "is_batched",
     "is_dispatch_mode_active",
     "is_transformed",
+    "on_data_assignment",
+    "outside_transforms",
     "state_dict_hooks",
     "takes_hooks",
+    "tensor_without_data",
     "tree_leaves",
     "tree_map",
     "version_of",
@@ -60,6 +66,34 @@ def version_of(tensor: Tensor) -> int:
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor as they are. Coalescing first could hide an index that is out of range."""
     return tensor._indices(), tensor._values()
+
+
+def tensor_without_data(cls: type[Tensor], shape: torch.Size, like: Tensor) -> Any:
+    """A tensor of a subclass that has no storage, and whose ``__torch_dispatch__`` answers for it."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def as_plain_tensors() -> Any:
+    """A context in which the ``__torch_function__`` of subclasses is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@cache  # which registers it once, and keeps the library alive
+def on_data_assignment(prepare: Callable[[Tensor], None]) -> torch.library.Library:
+    """From now on call ``prepare(source)`` before ``tensor.data = source``, where a ``__torch_dispatch__`` is involved.
+
+    torch's check that the two are compatible is the only operator that such an assignment calls.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def prepare_and_check(tensor: Tensor, source: Tensor) -> bool:
+        with as_plain_tensors():
+            prepare(source)
+            return check.decompose(tensor, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, prepare_and_check, "PythonTLSSnapshot")
+    return library
 
 
 def foreach(operation: str) -> Callable[..., Any]:

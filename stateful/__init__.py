@@ -5,6 +5,7 @@ from .files.compact import load_compact, save_compact
 from .files.old_pickles import provide_old_modules
 from .functional_state import from_functional_state, to_functional_state
 from .layers.conversion import Conversion, to_sparse_layers
+from .layers.convolution import SparseConv2d
 from .layers.linear import SparseLinear
 from .layers.replacing import dense_state_dict, to_dense_layers
 from .model.adoption import adopt_pruned
@@ -41,6 +42,7 @@ __all__ = [
     "Row",
     "RuleOptimizer",
     "SafeWeightNorm",
+    "SparseConv2d",
     "SparseLinear",
     "SparsityOptimizer",
     "SparsityWrapperOptimizer",

@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.kernels.layout import SparseLayout, is_layout, layout_positions, sparse_layout
+from ...pure.kernels.layout import CORRUPT, SparseLayout, layout_positions, sparse_layout
 from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from .. import registry
 from ..files.old_pickles import without_caches
+from ..files.sparse_entries import PARTS, read_sparse
 from ..writes import Write, commit
 from .gradient_record import GradientRecord
 from .kept_entries import kept_entries
+from .lazy_weight import dense_weight
+from .loading import covering_positions
 
-SAVED_BUFFERS = ("row_starts", "columns", "dense_shape")
+SAVED_BUFFERS = PARTS[1:]
 
 
 class _LoadError(ValueError, RuntimeError):
@@ -32,6 +35,8 @@ class SparseLayer(nn.Module, ABC):
     shape of the weight.
 
     Attributes:
+        dense_class: the ordinary layer that it stands for.
+        transposed: whether the weight is ``(inputs, outputs)``, as in Transformers' ``Conv1D``.
         was_dense: whether it was made from a dense weight, so that files may hold it in that form.
     """
 
@@ -43,6 +48,8 @@ class SparseLayer(nn.Module, ABC):
     rows: Tensor
     by_column: Tensor
     dense_shape: Tensor
+    dense_class: type[nn.Module]
+    transposed: bool = False
     was_dense: bool = True
     gradient_record: GradientRecord | None = None
 
@@ -79,6 +86,10 @@ class SparseLayer(nn.Module, ABC):
     def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
         """The dense weight's gradient in one use, from the input and the output's gradient."""
 
+    def dense_attributes(self) -> dict[str, Any]:
+        """The attributes that ``dense_class`` needs, and this layer lacks."""
+        return {}
+
     def positions(self) -> Tensor:
         """The rising flat positions of the kept weights."""
         return layout_positions(self.row_starts, self.columns, self.weight_shape[1:].numel())
@@ -99,14 +110,16 @@ class SparseLayer(nn.Module, ABC):
         layout = SparseLayout(self.row_starts, self.columns, self.column_starts, self.rows, self.by_column)
         if self.gradient_record is None:
             return self._product(x, values, layout)
-        compute = partial(self._product, x, layout=layout)
-        # The input is copied, because the caller may fill the same tensor with the next batch.
-        return self.gradient_record.watch(values, compute, lambda grad: self._gradient_rows(x.detach().clone(), grad))
+        return self.gradient_record.watch(
+            values,
+            lambda used: self._product(x, used, layout).clone(),
+            lambda grad: self._gradient_rows(x.detach().clone(), grad),  # the caller may fill x with the next batch
+        )
 
     @property
     def weight(self) -> Tensor:
-        """A dense copy of the weight, made anew each time. Writing to it changes nothing."""
-        to_dense = partial(scatter_flat, positions=self.positions(), shape=self.weight_shape)
+        """A dense copy of the weight, built once more than its shape, dtype or device is read. Writes are lost."""
+        to_dense = partial(dense_weight, row_starts=self.row_starts, columns=self.columns, shape=self.weight_shape)
         if self.gradient_record is None:
             return to_dense(self.values)
         return self.gradient_record.watch(self.values, to_dense, _rows_of_dense)
@@ -129,11 +142,19 @@ class SparseLayer(nn.Module, ABC):
         registry.claim("layer", self.values, self)
         if not hasattr(self, "dense_shape"):  # regrow 0.1 had none
             self.register_buffer("dense_shape", torch.tensor(self.weight_shape, device=self.values.device))
+        if not (self.values.is_meta or _is_called_from("_legacy_load")):  # torch's old format fills its tensors last
+            self._check_buffers()
+
+    def _check_buffers(self) -> None:
+        for name, expected in self.buffers_for(self._saved_positions({}, "")).items():
+            found = self.get_buffer(name)
+            if found.dtype != expected.dtype or not torch.equal(found.cpu(), expected):
+                raise ValueError(CORRUPT)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """``values`` and the positions. For ``save_pretrained``, whose files a dense model loads, ``weight``."""
         state_dict, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
-        if _is_saving_pretrained():
+        if _is_called_from("save_pretrained"):  # which has no hook, and may belong to any outer model
             del state_dict[f"{prefix}values"], state_dict[f"{prefix}dense_shape"]
             state_dict[f"{prefix}weight"] = self.weight.detach()
             if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
@@ -148,52 +169,52 @@ class SparseLayer(nn.Module, ABC):
 
     def _saved_positions(self, state_dict: Mapping[str, Any], prefix: str) -> Tensor:
         """The positions in a ``state_dict``. A ``ValueError`` says that they do not fit this layer."""
-        parts = [state_dict.get(prefix + name, getattr(self, name)) for name in ("values", *SAVED_BUFFERS)]
-        values, starts, columns, saved_shape = parts
-        shape, width = self.weight_shape, self.weight_shape[1:].numel()
-        if not all(isinstance(part, Tensor) for part in parts):
-            raise ValueError(f"{prefix}values, row_starts, columns and dense_shape must be tensors.")
-        if saved_shape.tolist() != list(shape):
-            raise ValueError(f"{prefix}dense_shape is {saved_shape.tolist()}, but the layer's weight is {list(shape)}.")
-        if not {starts.dtype, columns.dtype} <= {torch.int32, torch.int64}:
-            raise ValueError(
-                f"{prefix}row_starts and {prefix}columns are {starts.dtype} and {columns.dtype}, but must be int32 or "
-                "int64: cast only the floating-point entries of a state_dict."
-            )
-        if not (values.shape == columns.shape == self.values.shape and is_layout(starts, columns, shape[0], width)):
-            raise ValueError(
-                f"{prefix}values, {prefix}row_starts and {prefix}columns are not {len(self.values)} weights of a "
-                f"{shape[0]} by {width} matrix: convert with the config that the run used."
-            )
-        return layout_positions(starts, columns, width)
+        entries = {prefix + name: state_dict.get(prefix + name, getattr(self, name)) for name in PARTS}
+        problem = f"{prefix}values, {prefix}row_starts and {prefix}columns are not {len(self.values)} weights that fit"
+        try:
+            positions = read_sparse(entries, prefix, self.weight_shape).positions
+        except ValueError as error:
+            raise ValueError(f"{problem}: {error}") from None
+        if len(positions) != len(self.values):
+            raise ValueError(f"{problem}, but {len(positions)}: convert with the config that the run used.")
+        return positions
 
     def _from_dense(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         """Turn the ``weight`` in a ``state_dict`` into what this layer stores."""
-        converted, own = dict(state_dict), super().state_dict(prefix=prefix)
+        converted = dict(state_dict)
         weight = converted.pop(f"{prefix}weight")
         if weight.shape != self.weight_shape:
             raise ValueError(f"{prefix}weight has shape {tuple(weight.shape)}, not {tuple(self.weight_shape)}.")
         flat = weight.detach().reshape(-1).to(self.values.device)
-        nonzero = flat.nonzero().squeeze(1)
-        positions = nonzero if len(nonzero) == len(self.values) else self._saved_positions(converted, prefix)
-        if flat[positions].count_nonzero() != len(nonzero):
+        positions = nonzero = flat.nonzero().squeeze(1)
+        if len(nonzero) < len(self.values) and f"{prefix}columns" in converted:
+            positions = self._saved_positions(converted, prefix)
+        elif len(nonzero) < len(self.values):
+            positions = covering_positions(nonzero, self.values, self.positions())
+        if len(positions) != len(self.values) or flat[positions].count_nonzero() != len(nonzero):
             raise ValueError(
                 f"{prefix}weight has {len(nonzero)} weights that are not zero, which do not fit a sparse layer of "
                 f"{len(self.values)}: load the weights before to_sparse_layers."
             )
         stored = {"values": flat[positions], **self.buffers_for(positions)}
-        return converted | {prefix + name: tensor for name, tensor in stored.items() if prefix + name in own}
+        return converted | {prefix + name: stored[name] for name in PARTS}
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        state_dict = {f"{prefix}dense_shape": self.dense_shape, **state_dict}
         try:
             if f"{prefix}weight" in state_dict and f"{prefix}values" not in state_dict:
                 state_dict = self._from_dense(state_dict, prefix)
             positions = self._saved_positions(state_dict, prefix)
         except ValueError as error:
             raise _LoadError(str(error)) from None
+        # With assign=True the saved tensors become the buffers, which must be int32.
+        keys = f"{prefix}row_starts", f"{prefix}columns"
+        indices = {key: state_dict[key].int() for key in keys if key in state_dict}
+        state_dict = {f"{prefix}dense_shape": self.dense_shape, **state_dict, **indices}
         load: Callable[..., None] = super()._load_from_state_dict
         commit([partial(load, state_dict, prefix, *args), *prepare_move(self, positions)])
+
+    def extra_repr(self) -> str:
+        return f"kept={len(self.values)}, bias={self.bias is not None}"
 
 
 def buffers_of(positions: Tensor, shape: torch.Size) -> dict[str, Tensor]:
@@ -202,10 +223,9 @@ def buffers_of(positions: Tensor, shape: torch.Size) -> dict[str, Tensor]:
     return {**layout._asdict(), "dense_shape": torch.tensor(shape, device=positions.device)}
 
 
-def _is_saving_pretrained() -> bool:
-    """Whether a ``save_pretrained`` is among the callers. It has no hook, and may belong to any outer model."""
+def _is_called_from(function: str) -> bool:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "save_pretrained":
+    while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None
 

@@ -3,70 +3,114 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...pure.kernels.cost import Use, is_faster_than_dense
 from ...pure.kernels.operators import is_supported
 from ..checks import check_flag, check_integer
 from ..model.catalog import Catalog
+from ..model.example import Usage, observe
+from ..model.info import ParameterInfo
 from ..sparsity.config import make_sparsity_optimizer, parse_config
 from ..sparsity.optimizer import run_of
-from ..sparsity.spec import GroupSpec
 from ..tensors import is_sharded
 from ..weights import SparseWeight
 from ..writes import commit
-from .base import SparseLayer
-from .replacing import prepare_sparse
+from .convolution import SparseConv2d
+from .replacing import prepare_sparse, sparse_class
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What :func:`to_sparse_layers` chose: the weights that are ``converted``, and why each ``masked`` one is not."""
+    """What :func:`to_sparse_layers` chose: the weights that are ``converted``, and why each ``masked`` one is not.
+
+    Those in ``convolutions`` are now a ``SparseConv2d``, and the other converted ones a ``SparseLinear``.
+    """
 
     converted: tuple[str, ...]
     masked: dict[str, str]
+    convolutions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        lines = [f"{name}: SparseLinear" for name in self.converted]
+        lines = [f"{one}: {'SparseConv2d' if one in self.convolutions else 'SparseLinear'}" for one in self.converted]
         return "\n".join([*lines, *(f"{name}: stays masked: {reason}" for name, reason in self.masked.items())])
 
 
-def _why_masked(module: Any, weight: SparseWeight, spec: GroupSpec, batch_size: int, force: bool) -> str | None:
-    param = weight.param
-    if type(module) is not nn.Linear or module.weight is not param:
-        return f"it is not the weight of a plain nn.Linear, but in a {type(module).__name__}"
-    if len(weight.info.names) > 1:
-        return f"it is tied to {weight.info.names[1]}"
-    if is_sharded(param):
+def _why_no_kernel(info: ParameterInfo) -> str | None:
+    module: Any = info.module
+    if sparse_class(module) is None or module.weight is not info.param:
+        return f"it is not the weight of a plain nn.Linear, nn.Conv2d or Conv1D, but in a {type(module).__name__}"
+    if isinstance(module, nn.Conv2d) and module.groups > 1:
+        return f"the convolution has {module.groups} groups"
+    if len(info.names) > 1:
+        return f"it is tied to {info.names[1]}"
+    if is_sharded(info.param):
         return "it is sharded"
-    if not is_supported(param):
-        return f"the kernel takes float32 or float64 on the CPU, not {param.dtype} on {param.device}"
-    if reason := spec.why_not_compressed():
-        return reason
-    use = Use((batch_size, weight.shape[1]), (batch_size, weight.shape[0]))
-    if force or is_faster_than_dense(weight.shape.numel(), weight.count(), [use]):
+    if not is_supported(info.param):
+        return f"the kernel takes float32 or float64 on the CPU, not {info.param.dtype} on {info.param.device}"
+    return None
+
+
+def _why_not_called(module: Any, usage: Usage | None) -> str | None:
+    if usage is None:
+        return f"a {type(module).__name__} converts only with an example"
+    if usage.read_directly:
+        return "the model reads the weight itself, outside a call of the layer"
+    if usage.by_keyword:
+        return "the model passes the layer's input by keyword"
+    return None if usage.shapes else "the example never reaches it"
+
+
+def _why_slower(weight: SparseWeight, usage: Usage) -> str | None:
+    dimensions = len(weight.shape) - 1  # of one row or image
+
+    def batched(shape: torch.Size) -> tuple[int, ...]:
+        return shape[:-dimensions].numel(), *shape[-dimensions:]
+
+    uses = [Use(batched(inputs), batched(outputs)) for inputs, outputs in usage.shapes]
+    if is_faster_than_dense(weight.shape.numel(), weight.count(), uses):
         return None
     return f"dense is faster for {weight.count():,} of {weight.shape.numel():,} weights"
 
 
-def to_sparse_layers(model: nn.Module, config: Any = None, *, batch_size: int = 128, force: bool = False) -> Conversion:
-    """Prune ``model`` as ``config`` says, and make each linear layer a ``SparseLinear`` where that is faster.
+def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -> dict[nn.Module, Usage]:
+    layers: list[Any] = [info.module for info in catalog.infos.values() if _why_no_kernel(info) is None]
+    if example is not None:
+        return observe(model, layers, example)
+    rows = torch.Size([batch_size])
+    linear = [one for one in layers if type(one) is nn.Linear]
+    return {one: Usage([(rows + one.weight.shape[1:], rows + one.weight.shape[:1])]) for one in linear}
+
+
+def to_sparse_layers(
+    model: nn.Module, config: Any = None, *, example: Any = None, batch_size: int = 128, force: bool = False
+) -> Conversion:
+    """Prune ``model`` as ``config`` says, and make each layer a ``SparseLinear`` or ``SparseConv2d`` if that is faster.
 
     Call it before the optimizer is made, and give ``sparsify`` the same config. Without a config, the zeros that the
-    weights have are the masks. ``batch_size`` is how many rows a layer sees at a time; ``force`` ignores speed.
+    weights have are the masks. ``example`` is a batch of inputs, or a tuple of the model's arguments: one pass shows
+    what each layer is given. Without it only ``nn.Linear`` converts, for ``batch_size`` rows. ``force`` ignores speed.
     """
     batch_size, force = check_integer("batch_size", batch_size, 1), check_flag("force", force)
     configs, shared = parse_config({"init_method": "from_zeros"} if config is None else config)
     catalog = Catalog.of(model)
+    usages = _usages(model, catalog, example, batch_size)
     run = run_of(make_sparsity_optimizer(catalog, list(catalog.infos.values()), configs, shared))
-    converted, masked = [], {}
+    converted, masked = {}, {}
     for group in run.groups:
         for weight in group.weights:
             module: Any = weight.info.module
-            if not (isinstance(module, SparseLayer) and module.values is weight.param):
-                if reason := _why_masked(module, weight, group.spec, batch_size, force):
+            if weight.info.layer is None:
+                if reason := (
+                    _why_no_kernel(weight.info)
+                    or group.spec.why_not_compressed()
+                    or _why_not_called(module, usages.get(module))
+                    or (None if force else _why_slower(weight, usages[module]))
+                ):
                     masked[weight.name] = reason
                     continue
                 commit([prepare_sparse(module, weight.mask)])
-            converted.append(weight.name)
-    return Conversion(tuple(converted), masked)
+            converted[weight.name] = module
+    convolutions = [name for name, layer in converted.items() if isinstance(layer, SparseConv2d)]
+    return Conversion(tuple(converted), masked, tuple(convolutions))

@@ -45,7 +45,10 @@ class GradientRecord:
     def watch(
         self, values: Tensor, compute: Callable[[Tensor], Tensor], term_of: Callable[[Tensor], GradientRows]
     ) -> Tensor:
-        """Return ``compute(values)``. ``term_of`` turns its gradient into this use's part of the dense gradient."""
+        """Return ``compute(values)``. ``term_of`` turns its gradient into this use's part of the dense gradient.
+
+        The result must not be a view, whose hook would be lost to an in-place activation.
+        """
         if values is not self._values or not (values.requires_grad and torch.is_grad_enabled()):
             return compute(values)
         if not self._handles:
@@ -55,7 +58,7 @@ class GradientRecord:
             ]
         # A hook on this view runs only in a pass that wants the weights' gradient, not in one for the input's alone.
         used = values.view_as(values)
-        output = compute(used).clone()  # a hook on a view would be lost to an in-place activation
+        output = compute(used)
         latest: dict[str, Tensor | None] = {}
 
         def note_use(_: Tensor) -> None:

@@ -3,7 +3,7 @@
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...pure.kernels.layout import SparseLayout
 from ...pure.linear import sparse_linear
@@ -24,6 +24,8 @@ class SparseLinear(SparseLayer):
         mask: which entries of a dense weight are kept; by default those that are not zero.
         bias: copied too, if there is one.
     """
+
+    dense_class: type[nn.Module] = nn.Linear
 
     def __init__(self, weight: Tensor, mask: Tensor | None = None, bias: Tensor | None = None) -> None:
         super().__init__(weight, mask, bias, dimensions=2)
@@ -59,18 +61,22 @@ class SparseLinear(SparseLayer):
 
     @property
     def weight_shape(self) -> torch.Size:
-        return torch.Size((self.out_features, self.in_features))
+        sides = self.out_features, self.in_features
+        return torch.Size(sides[::-1] if self.transposed else sides)
 
     def _saves_shape(self) -> bool:
         # A layer that regrow 0.1 could make keeps its keys: torch.distributed.checkpoint refuses a file that lacks one.
-        return not self.was_dense
+        return self.transposed or not self.was_dense
 
     def _product(self, x: Tensor, values: Tensor, layout: SparseLayout) -> Tensor:
-        return sparse_linear(x, values, layout, self.bias)
+        return sparse_linear(x, values, layout, self.bias, transposed=self.transposed)
 
     def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
         inputs, outputs = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        return lambda start, stop: outputs[:, start:stop].T @ inputs
+        left, right = (inputs, outputs) if self.transposed else (outputs, inputs)
+        return lambda start, stop: left[:, start:stop].T @ right
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, kept={len(self.values)}, bias={self.bias is not None}"
+        return (
+            f"{self.in_features}, {self.out_features}, {super().extra_repr()}" + ", transposed=True" * self.transposed
+        )

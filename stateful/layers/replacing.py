@@ -7,11 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...pure.kernels.layout import SparseLayout
 from ..writes import Write, commit
-from .base import SAVED_BUFFERS, SparseLayer, stop_recording
+from .base import SAVED_BUFFERS, SparseLayer, buffers_of, stop_recording
+from .convolution import SparseConv2d
+from .kept_entries import kept_entries
 from .linear import SparseLinear
 
 _REPLACED = "_replaced_by_regrow"
+_CONV1D_ATTRIBUTES = ("in_features", "out_features", "transposed", "dense_class")
 
 
 def was_replaced(param: Tensor) -> bool:
@@ -19,23 +23,36 @@ def was_replaced(param: Tensor) -> bool:
     return getattr(param, _REPLACED, False)
 
 
-def prepare_sparse(linear: nn.Linear, mask: Tensor) -> Write:
-    """Return the write that makes ``linear`` a :class:`SparseLinear`."""
-    sparse = SparseLinear(linear.weight, mask)
-    sparse.values.requires_grad_(linear.weight.requires_grad)
-    buffers = {name: (indices, name in SAVED_BUFFERS) for name, indices in sparse.named_buffers()}
-    params = {"values": sparse.values, "bias": linear.bias}
-    return partial(_become, linear, SparseLinear, linear.weight, ["weight"], params, buffers)
+def sparse_class(module: nn.Module | None) -> type[SparseLayer] | None:
+    """What ``module`` can become. A subclass may compute something else, and so has none."""
+    cls = type(module)
+    if cls is nn.Linear or (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        return SparseLinear
+    return SparseConv2d if cls is nn.Conv2d else None
+
+
+def prepare_sparse(module: Any, mask: Tensor) -> Write:
+    """Return the write that makes ``module`` its :func:`sparse_class`. It keeps its attributes, such as ``stride``."""
+    weight, cls = module.weight, sparse_class(module)
+    assert cls is not None
+    positions, values = kept_entries(weight, mask)
+    params = {"values": nn.Parameter(values, weight.requires_grad), "bias": module.bias}
+    attributes = {}
+    if type(module) is not cls.dense_class:
+        attributes = dict(zip(_CONV1D_ATTRIBUTES, (*weight.shape, True, type(module)), strict=True))
+    return partial(_become, module, cls, weight, ["weight"], params, buffers_of(positions, weight.shape), attributes)
 
 
 def to_dense_layers(model: nn.Module) -> None:
-    """Make each ``SparseLinear`` of ``model`` an ``nn.Linear`` again, with zeros where it had no weights."""
+    """Make each sparse layer of ``model`` the ordinary layer again, with zeros where it had no weights."""
     for layer in model.modules():
-        if isinstance(layer, SparseLinear):
+        if isinstance(layer, SparseLayer):
             stop_recording(layer)
             params = {"weight": nn.Parameter(layer.weight.detach(), layer.values.requires_grad), "bias": layer.bias}
-            gone = ["values", *layer.buffers_for(layer.positions())]
-            commit([partial(_become, layer, nn.Linear, layer.values, gone, params, {})])
+            gone = ["values", "was_dense", *SparseLayout._fields, *SAVED_BUFFERS]
+            gone += _CONV1D_ATTRIBUTES if layer.transposed else ()
+            attributes = layer.dense_attributes()
+            commit([partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, attributes)])
 
 
 def _become(
@@ -44,7 +61,8 @@ def _become(
     old_weight: Tensor,
     gone: list[str],
     params: Mapping[str, nn.Parameter | None],
-    buffers: dict[str, tuple[Tensor, bool]],
+    buffers: Mapping[str, Tensor],
+    attributes: Mapping[str, Any],
 ) -> None:
     setattr(old_weight, _REPLACED, True)
     layer.__class__ = nn.Module  # which has no properties in the way of the names
@@ -52,10 +70,11 @@ def _become(
         if hasattr(layer, name):
             delattr(layer, name)
     layer.__class__ = cls
+    vars(layer).update(attributes)
     for name, param in params.items():
         layer.register_parameter(name, param)
-    for name, (indices, persistent) in buffers.items():
-        layer.register_buffer(name, indices, persistent)
+    for name, indices in buffers.items():
+        layer.register_buffer(name, indices, persistent=name in SAVED_BUFFERS)
 
 
 def dense_state_dict(model: nn.Module) -> dict[str, Tensor]:

@@ -92,7 +92,7 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
             module_path, used_as = _where_used(path, holder, key)
             module = modules[module_path]
             if param not in infos:
-                transposed = is_transposed(holder) and param.dim() > 1
+                transposed = is_transposed(holder) and (param.dim() > 1 or layer is not None)
                 infos[param] = ParameterInfo(param, [], transposed=transposed, layer=layer, owner=weakref.ref(module))
             info = infos[param]
             info.names.append(join(path, key))

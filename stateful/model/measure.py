@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from ..modes import evaluating
 from ..tensors import whole
 from .catalog import Catalog
+from .example import run_example
 from .info import ParameterInfo
 from .names import clean_modules
 from .report import Report, Row, count_zeros, uses_without_example
@@ -69,8 +69,7 @@ def count_uses(model: nn.Module, catalog: Catalog, example: Any) -> Mapping[Para
     layers = _layers_of(model, catalog).items()
     handles = [module.register_forward_hook(partial(note, list(infos)), with_kwargs=True) for module, infos in layers]
     try:
-        with evaluating(model):
-            model(*example if isinstance(example, tuple) else (example,))
+        run_example(model, example)
     finally:
         for handle in handles:
             handle.remove()

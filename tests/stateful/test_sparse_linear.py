@@ -188,7 +188,7 @@ def test_what_cannot_work_is_refused():
     to_sparse_layers(model, 0.7, force=True)
     for optimizer, config, message in [
         (early, 0.7, "make it after converting"),
-        (Adam(model.parameters()), 0.5, "SparseLinear of 38 weights, but the sparsity asks for 64"),
+        (Adam(model.parameters()), 0.5, "of 38 weights, but the sparsity asks for 64"),
         (Adam(model.parameters()), CONFIGS["gmp"], "to_dense_layers"),
         (Adam(model.parameters()), {**CONFIGS["rigl"], "distribution": "global"}, "global budget"),
     ]:

@@ -1,0 +1,82 @@
+"""The convolution that stores only its kept weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
+
+from ...pure.convolution import Pair, sparse_conv2d, window_axes
+from ...pure.kernels.layout import SparseLayout
+from ...pure.masks.compressed import GradientRows
+from ..checks import choose
+from .base import SparseLayer
+
+_PADDING_MODES = {mode: mode for mode in ("zeros", "reflect", "replicate", "circular")}
+
+
+class SparseConv2d(SparseLayer):
+    """``nn.Conv2d`` with no dense weight or gradient: the parameter ``values`` holds the kept weights in row order.
+
+    Args:
+        weight: of shape ``(out_channels, in_channels, height, width)``, dense or COO. Its kept entries are copied.
+        mask: which entries of a dense weight are kept; by default those that are not zero.
+        bias: copied too, if there is one.
+        stride, padding, dilation, padding_mode: as in ``nn.Conv2d``. There are no groups.
+    """
+
+    dense_class = nn.Conv2d
+    groups = 1
+
+    def __init__(
+        self,
+        weight: Tensor,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        padding_mode: str = "zeros",
+    ) -> None:
+        super().__init__(weight, mask, bias, dimensions=4)
+        height, width = window_axes(weight.shape[2:], stride, padding, dilation)
+        self.out_channels, self.in_channels = weight.shape[:2]
+        self.kernel_size, self.stride, self.dilation, sides, _ = zip(height, width, strict=True)
+        self.padding = padding if isinstance(padding, str) else sides
+        self.padding_mode = choose("padding_mode", padding_mode, _PADDING_MODES)
+
+    @property
+    def weight_shape(self) -> torch.Size:
+        return torch.Size((self.out_channels, self.in_channels, *self.kernel_size))
+
+    def dense_attributes(self) -> dict[str, Any]:
+        sizes = self.in_channels, self.out_channels, self.kernel_size, self.stride, self.padding, self.dilation
+        dense = nn.Conv2d(*sizes, padding_mode=self.padding_mode, device="meta")  # type: ignore[arg-type]
+        return {name: value for name, value in vars(dense).items() if name not in vars(self)}
+
+    def _padded(self, x: Tensor) -> Tensor:
+        height, width = window_axes(self.kernel_size, self.stride, self.padding, self.dilation)
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return nn.functional.pad(x, (width.before, width.after, height.before, height.after), mode)
+
+    def _product(self, x: Tensor, values: Tensor, layout: SparseLayout) -> Tensor:
+        x, padding = (x, self.padding) if self.padding_mode == "zeros" else (self._padded(x), 0)
+        return sparse_conv2d(x, values, layout, self.kernel_size, self.bias, self.stride, padding, self.dilation)
+
+    def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
+        images, outputs = (tensor if tensor.dim() == 4 else tensor[None] for tensor in (self._padded(x), grad))
+        filters, stride, dilation = self.weight_shape[1:], self.stride, self.dilation
+
+        def rows(start: int, stop: int) -> Tensor:
+            shape = (stop - start, *filters)
+            tile = conv2d_weight(images, shape, outputs[:, start:stop], stride, 0, dilation)
+            return tile.flatten(1).contiguous()
+
+        return rows
+
+    def extra_repr(self) -> str:
+        defaults = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "padding_mode": "zeros"}
+        given = [f"{name}={getattr(self, name)}" for name, value in defaults.items() if getattr(self, name) != value]
+        sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"
+        return ", ".join([sizes, *given, super().extra_repr()])

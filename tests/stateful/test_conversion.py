@@ -1,0 +1,182 @@
+"""What ``to_sparse_layers`` learns from an example, and what a model may do with a sparse layer's ``weight``."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from regrow.stateful import SparseConv2d, SparseLinear, to_sparse_layers
+from tests.helpers import assert_same, inputs_at, train
+from tests.stateful.test_sparse_linear import TRAINABLE, Largest, converted
+
+
+class Habits(nn.Module):
+    """Each layer is used in another way."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("called", "asked", "read", "both", "unused", "keyword", "hooked"):
+            setattr(self, name, nn.Linear(4, 4))
+        self.hooked.register_forward_hook(lambda layer, _, output: (output @ layer.weight, None))
+        self.conv, self.grouped = nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1, groups=2)
+        self.subclass = type("Own", (nn.Conv2d,), {})(2, 2, 1)
+        self.norm = nn.BatchNorm2d(2)
+
+    def forward(self, x, scale):
+        x = self.norm(self.subclass(self.grouped(self.conv(x)))) * scale * torch.rand(()) * random.random()
+        x = self.asked(self.called(x).to(self.asked.weight.dtype).view(-1, self.asked.weight.size(1)))
+        x = self.both(nn.functional.linear(x, weight=self.read.weight)) @ torch.cat([self.both.weight])
+        return self.hooked(self.keyword(input=x))[0]
+
+
+def state_of(model):
+    modules = [(one.training, len(one._forward_hooks), len(one._forward_pre_hooks)) for one in model.modules()]
+    return copy.deepcopy(model.state_dict()), modules, torch.get_rng_state(), random.getstate()
+
+
+def test_the_example_shows_which_layers_can_convert():
+    model, example = Habits(), (torch.randn(3, 2, 4, 4), 2.0)
+    model.called.eval()
+    weights, *before = state_of(model)
+    chosen = to_sparse_layers(model, {"sparsity": 0.5, "seed": 0}, example=example, force=True)
+    assert chosen.converted == ("called.weight", "asked.weight", "conv.weight")
+    assert "asked.weight: SparseLinear\nconv.weight: SparseConv2d\n" in str(chosen)
+    reasons = dict.fromkeys(["read", "both", "hooked"], "reads the weight itself")
+    reasons |= {"unused": "never reaches", "keyword": "by keyword", "grouped": "2 groups", "subclass": "in a Own"}
+    assert len(chosen.masked) == len(reasons)
+    for name, reason in reasons.items():
+        assert reason in chosen.masked[f"{name}.weight"]
+    assert_same(state_of(model)[1:], before)
+    assert_same(model.norm.state_dict(), {key[5:]: value for key, value in weights.items() if key.startswith("norm.")})
+    assert to_sparse_layers(model, example=example) == to_sparse_layers(model, example=example, force=True) == chosen
+
+
+def test_a_failing_example_changes_nothing():
+    model = Habits()
+    before = state_of(model)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        to_sparse_layers(model, 0.5, example=(torch.ones(3, 2, 5, 5), 2.0))
+    assert_same(state_of(model), before)
+
+
+def test_a_convolution_needs_an_example_and_must_gain():
+    model = nn.Sequential(nn.Conv2d(256, 256, 3), nn.Conv2d(256, 256, 3))
+    config = [{"sparsity": 0.98, "param_filter": "0.*"}, {"sparsity": 0.1}]
+    assert "only with an example" in to_sparse_layers(model, config, force=True).masked["0.weight"]
+    assert "dense is faster" in to_sparse_layers(model, example=torch.ones(2, 256, 12, 12)).masked["1.weight"]
+    assert [type(layer) for layer in model] == [SparseConv2d, nn.Conv2d]
+
+
+def test_torchs_encoder_calls_its_sparse_layers_in_evaluation_too():
+    model, x = nn.TransformerEncoderLayer(16, 2, 256, batch_first=True).eval(), torch.randn(1, 3, 16)
+    expected = model(x)
+    assert to_sparse_layers(model, example=x, force=True).converted == ("linear1.weight", "linear2.weight")
+    calls = []
+    model.linear1._product = lambda *args: calls.append(1) or SparseLinear._product(model.linear1, *args)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_asking_about_the_weight_builds_nothing(mode):
+    layer = SparseLinear.random(3000, 2000, 0.999, seed=0)
+    with mode(), Largest() as largest:
+        weight = layer.weight
+        assert isinstance(weight, torch.Tensor)
+        assert (weight.shape, weight.size(1), weight.dim(), weight.numel()) == ((2000, 3000), 3000, 2, 6_000_000)
+        assert (weight.dtype, weight.device.type, weight.is_cuda) == (torch.float32, "cpu", False)
+        assert weight.requires_grad == torch.is_grad_enabled()
+    assert largest.entries == 6000
+
+
+def test_nor_does_it_on_the_step_that_rigl_records():
+    model, optimizer = converted({**TRAINABLE["rigl"], "sparsity": 0.95}, sizes=(256, 256, 4))
+    train(model, optimizer, 2)
+    assert model[0].gradient_record is not None
+    with Largest() as largest:
+        assert model[0].weight.shape == (256, 256)
+    assert largest.entries < 256 * 256 // 10
+
+
+def assigned(weight):
+    param = nn.Parameter(torch.empty(0))
+    param.data = weight
+    return param
+
+
+def as_parameter(weight):
+    dense = nn.Linear(1, 1)
+    dense.weight = nn.Parameter(weight)
+    return dict(dense.named_parameters())["weight"]
+
+
+class Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.square()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+USES = {
+    "product": lambda weight: nn.functional.linear(weight.T.T, weight=weight),
+    "in a list": lambda weight: torch.cat([weight, weight]),
+    "index": lambda weight: weight[1:, 0],
+    "in place": lambda weight: [weight.mul_(2), weight][1],
+    "data": lambda weight: weight.data,
+    "numpy": lambda weight: torch.from_numpy(weight.detach().numpy()),
+    "list": lambda weight: torch.tensor(weight.tolist()),
+    "text": lambda weight: torch.tensor(list(repr(weight).encode()[:40])),
+    "pickle": lambda weight: pickle.loads(pickle.dumps(weight)),
+    "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.float64),
+    "assigned": assigned,
+    "parameter": as_parameter,
+    "function": Saving.apply,
+    "vmap over it": torch.func.vmap(torch.sin),
+    "inside grad": lambda weight: torch.func.grad(lambda x: (weight @ x).square().sum())(torch.ones(5)),
+    "compiled": torch.compile(lambda weight: weight.sin(), backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_the_weight_works_as_an_ordinary_tensor(use, mode):
+    layer = SparseLinear.random(5, 4, 0.5, seed=0)
+    with mode():
+        found, expected = use(layer.weight), use(torch.zeros(4, 5).masked_scatter(layer.mask, layer.values))
+    assert_same(found, expected)
+    assert found.requires_grad == expected.requires_grad
+    if expected.grad_fn is not None:
+        assert_same(*(torch.autograd.grad(one.square().sum(), layer.values) for one in (found, expected)))
+
+
+def test_the_weight_is_a_copy_from_when_it_was_read():
+    model, optimizer = converted(TRAINABLE["set"])
+    unbuilt, built = model[0].weight, model[0].weight.clone()
+    train(model, optimizer, 4)
+    with torch.inference_mode():
+        assert torch.equal(unbuilt, built)
+    assert unbuilt.requires_grad
+    assert not unbuilt.is_inference()
+    assert not torch.equal(model[0].weight != 0, built != 0)
+
+
+def test_the_weight_can_be_read_under_transforms():
+    class Reads(nn.Sequential):
+        def forward(self, x):
+            return (x @ self[0].weight.T).sum()
+
+    model = Reads(converted(0.5)[0][0])
+    x, params = inputs_at(0, model), dict(model.named_parameters())
+    (expected,) = torch.autograd.grad(model(x), model[0].values)
+    grads = torch.func.grad(lambda params: torch.func.functional_call(model, params, x))(params)
+    torch.testing.assert_close(grads["0.values"], expected)
+    torch.testing.assert_close(torch.func.vmap(model)(x).sum(), model(x))
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
