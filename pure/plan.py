@@ -212,7 +212,7 @@ def _check_fixed_counts(layers: Sequence[Layer], budget: Budget) -> None:
         competitions, _, unit_size = arranged_shape(layer.shape, layer.pattern)
         if (wanted := int(counts[layer.name]) * competitions * unit_size) != (kept := int(layer.kept_weights())):
             raise ValueError(
-                f"{layer.name!r} is a SparseLinear of {kept} weights, but the sparsity asks for {wanted}. Give "
+                f"{layer.name!r} is a sparse layer of {kept} weights, but the sparsity asks for {wanted}. Give "
                 "to_sparse_layers the same config, or use init_method='from_zeros' with no sparsity."
             )
 

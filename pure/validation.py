@@ -111,12 +111,12 @@ def why_not_compressed(
     if algorithm is None:
         return None
     if algorithm not in (SET, RIGL):
-        return "only Static, SET and RigL train a SparseLinear"
+        return "only Static, SET and RigL train a sparse layer"
     if sparsity == "scheduled":
         return "a scheduled sparsity changes the count of its weights"
     if sparsity is not None and distribution == "global":
         return "a global budget changes the count of its weights"
-    return None if pattern == Unstructured() else "a SparseLinear regrows without a pattern"
+    return None if pattern == Unstructured() else "a sparse layer regrows without a pattern"
 
 
 def check_mask_shape(value: Any, name: str, shape: torch.Size, source: str) -> None:

@@ -12,6 +12,7 @@ from ..scalars import Step, as_int, is_readable
 from .patterns import Pattern, arranged_shape
 from .selection import comparable, keep_best
 from .streaming import split_count
+from .tiled import can_select_in_tiles, select_in_tiles
 
 Among: TypeAlias = Literal["all", "kept", "pruned"]
 
@@ -91,6 +92,8 @@ class MaskedLayer:
         return any_kept(grad.bool())
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
+        if can_select_in_tiles([self], score, count):
+            return replace(self, kept=select_in_tiles([self], score, count, among)[0])
         units, to_mask = self.pattern.unit_mask(self.kept)
         chosen = keep_best(self._unit_scores(score), count, _eligible(units, among)).to(units.device)
         return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
@@ -134,6 +137,9 @@ class JointLayers:
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         if any([layer.shards is not None for layer in self.layers]):  # noqa: C419  the compiler takes no generator
             return self._select_layer_by_layer(score, count, among)
+        if can_select_in_tiles(self.layers, score, count):
+            masks = zip(self.layers, select_in_tiles(self.layers, score, count, among), strict=True)
+            return replace(self, layers=tuple(replace(layer, kept=mask) for layer, mask in masks))
         flat = [layer.flat_scores(score, among) for layer in self.layers]
         device = _common_device([scores for scores, _ in flat])
         scores = torch.cat([scores.to(device) for scores, _ in flat])

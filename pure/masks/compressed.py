@@ -7,10 +7,13 @@ from typing import ClassVar, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from ..algorithms import Score, ScoreInput
+from ..algorithms import Score, ScoreInput, random_score
 from ..scalars import Scalar, Step, as_int
 from .candidates import Among
+from .noise import PERIOD, Hash
 from .patterns import Pattern
+from .positions import look_up, merged
+from .random_growth import best_by_noise
 from .selection import keep_best
 from .streaming import best_in_tiles
 
@@ -22,20 +25,22 @@ _TILE = 1 << 18
 
 @dataclass(frozen=True)
 class CompressedLayer:
-    """A weight with ``values`` at the rising flat positions ``kept``. It drops by value, and grows tile by tile.
+    """A weight with ``values`` at the rising flat positions ``kept``. It drops by value, and then grows.
 
-    ``grad`` is the gradient of ``values``. The count of kept weights cannot change, since ``values`` is a parameter.
+    ``grad`` is the gradient of ``values``; a selection has neither. The count of kept weights cannot change, since
+    ``values`` is a parameter. ``was_dense`` says that it must grow as the masked weight would.
     """
 
     name: str
     shape: torch.Size
-    values: Tensor
+    values: Tensor | None
     grad: Tensor | None
     grad_rows: GradientRows | None
     kept: Tensor
     pattern: Pattern
     seed: Step
     step: Step
+    was_dense: bool = True
     span: ClassVar[None] = None
     resizable: ClassVar[bool] = False
 
@@ -56,18 +61,27 @@ class CompressedLayer:
         return torch.tensor(bool(self.grad.any()) or any(self.grad_rows(*rows).any() for rows in self._row_tiles()))
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
-        if among == "kept":
-            stays = keep_best(score(ScoreInput(self.values, name=self.name)), int(count))
-            stay, rows = stays.nonzero().squeeze(1), self._rows_with_own_gradient(~stays)
-            return replace(self, kept=self.kept[stay], values=self.values[stay], grad=None, grad_rows=rows)
         if among == "all":
             raise ValueError(f"{self.name!r} stores only its kept weights, so it cannot rank all of them.")
+        if among == "kept":
+            assert self.values is not None
+            stays = keep_best(score(ScoreInput(self.values, name=self.name)), int(count))
+            rows = self._rows_with_own_gradient(~stays)
+            kept = self.kept.index_select(0, stays.nonzero().squeeze(1))
+            return replace(self, kept=kept, values=None, grad=None, grad_rows=rows)
         if count == 0:
             return self
-        grown = best_in_tiles(self._pruned_scores(score), int(count))
-        kept, order = torch.cat([self.kept, grown]).sort()
-        values = torch.cat([self.values, self.values.new_zeros(len(grown))])
-        return replace(self, kept=kept, values=values[order])
+        if score is random_score:
+            grown = best_by_noise(self.kept, int(count), self.shape.numel(), self._hashes())
+        else:
+            grown = best_in_tiles(self._pruned_scores(score), int(count))
+        return replace(self, kept=merged(self.kept, grown), values=None, grad=None)
+
+    def _hashes(self) -> list[Hash]:
+        """A masked weight's scores repeat after ``PERIOD`` entries, so that it grows copies of one pattern."""
+        blocks = range(-(-self.shape.numel() // PERIOD))
+        names = [f"{self.name}#{block}" if block and not self.was_dense else self.name for block in blocks]
+        return [Hash.for_layer(int(self.seed), int(self.step), name) for name in names]
 
     def _rows_with_own_gradient(self, dropped: Tensor) -> GradientRows | None:
         """A dropped weight may grow again by its own gradient, which can have other terms too, such as a penalty."""
@@ -95,7 +109,7 @@ class CompressedLayer:
             first, last = torch.searchsorted(self.kept, torch.tensor([start * inputs, stop * inputs]))
             pruned = torch.ones((stop - start) * inputs, dtype=torch.bool)
             pruned.index_fill_(0, self.kept[first:last] - start * inputs, False)
-            zeros = self.values.new_zeros(()).expand(stop - start, inputs)
+            zeros = torch.zeros(()).expand(stop - start, inputs)
             grad = None if self.grad_rows is None else self.grad_rows(start, stop)
             scores = score(ScoreInput(zeros, grad, self.seed, self.step, self.name, start * inputs))
             yield scores.reshape(-1), pruned
@@ -103,13 +117,13 @@ class CompressedLayer:
 
 def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:
     """Return ``move(values, fill=0)``, which takes values from the rising positions ``old`` to ``new``."""
-    found = torch.searchsorted(old, new).clamp_(max=len(old) - 1)
-    stayed = old.index_select(0, found) == new if len(old) else None
+    if not len(old):
+        return lambda values, fill=0: values.new_zeros(len(new)) + fill
+    found, stayed = look_up(new, old)
+    is_new = stayed.logical_not_()
 
     def move(values: Tensor, fill: Scalar = 0) -> Tensor:
-        if stayed is None:
-            return values.new_zeros(len(new)) + fill
-        return torch.where(stayed, values.index_select(0, found), fill)
+        return values.index_select(0, found).masked_fill_(is_new, fill)
 
     return move
 

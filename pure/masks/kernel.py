@@ -29,7 +29,7 @@ def count_true(flags: Tensor) -> int:
     return int(lanes.view(torch.uint8).sum()) + int(torch.count_nonzero(flags[whole:]))
 
 
-def _compare(compare: Callable[..., Tensor], score: Tensor, threshold: float, among: Tensor | None) -> Tensor:
+def compared(compare: Callable[..., Tensor], score: Tensor, threshold: float, among: Tensor | None) -> Tensor:
     """``compare(score, threshold) & among`` for one row. torch vectorizes it only with a float result."""
     if score.is_cpu and len(score) >= _BLOCK:
         flags = torch.empty(score.shape, dtype=torch.bool)
@@ -42,7 +42,7 @@ def _compare(compare: Callable[..., Tensor], score: Tensor, threshold: float, am
     return _within(flags, among)
 
 
-def _positions(flags: Tensor) -> Tensor:
+def true_indices(flags: Tensor) -> Tensor:
     """``nonzero`` for a fresh flat tensor with few true entries: skip eight false ones at a time."""
     whole = flags.numel() // 8 * 8
     if whole < _BLOCK:
@@ -132,11 +132,29 @@ def _with_first_ties(above: Tensor, reached: Tensor, room: int) -> Tensor:
     return above
 
 
-def _sample(score: Tensor, among: Tensor | None, eligible: int) -> Tensor:
+def sampling_stride(size: int, eligible: int) -> int:
+    """How far apart the sampled ones of ``size`` scores lie."""
     stride = max(int(eligible ** (1 / 3)), 8)
-    while math.gcd(stride, len(score)) > 1:  # coprime with the length, so the sample has every column of a weight
+    while math.gcd(stride, size) > 1:  # coprime with the size, so the sample has every column of a weight
         stride += 1
+    return stride
+
+
+def _sample(score: Tensor, among: Tensor | None, eligible: int) -> Tensor:
+    stride = sampling_stride(len(score), eligible)
     return _lowered(score[::stride] if among is None else score[::stride][among[::stride]], None)
+
+
+def _value_at(sample: Tensor, rank: float) -> float:
+    inside = 1 <= rank < len(sample)
+    return sample.kthvalue(int(rank)).values.item() if inside else _extremes(sample.dtype)[rank >= 1]
+
+
+def likely_range(sample: Tensor, share: float) -> tuple[float, float]:
+    """Two values between which the threshold of the best ``share`` of the sampled scores very likely lies."""
+    sample, rank = _lowered(sample, None), (1 - share) * len(sample)
+    margin = 3.5 * math.sqrt(len(sample) * share * (1 - share)) + 2
+    return _value_at(sample, rank - margin), _value_at(sample, rank + margin)
 
 
 def _bracket(
@@ -146,24 +164,18 @@ def _bracket(
 
     The last result is ``score >= low``, where that has been worked out already.
     """
-
-    def value_at(rank: float) -> float:
-        inside = 1 <= rank < len(sample)
-        return sample.kthvalue(int(rank)).values.item() if inside else _extremes(score.dtype)[rank >= 1]
-
     share = count / eligible
     rank = (1 - share) * len(sample)
-    guess = value_at(rank)
+    guess = _value_at(sample, rank)
     if count_true(sample == guess) != 1:  # with ties, a count says little of how far off the guess is
-        margin = 3.5 * math.sqrt(len(sample) * share * (1 - share)) + 2
-        high = value_at(rank + margin)
-        return value_at(rank - margin), high, _compare(torch.ge, score, high, among), None
-    reached = _compare(torch.ge, score, guess, among)
+        low, high = likely_range(sample, share)
+        return low, high, compared(torch.ge, score, high, among), None
+    reached = compared(torch.ge, score, guess, among)
     excess = (count_true(reached) - count) * len(sample) / eligible
-    other = value_at(rank + excess + math.copysign(4 * math.sqrt(abs(excess)) + 8, excess))
+    other = _value_at(sample, rank + excess + math.copysign(4 * math.sqrt(abs(excess)) + 8, excess))
     if excess < 0:
         return other, guess, reached, None
-    return guess, other, _compare(torch.ge, score, other, among), reached
+    return guess, other, compared(torch.ge, score, other, among), reached
 
 
 def _by_rank(score: Tensor, count: int) -> Tensor:
@@ -186,15 +198,15 @@ def _by_bracket(score: Tensor, count: int, among: Tensor | None) -> Tensor | Non
     low, high, surely_kept, maybe_kept = _bracket(score, count, among, eligible, sample)
     certain = count_true(surely_kept)
     if certain >= count:
-        above = _compare(torch.gt, score, high, among)
+        above = compared(torch.gt, score, high, among)
         room = count - count_true(above)
         return _with_first_ties(above, surely_kept, room) if room >= 0 else None
     if maybe_kept is None:
-        maybe_kept = _compare(torch.gt, score, low, among)
+        maybe_kept = compared(torch.gt, score, low, among)
         if (room := count - count_true(maybe_kept)) > 0:
-            reached = _compare(torch.ge, score, low, among)
+            reached = compared(torch.ge, score, low, among)
             return _with_first_ties(maybe_kept, reached, room) if count_true(reached) >= count else None
-    between = _positions(maybe_kept.logical_xor_(surely_kept))
+    between = true_indices(maybe_kept.logical_xor_(surely_kept))
     scores, room = score.index_select(0, between), count - certain
     chosen = _by_bracket(scores, room, None) if 4 * _LONG_ROW <= len(scores) < len(score) // 4 else None
     return surely_kept.scatter_(0, between, _by_rank(scores, room) if chosen is None else chosen)

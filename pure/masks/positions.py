@@ -5,6 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..kernels.choice import uses_compiled
+
+COMPILED_FROM = 1 << 15
+"""The length from which a compiled loop is worth loading."""
+
 
 def as_positions(kept: Tensor) -> Tensor:
     """Either form as positions."""
@@ -27,16 +32,38 @@ def are_positions(value: object, size: int) -> bool:
     return not len(value) or bool(value[0] >= 0 and value[-1] < size and (value[1:] > value[:-1]).all())
 
 
+def ranks(rising: Tensor, queries: Tensor) -> Tensor:
+    """For each of the rising ``queries``, how many of ``rising`` lie below it."""
+    fits_int32 = len(rising) < 1 << 31
+    if fits_int32 and rising.is_cpu and len(queries) >= max(COMPILED_FROM, len(rising) // 16) and uses_compiled():
+        from ..kernels.compiled import selection
+
+        return selection.ranks(rising, queries)
+    return torch.searchsorted(rising, queries, out_int32=fits_int32)
+
+
+def look_up(positions: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of the rising ``positions``: an index into ``kept``, which is not empty, and whether it stands there."""
+    found = ranks(kept, positions).clamp_(max=len(kept) - 1)
+    return found, kept.index_select(0, found) == positions
+
+
 def is_kept(positions: Tensor, kept: Tensor) -> Tensor:
-    """For each of ``positions``, whether ``kept``, in either form, has it."""
+    """For each of the rising ``positions``, whether ``kept``, in either form, has it."""
     if kept.dtype == torch.bool:
         return kept.take(positions)
-    if not len(kept):
-        return torch.zeros_like(positions, dtype=torch.bool)
-    return kept.index_select(0, torch.searchsorted(kept, positions).clamp_(max=len(kept) - 1)) == positions
+    return look_up(positions, kept)[1] if len(kept) else torch.zeros_like(positions, dtype=torch.bool)
+
+
+def merged(first: Tensor, second: Tensor) -> Tensor:
+    """The positions of both, which have none in common."""
+    both = first.new_empty(len(first) + len(second))
+    for own, other in ((first, second), (second, first)):
+        both.scatter_(0, torch.arange(len(own)).add_(ranks(other, own)), own)
+    return both
 
 
 def padded(positions: Tensor, spare: Tensor) -> Tensor:
     """``positions``, and the first others of ``spare`` until there are as many as ``spare`` has."""
     others = spare[~is_kept(spare, positions)]
-    return torch.cat([positions, others[: max(len(spare) - len(positions), 0)]]).sort().values
+    return merged(positions, others[: max(len(spare) - len(positions), 0)])

@@ -1,13 +1,20 @@
 """Exact selection over scores that are never all in memory. Eager only: the work depends on the data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from ..kernels.choice import uses_compiled
 from ..scalars import as_float
+from .kernel import compared, count_true, likely_range, true_indices
+from .positions import COMPILED_FROM
 from .selection import keep_best
 from .sorting import ordered_bits
+
+ReadPart: TypeAlias = Callable[[int], tuple[Tensor, Tensor | None]]
+"""Gives the flat scores of a part, and which of them compete."""
 
 _DIGIT = 16
 _BINS = 1 << _DIGIT
@@ -28,11 +35,11 @@ def _histogram(score: Tensor, among: Tensor | None, shift: int, prefix: int | No
     return counts
 
 
-def split_count(parts: int, read: Callable[[int], tuple[Tensor, Tensor | None]], count: int) -> list[int]:
+def split_count(parts: int, read: ReadPart, count: int) -> list[int]:
     """Return how many of the best ``count`` scores of all parts lie in each part.
 
-    ``read(i)`` gives the flat scores of part ``i`` and which of them compete. Each part is read up to four times,
-    one part at a time. Keeping each part's share of its best is then the same as one selection over all.
+    Each part is read up to four times, one part at a time. Keeping each part's share of its best is then the same as
+    one selection over all.
     """
     taken = torch.zeros(parts, dtype=torch.int64)
     prefix = None
@@ -50,6 +57,44 @@ def split_count(parts: int, read: Callable[[int], tuple[Tensor, Tensor | None]],
     return (taken + torch.minimum(tied, room_left)).tolist()
 
 
+def fill_with_best(outs: Sequence[Tensor], read: ReadPart, count: int, eligible: int, sample: Tensor) -> None:
+    """Write to ``outs`` each part's flags for the best ``count`` scores of all parts, of which ``eligible`` compete.
+
+    ``sample`` has a few of those scores. If it is typical, each part is read once or twice. If not, that costs time.
+    """
+    if not _fill_by_bracket(outs, read, count, *likely_range(sample, min(max(count / max(eligible, 1), 0), 1))):
+        for part, share in enumerate(split_count(len(outs), read, max(count, 0))):
+            score, among = read(part)
+            outs[part].copy_(keep_best(score, share, among))
+
+
+def _fill_by_bracket(outs: Sequence[Tensor], read: ReadPart, count: int, low: float, high: float) -> bool:
+    """Take what is above ``high``, rank what lies between, then take ties at ``low``. Return whether that was it."""
+    scores, indices, room, space = [], [], count, sum(map(len, outs)) // 16
+    for part, out in enumerate(outs):
+        score, among = read(part)
+        out.copy_(compared(torch.gt, score, high, among))
+        indices.append(true_indices(compared(torch.gt, score, low, among).logical_xor_(out)))
+        scores.append(score.index_select(0, indices[-1]))
+        room, space = room - count_true(out), space - len(indices[-1])
+        if room < 0 or space < 0:
+            return False
+    chosen = keep_best(torch.cat(scores), room)
+    for out, between, flags in zip(outs, indices, chosen.split(list(map(len, indices))), strict=True):
+        out.scatter_(0, between, flags)
+    room -= count_true(chosen)
+    for part, out in enumerate(outs):
+        if not room:
+            break
+        score, among = read(part)
+        tied = compared(torch.eq, score, low, among)
+        if (found := count_true(tied)) > room:
+            tied &= tied.cumsum(0, dtype=torch.int32) <= room
+        out |= tied
+        room -= min(found, room)
+    return not room
+
+
 def best_in_tiles(tiles: Iterable[tuple[Tensor, Tensor]], count: int) -> Tensor:
     """Return the rising flat positions of the best ``count`` scores, reading each tile once.
 
@@ -60,18 +105,29 @@ def best_in_tiles(tiles: Iterable[tuple[Tensor, Tensor]], count: int) -> Tensor:
     start, threshold = 0, None
 
     def keep_only_the_best() -> None:
-        joined = torch.cat(scores)
-        best = keep_best(joined, count).nonzero().squeeze(1)
-        scores[:], positions[:] = [joined[best]], [torch.cat(positions)[best]]
+        scores[:] = [torch.cat(scores)]
+        best = keep_best(scores[0], count).nonzero().squeeze(1)
+        scores[:] = [scores[0].index_select(0, best)]
+        positions[:] = [torch.cat(positions)]
+        positions[:] = [positions[0].index_select(0, best)]
 
     for score, among in tiles:
         # A later score that only ties with the threshold is out, since the lower index wins.
-        found = (among if threshold is None else among & (score > threshold)).nonzero().squeeze(1)
-        scores.append(score[found])
+        found = among.nonzero().squeeze(1) if threshold is None else _above(score, threshold, among)
+        scores.append(score.index_select(0, found))
         positions.append(found + start)
         start += len(score)
-        if sum(map(len, scores)) > 2 * count:
+        if sum(map(len, scores)) > min(2 * count, count + 4 * _CHUNK):
             keep_only_the_best()
             threshold = scores[0].min() if count else None
     keep_only_the_best()
     return positions[0]
+
+
+def _above(score: Tensor, threshold: Tensor, among: Tensor) -> Tensor:
+    """The indices at which ``among & (score > threshold)``."""
+    if len(score) >= COMPILED_FROM and score.dtype in (torch.float32, torch.float64) and uses_compiled():
+        from ..kernels.compiled.selection import above
+
+        return above(score, threshold, among)
+    return true_indices(compared(torch.gt, score, threshold.item(), among))
