@@ -22,7 +22,7 @@ def _names(optimizer: SparsityWrapperOptimizer) -> list[str]:
     attachment = attachment_of(optimizer)
     infos, params = catalog_of(attachment.sparsity).infos, params_of(attachment.optimizer)
     if any(weight.param.shape != weight.shape for weight in attachment.run.weights):
-        raise ValueError("The functional state holds dense weights: use a model without SparseLinear layers.")
+        raise ValueError("The functional state holds dense weights: use a model without sparse layers.")
     if not all(param in infos for param in params):
         raise ValueError("The optimizer holds parameters with no name: give sparsify a model that has them all.")
     return [infos[param].name for param in params]
@@ -32,12 +32,14 @@ def to_functional_state(state_dict: Mapping[str, Any], optimizer: SparsityWrappe
     """Return a copy of a wrapper's ``state_dict`` as ``sparse_update`` takes it. ``optimizer`` gives the names."""
     if (sparsity := split_sparsity(state_dict)[1]) is None:
         raise ValueError("The state_dict has no 'sparsity': it is a dense optimizer's.")
-    loaded = saved.read(attachment_of(optimizer).run, sparsity, catalog_of(optimizer.sparsity_optimizer))
+    attachment = attachment_of(optimizer)
+    loaded = saved.read(attachment.run, sparsity, catalog_of(attachment.sparsity))
+    state_dict = saved.inner_state_for(attachment.run, attachment.optimizer, state_dict, loaded)
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     states = {}
     for name, key in zip(_names(optimizer), keys, strict=True):
         state = {k: v for k, v in state_dict["state"].get(key, {}).items() if v is not None}
-        if not state and not isinstance(attachment_of(optimizer).optimizer, torch.optim.SGD):
+        if not state and not isinstance(attachment.optimizer, torch.optim.SGD):
             raise ValueError(f"The state_dict has no state for {name!r}: torch.optim makes it at the first step.")
         states[name] = {"step": torch.tensor(float(loaded.step)), **cloned(state)}  # torch's SGD counts no steps
     return {
@@ -72,7 +74,7 @@ def from_functional_state(state: SparseState, optimizer: SparsityWrapperOptimize
                     schedule.update(True)
                 groups[str(index)][key] = schedule.state_dict()  # type: ignore[assignment]
     sparsity = {
-        "version": saved.VERSION,
+        "version": saved.MASKS_VERSION,
         "step": state["step"].cpu().clone(),
         "seed": state["seed"].cpu().clone(),
         "masks": masks,

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from .atomic import replacing
+from .sparse_entries import sparse_prefixes
 from .torch_file import TorchFile, save_to
 
 FORMAT = "regrow.checkpoint"
-VERSION = 1
+VERSION = 2  # adds sparse layers with no dense weight, and is written only where there is one
 
 
 def _is_count(value: object) -> bool:
@@ -52,8 +53,9 @@ _OPTIONAL: dict[str, Callable[[Any], bool]] = {
 def write_checkpoint(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write atomically, and only what `read_checkpoint` can read: a bad state never replaces a good file."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
+    version = VERSION if sparse_prefixes(state["model"], with_shape=True) else 1
     with replacing(path) as file:
-        save_to(file, {"format": FORMAT, "version": VERSION, **state})
+        save_to(file, {"format": FORMAT, "version": version, **state})
         file.flush()
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
             raise ValueError(

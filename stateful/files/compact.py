@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...pure.masks.sorting import INTEGER_OF_SIZE
 from ...pure.validation import warn
-from ..layers.replacing import dense_state_dict
+from ..layers.saving import state_for_files
 from .atomic import replacing
 from .safetensors_file import import_safetensors, opened, read_tensor
+from .sparse_entries import read_sparse, sparse_prefixes
 from .stored import OpenFile, StoredTensor, tie_key
+from .weight_forms import sparse_weight
 
-VERSION = 1
+VERSION = 2  # adds sparse layers with no dense weight, and is written only where there is one
 _METADATA_KEY = "regrow.compact"
 _PARTS = ("values", "mask", "signs")
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -36,7 +39,6 @@ _NATIVE = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _PRETRAINED_NAME = re.compile(r"(model|adapter_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors")
 
 
@@ -44,7 +46,7 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
     """Write a model, or a ``state_dict``, so that its zeros take almost no room. The write is atomic."""
     safetensors = import_safetensors()
     source = model_or_state_dict
-    state = dense_state_dict(source) if isinstance(source, nn.Module) else source
+    state = state_for_files(source) if isinstance(source, nn.Module) else source
     if not isinstance(state, Mapping):
         raise ValueError(f"save_compact takes a module or a state_dict, but got a {type(state).__name__}.")
     entries: list[dict[str, Any]] = []
@@ -58,7 +60,11 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
             continue
         entries.append({"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)})
         stored.update({f"{part}/{name}": value for part, value in _encode(tensor).items()})
-    index = json.dumps({"version": VERSION, "tensors": entries}, separators=(",", ":"))
+    layers = sparse_prefixes(state, with_shape=True)
+    for prefix in layers:
+        read_sparse(state, prefix)
+    head = {"version": VERSION, "sparse_layers": layers} if layers else {"version": 1}
+    index = json.dumps({**head, "tensors": entries}, separators=(",", ":"))
     if collides_with_pretrained(Path(path)):
         warn(
             f"{path} is where from_pretrained looks for weights. It cannot read a compact file, and would start from "
@@ -90,7 +96,7 @@ def is_compact(path: Path) -> bool:
 def open_compact(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]:
     """Check a compact file, and return its tensors, each of which is decoded when it is read."""
     with opened(path) as file:
-        entries = _read_index(file.metadata() or {})
+        entries, layers = _read_index(file.metadata() or {})
         _check_parts(file, entries)
         keys = set(file.keys())
 
@@ -106,6 +112,11 @@ def open_compact(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]:
         else:
             name, dtype, shape = entry["name"], _DTYPES[entry["dtype"]], entry["shape"]
             tensors[name] = StoredTensor(tuple(shape), dtype, partial(read, name, dtype, shape))
+    try:
+        for prefix in layers:
+            sparse_weight(tensors, prefix)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}: {error}") from None
     return tensors
 
 
@@ -120,9 +131,13 @@ def _check_storable(name: object, value: object) -> None:
         )
 
 
+def _integer_for(tensor: Tensor) -> torch.dtype:
+    return INTEGER_OF_SIZE[min(tensor.itemsize, 8)]
+
+
 def _as_integers(flat: Tensor) -> Tensor:
     """View each element as a row of integers, which no copy or comparison treats as NaN or as a signed zero."""
-    integer = _INTEGERS[flat.itemsize]
+    integer = _integer_for(flat)
     return flat.view(integer).view(len(flat), flat.itemsize // integer.itemsize)
 
 
@@ -150,7 +165,7 @@ def _count_ones(packed: Tensor, bits: int) -> int:
 def _encode(tensor: Tensor) -> dict[str, Tensor]:
     """Split a tensor into ``values`` and, where that is smaller, ``mask`` and the ``signs`` of its zeros."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    integer = _INTEGERS[flat.itemsize]
+    integer = _integer_for(flat)
     source = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         flat.view(tensor.shape).copy_(source)
@@ -171,7 +186,8 @@ def _encode(tensor: Tensor) -> dict[str, Tensor]:
     return {"values": integers.view(-1).view(tensor.dtype if tensor.dtype in _NATIVE else torch.uint8), **parts}
 
 
-def _read_index(metadata: Mapping[str, str]) -> list[dict[str, Any]]:
+def _read_index(metadata: Mapping[str, str]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The entries of the tensors, and the prefixes of the sparse layers."""
     if _METADATA_KEY not in metadata:
         raise ValueError("it is a safetensors file, but not one of regrow's compact files.")
     try:
@@ -191,7 +207,10 @@ def _read_index(metadata: Mapping[str, str]) -> list[dict[str, Any]]:
         if not _is_entry(entry, names):
             raise ValueError(f"its index has the invalid entry {entry!r:.200}.")
         names.add(entry["name"])
-    return index["tensors"]
+    layers, complete = index.get("sparse_layers", []), sparse_prefixes(names, with_shape=True)
+    if not isinstance(layers, list) or not all(prefix in complete for prefix in layers):
+        raise ValueError("its index lists a sparse layer whose tensors it lacks.")
+    return index["tensors"], layers
 
 
 def _is_entry(entry: Any, earlier: set[str]) -> bool:

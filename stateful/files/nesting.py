@@ -59,7 +59,12 @@ def _sparsity_under(node: Any, keys: Keys, seen: set[int]) -> Iterator[Keys]:
     if not isinstance(node, dict | list) or id(node) in seen or len(keys) > _MAX_DEPTH:
         return
     seen.add(id(node))
-    if keys[-1:] == ("sparsity",) and isinstance(node, dict) and {"version", "masks"} <= node.keys():
+    if (
+        keys[-1:] == ("sparsity",)
+        and isinstance(node, dict)
+        and "version" in node
+        and {"masks", "positions"} & node.keys()
+    ):
         yield keys
         return
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):

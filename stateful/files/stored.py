@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .sparse_entries import KeptWeights
+
 _REMAP_BYTES = 16 << 20
 
 
@@ -23,6 +25,19 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class StoredSparse(StoredTensor):
+    """A weight or a mask that is stored by its positions. Unlike ``read``, ``read_kept`` builds no dense tensor."""
+
+    read_kept: Callable[[], KeptWeights]
+
+    @classmethod
+    def checked(cls, read_kept: Callable[[], KeptWeights]) -> "StoredSparse":
+        """Read it once, so that a damaged one is refused now."""
+        kept = read_kept()
+        return cls(tuple(kept.shape), kept.values.dtype, lambda: read_kept().to_dense(), read_kept)
 
 
 class OpenFile:
@@ -50,5 +65,7 @@ def tie_key(tensor: Tensor) -> Hashable:
     """A key that two live tensors share only if they are one weight under two names."""
     if tensor.layout != torch.strided or not tensor.numel():
         return object()
+    if not tensor.data_ptr():  # a meta or a sharded tensor has no address
+        return id(tensor)
     view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), view

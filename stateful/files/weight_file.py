@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...pure.masks.positions import are_positions
 from .checkpoint import check_checkpoint, is_checkpoint
 from .compact import is_compact, open_compact
 from .distributed_checkpoint import METADATA, open_distributed
 from .nesting import Keys, find_sparsity, find_weights, value_at
 from .safetensors_file import open_plain
-from .stored import OpenFile, StoredTensor, tie_key
+from .sparse_entries import KeptWeights, read_shape
+from .stored import OpenFile, StoredSparse, StoredTensor, tie_key
 from .torch_file import TorchFile, is_placeholder, why_foreign
 
 # A folder stands for the first of these that it has. The last four are in Transformers' own order.
@@ -165,9 +167,13 @@ def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards
     targets: dict[str, Any] = {}
     for keys in find_sparsity(tree):
         state = value_at(tree, keys)
-        saved = state["masks"] if isinstance(state["masks"], dict) else {}
-        masks.update({name: stored(mask, (*keys, "masks", name)) for name, mask in saved.items()})
-        targets.update(state["targets"] if isinstance(state.get("targets"), dict) else {})
+        saved, positions, shapes = (
+            {name: stored(value, (*keys, key, name)) for name, value in _dict_at(state, key).items()}
+            for key in ("masks", "positions", "shapes")
+        )
+        saved |= {name: _mask_at(path, name, value, shapes.get(name)) for name, value in positions.items()}
+        targets.update(_dict_at(state, "targets"))
+        masks.update({name: saved[name] for name in (*targets, *saved) if name in saved})  # in the model's order
     valid = all(isinstance(name, str) and isinstance(mask, StoredTensor) for name, mask in masks.items())
     if not valid or (ours and "sparsity" in tree.get("optimizer", {}) and not masks):
         raise ValueError(f"Cannot load {path}: its masks are missing or damaged.")
@@ -175,3 +181,20 @@ def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards
     parents = {keys[:-1] for keys in places.values()}
     targets = {name: target for name, target in targets.items() if isinstance(target, int | float)}
     return WeightFile(path, entries, shards, parents.pop() if len(parents) == 1 else (), masks, targets, ours)
+
+
+def _dict_at(state: dict[str, Any], key: str) -> dict[Any, Any]:
+    return state[key] if isinstance(state.get(key), dict) else {}
+
+
+def _mask_at(path: Path, name: str, positions: Any, shape: Any) -> StoredSparse:
+    """The mask that an optimizer's saved ``positions`` and ``shape`` stand for."""
+
+    def read_kept() -> KeptWeights:
+        flat, sizes = (value.read() if isinstance(value, StoredTensor) else None for value in (positions, shape))
+        size = read_shape(sizes, f"Cannot load {path}: the saved shape of {name!r}")
+        if flat is None or not are_positions(flat, size.numel()):
+            raise ValueError(f"Cannot load {path}: the positions of {name!r} are damaged.")
+        return KeptWeights(torch.ones(len(flat), dtype=torch.bool), flat, size)
+
+    return StoredSparse.checked(read_kept)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...pure.kernels.layout import is_layout, layout_positions
-from .stored import StoredTensor
+from .sparse_entries import PARTS, SHAPE, KeptWeights, read_sparse, sparse_prefixes
+from .stored import StoredSparse, StoredTensor
 
 # The endings of a weight's and its mask's names: torch.nn.utils.prune, a masking parametrization, a masked layer.
 _MASKED = (
@@ -31,7 +30,7 @@ class Ordinary:
     Attributes:
         entries: by name; a tensor is a :class:`StoredTensor`.
         pruned: the weights that were stored with a mask or with positions.
-        guessed: those of a ``SparseLinear`` whose width was taken from the last column in use.
+        guessed: those of a sparse layer whose width was taken from the last column in use.
     """
 
     entries: dict[str, Any]
@@ -44,25 +43,36 @@ def ordinary_form(entries: Mapping[str, Any], shapes: Mapping[str, tuple[int, ..
     tensors = {name: value for name, value in entries.items() if isinstance(value, StoredTensor)}
     replaced: dict[str, dict[str, Any]] = {}  # what takes the place of each part
     pruned, guessed = [], []
+    sparse = {f"{prefix}values": prefix for prefix in sparse_prefixes(tensors)}
     for name, value in entries.items():
         if found := _masked_weight(name, tensors):
             weight, mask = found
             replaced[name] = {weight: StoredTensor(value.shape, value.dtype, partial(_masked, value, tensors[mask]))}
             replaced[mask] = {}
             pruned.append(weight)
-        elif name.rpartition(".")[2] == "values":
-            prefix = name.removesuffix("values")
-            parts, weight = [prefix + part for part in ("values", "row_starts", "columns")], f"{prefix}weight"
-            if all(part in tensors and len(tensors[part].shape) == 1 for part in parts):
-                dense = _sparse_linear(weight, shapes.get(weight), *(tensors[part] for part in parts))
-                replaced |= {part: {} for part in parts} | {name: {weight: dense}}
-                pruned.append(weight)
-                guessed += [] if weight in shapes else [weight]
+        elif (prefix := sparse.get(name)) is not None and len(value.shape) == 1:
+            weight = f"{prefix}weight"
+            replaced |= {prefix + part: {} for part in PARTS}
+            replaced[name] = {weight: sparse_weight(tensors, prefix, shapes.get(weight))}
+            pruned.append(weight)
+            guessed += [] if weight in shapes or prefix + SHAPE in tensors else [weight]
         elif name.endswith(_PACKED) and isinstance(value, tuple) and len(value) == 2:
             prefix = name.removesuffix(_PACKED)
             replaced[name] = {f"{prefix}weight": value[0]} | ({} if value[1] is None else {f"{prefix}bias": value[1]})
     ordinary = {key: item for name, value in entries.items() for key, item in replaced.get(name, {name: value}).items()}
     return Ordinary(ordinary, pruned, guessed)
+
+
+def sparse_weight(
+    tensors: Mapping[str, StoredTensor], prefix: str, shape: tuple[int, ...] | None = None
+) -> StoredSparse:
+    """The weight of the sparse layer whose entries start with ``prefix``, or a ``ValueError`` if they are corrupt."""
+
+    def read_kept() -> KeptWeights:
+        parts = {prefix + part: tensors[prefix + part].read() for part in PARTS if prefix + part in tensors}
+        return read_sparse(parts, prefix, shape)
+
+    return StoredSparse.checked(read_kept)
 
 
 def looks_like_buffer(name: str) -> bool:
@@ -90,23 +100,3 @@ def _masked(weight: StoredTensor, mask: StoredTensor) -> Tensor:
     if values.is_floating_point() and values.itemsize == 1:  # float8 has no product
         return (values.float() * factor.float()).to(values.dtype)
     return values * factor.to(values.dtype)
-
-
-def _sparse_linear(
-    name: str, shape: tuple[int, ...] | None, values: StoredTensor, row_starts: StoredTensor, columns: StoredTensor
-) -> StoredTensor:
-    """A ``SparseLinear`` does not save its width, so without ``shape`` it ends with the last column in use."""
-    starts, indices = row_starts.read().long(), columns.read().long()
-    if shape is None or len(shape) != 2:
-        shape = (len(starts) - 1, int(indices.max()) + 1 if len(indices) else 1)
-    outputs, inputs = shape
-    if values.shape != columns.shape or outputs < 0 or not is_layout(starts, indices, outputs, inputs):
-        raise ValueError(f"the values, row_starts and columns of {name!r} are not a {outputs} by {inputs} matrix.")
-
-    def read() -> Tensor:
-        positions = layout_positions(row_starts.read().long(), columns.read().long(), inputs)
-        dense = torch.zeros(outputs * inputs, dtype=values.dtype)
-        dense[positions] = values.read()
-        return dense.view(outputs, inputs)
-
-    return StoredTensor((outputs, inputs), values.dtype, read)

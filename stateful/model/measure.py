@@ -94,7 +94,8 @@ def measure(catalog: Catalog, weights: Iterable[Sparse], example: Any, optimizer
 
     def row(info: ParameterInfo, kept: int, target: float | None, mask: Tensor | None) -> Row:
         times = uses_without_example(info.axes if info.multiplies else None, info.shape) if uses is None else uses[info]
-        return Row.of(info.name, info.shape, info.param.element_size(), kept, target, times, *_zeros(info, mask))
+        indexed = info.layer is not None and not info.layer.was_dense
+        return Row.of(info.name, info.shape, info.param.itemsize, kept, target, times, *_zeros(info, mask), indexed)
 
     layers = [row(catalog.infos[param], one.count(), one.target, one.param_mask()) for param, one in sparse.items()]
     dense = [row(info, param.numel(), None, None) for param, info in catalog.infos.items() if param not in sparse]

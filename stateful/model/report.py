@@ -11,6 +11,7 @@ from torch import Tensor
 from ...pure import Axes
 from ...pure.masks.kernel import count_true
 from ...pure.validation import listed
+from ..files.stored import tie_key
 from .parametrizations import computed_name
 from .roles import role_by_name
 
@@ -19,7 +20,7 @@ from .roles import role_by_name
 class Row:
     """One tensor, or a total.
 
-    ``bytes`` is the size with a bit for each mask entry and the kept values alone, as in a compact file. A multiply-add
+    ``bytes`` is the size in a compact file: the kept values, and a bit for each weight or their indices. A multiply-add
     is one use of one weight. Where that depends on an input that was not given, ``multiply_adds_known`` is false, and
     each weight counts once. ``zeros`` is the share of the weights that really are zero, and ``outside_mask`` counts
     those that are not, although they are pruned.
@@ -54,10 +55,16 @@ class Row:
         uses: float | None,
         zeros: float | None = None,
         outside_mask: int = 0,
+        indexed: bool = False,
     ) -> "Row":
-        """The row of one tensor, each of whose weights is used ``uses`` times, or an unknown number."""
+        """The row of one tensor, each of whose weights is used ``uses`` times, or an unknown number.
+
+        ``indexed`` says that it is stored with row starts and columns.
+        """
         size = math.prod(shape)
         stored = min(kept * itemsize + math.ceil(size / 8), size * itemsize)
+        if indexed:
+            stored = kept * itemsize + (kept + shape[0] + 1) * torch.int32.itemsize
         adds = [round(count * (1 if uses is None else uses)) for count in (kept, size)]
         sizes = size, kept, target, stored, size * itemsize
         return cls(name, tuple(shape), *sizes, adds[0], adds[1], zeros, outside_mask, uses is not None)
@@ -111,11 +118,11 @@ class Report:
             return Row.of(name, tensor.shape, tensor.element_size(), kept, target, uses, *zeros)
 
         layers = [row(name, tensors[name], mask.bool()) for name, mask in masks.items()]
-        seen = {_place(tensors[name]) for name in masks}
+        seen = {tie_key(tensors[name]) for name in masks}
         dense = []
         for name, tensor in tensors.items():
-            if name not in masks and isinstance(tensor, Tensor) and _place(tensor) not in seen:
-                seen.add(_place(tensor))  # a tied weight counts once
+            if name not in masks and isinstance(tensor, Tensor) and (key := tie_key(tensor)) not in seen:
+                seen.add(key)  # a tied weight counts once
                 dense.append(row(name, tensor, None))
         return cls(layers, dense)
 
@@ -149,10 +156,6 @@ def count_zeros(nonzero: Tensor, mask: Tensor | None, size: int) -> tuple[float,
     """The ``zeros`` and ``outside_mask`` of a row, from flags for the stored ones of ``size`` weights."""
     outside = 0 if mask is None or mask.shape != nonzero.shape else count_true(nonzero & ~mask.to(nonzero.device))
     return 1 - count_true(nonzero) / size if size else 0.0, outside
-
-
-def _place(tensor: Tensor) -> tuple[int, torch.Size]:
-    return tensor.data_ptr() or id(tensor), tensor.shape
 
 
 def _cells(row: Row) -> list[str]:

@@ -117,7 +117,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         if model is None:
             commit([self._run.enforce, self._run.check.after_applying_masks])
         else:
-            prune_copy(model, {weight.name: weight.mask for weight in self._run.weights})
+            prune_copy(model, {weight.name: (weight.shape, weight.kept()) for weight in self._run.weights})
 
     def report(self, example: Any = None) -> Report:
         """Return target and real sparsity, bytes and multiply-adds, for each layer and in total.

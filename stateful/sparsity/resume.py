@@ -79,7 +79,7 @@ class ResumeCheck:
             )
         self._forget_first_masks()
         for weight in self._weights:
-            weight.loaded_mask = None
+            weight.expect(None)
             registry.release("resume check", weight.param, self)
         self.pending = False
 

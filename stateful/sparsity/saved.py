@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from ...pure import plan
+from ...pure.masks.positions import are_positions, as_positions
 from ...pure.validation import as_mask, check_mask_shape
 from ..checks import check_integer
+from ..files.sparse_entries import read_shape
 from ..model.catalog import Catalog
 from ..model.filters import formerly_selected
 from ..model.old_masks import check_saved_patterns
+from ..optimizers.moment_forms import WeightForm, with_moments_converted
 from ..replicas import Replicas
 from ..tensors import whole
 from ..visit import cloned
@@ -25,7 +28,8 @@ from .group import Group
 from .inner import make_inner, writes_for
 from .run import Run
 
-VERSION = 1
+MASKS_VERSION = 1
+VERSION = 2  # adds positions, and is written only where a weight saves those
 SEEDS = (torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max)
 
 
@@ -36,14 +40,19 @@ def save(run: Run) -> dict[str, Any]:
         schedules = group.spec.schedules()
         return {"updates": group.updates, **{key: cloned(schedule.state_dict()) for key, schedule in schedules.items()}}
 
-    return {
-        "version": VERSION,
+    state = {
+        "version": MASKS_VERSION,
         "step": torch.tensor(run.count, dtype=torch.int64, device="cpu"),
         "seed": torch.tensor(run.seed, dtype=torch.int64, device="cpu"),
-        "masks": {weight.name: weight.mask.clone() for weight in run.weights},
+        "masks": {weight.name: weight.for_checkpoint() for weight in run.weights if not weight.saves_positions},
         "targets": {weight.name: weight.target for weight in run.weights},
         "groups": {str(index): group_state(group) for index, group in enumerate(run.groups)},
     }
+    if by_positions := [weight for weight in run.weights if weight.saves_positions]:
+        positions = {weight.name: weight.for_checkpoint() for weight in by_positions}
+        shapes = {weight.name: torch.tensor(weight.shape, device="cpu") for weight in by_positions}
+        state.update(version=VERSION, positions=positions, shapes=shapes)
+    return state
 
 
 @dataclass
@@ -53,6 +62,7 @@ class Loaded:
     run: Run
     step: int
     seed: int
+    kept: dict[SparseWeight, Tensor]
     changes: dict[SparseWeight, Change]
     targets: dict[SparseWeight, float]
     groups: list[Mapping[str, Any]]
@@ -90,10 +100,18 @@ def _load_group(group: Group, saved: Mapping[str, Any]) -> None:
             schedule.load_state_dict(cloned(saved[key]))
 
 
-def _read_mask(masks: Mapping[str, Any], weight: SparseWeight) -> Tensor:
+def _read_kept(masks: Mapping[str, Any], state: Mapping[str, Any], weight: SparseWeight) -> Tensor:
+    """The weight's saved mask or positions. ``masks`` has both kinds."""
     name = weight.name
     if name not in masks:
         raise ValueError(f"The state_dict has no mask for {name!r}. It has: {', '.join(map(str, masks))}.")
+    if name in state.get("positions", {}):
+        shape = read_shape(state["shapes"].get(name), f"The saved shape of {name!r}")
+        if shape != weight.shape:
+            raise ValueError(f"The saved shape of {name!r} is {tuple(shape)}, but the weight's {tuple(weight.shape)}.")
+        if not are_positions(masks[name], shape.numel()):
+            raise ValueError(f"The saved positions of {name!r} are not rising int64 indices into {tuple(shape)}.")
+        return masks[name]
     check_mask_shape(masks[name], name, weight.shape, "the state_dict")
     return masks[name] if masks[name].dtype == torch.bool else as_mask(whole(masks[name]), name, "the state_dict")
 
@@ -110,7 +128,8 @@ def _joining(run: Run, masks: Mapping[str, Any], catalog: Catalog) -> list[list[
 
 def read(run: Run, state: Any, catalog: Catalog) -> Loaded:
     """Check a saved state against ``run``, changing neither."""
-    if not isinstance(state, Mapping) or not isinstance(state.get("masks"), Mapping):
+    # A distributed checkpoint drops a dict that is empty.
+    if not isinstance(state, Mapping) or not isinstance(state.get("masks", state.get("positions")), Mapping):
         raise ValueError("This is no sparsity state: it lacks 'masks'.")
     version = check_integer("The sparsity state's version", state.get("version"), 1)
     if version > VERSION:
@@ -119,18 +138,23 @@ def read(run: Run, state: Any, catalog: Catalog) -> Loaded:
         )
     step = check_integer("The saved step", state.get("step"))
     seed = check_integer("The saved seed", state.get("seed"), *SEEDS)
-    joining = _joining(run, state["masks"], catalog)
+    if "positions" in state and not all(isinstance(state.get(key), Mapping) for key in ("positions", "shapes")):
+        raise ValueError("The sparsity state's 'positions' or 'shapes' is missing or damaged.")
+    stored = {**state.get("masks", {}), **state.get("positions", {})}
+    joining = _joining(run, stored, catalog)
     specs = {one: group.spec for group, more in zip(run.groups, joining, strict=True) for one in group.weights + more}
-    masks = {weight: _read_mask(state["masks"], weight) for weight in specs}
+    masks = {weight: _read_kept(stored, state, weight) for weight in specs}
     weights = {weight.name: weight for weight in specs}
-    for name in state["masks"]:
+    for name in stored:
         if name not in weights:
             raise ValueError(f"The state_dict has a mask for {name!r}, which this optimizer does not make sparse.")
+    kept = {weight: weight.in_own_form(masks[weight]) for weight in map(weights.__getitem__, stored)}
     made_here = [
         one for one, spec in specs.items() if not (plan.adopts(spec.init_method) or callable(spec.init_method))
     ]
-    check_saved_patterns([(weight.info, specs[weight].pattern, masks[weight]) for weight in made_here])
-    changes = {weight: weight.prepare_load(masks[weight]) for weight in map(weights.__getitem__, state["masks"])}
+    as_masks = {one: mask for one in made_here for mask in (masks[one], kept[one]) if mask.dtype == torch.bool}
+    check_saved_patterns([(weight.info, specs[weight].pattern, mask) for weight, mask in as_masks.items()])
+    changes = {weight: weight.prepare_load(own) for weight, own in kept.items()}
     groups = [state.get("groups", {}).get(str(index), {}) for index in range(len(run.groups))]
     for group, saved in zip(run.groups, groups, strict=True):
         check_integer("The saved count of updates", saved.get("updates", 0))
@@ -138,7 +162,18 @@ def read(run: Run, state: Any, catalog: Catalog) -> Loaded:
             if saved.get(key):
                 copy.deepcopy(schedule).load_state_dict(cloned(saved[key]))
     targets = {weight: float(state.get("targets", {}).get(weight.name, weight.target)) for weight in changes}
-    return Loaded(run, step, seed, changes, targets, groups, joining)
+    return Loaded(run, step, seed, kept, changes, targets, groups, joining)
+
+
+def inner_state_for(run: Run, optimizer: torch.optim.Optimizer, inner_state: Any, loaded: Loaded | None) -> Any:
+    """The inner optimizer's saved state, with the moments of each weight in the form that the weight has now."""
+    kept = {} if loaded is None else loaded.kept
+
+    def positions(weight: SparseWeight) -> Tensor:
+        return as_positions(whole(kept[weight] if weight in kept else weight.kept()))
+
+    forms = {weight.param: WeightForm(weight.shape, partial(positions, weight)) for weight in run.weights}
+    return with_moments_converted(optimizer, inner_state, forms)
 
 
 def for_pickle(run: Run) -> dict[str, Any]:
@@ -149,7 +184,7 @@ def for_pickle(run: Run) -> dict[str, Any]:
         "process_group": False if run.replicas.group is False else None,
         "ranks_agree": run.ranks_agree,
         "updates": [group.updates for group in run.groups],
-        "weights": {one.name: {"target": one.target, "loaded_mask": one.loaded_mask} for one in run.weights},
+        "weights": {one.name: {"target": one.target, "loaded_mask": one.expected} for one in run.weights},
         "managed": [(inner.optimizer, inner.names) for inner in run.inners],
         "check": run.check.plain_state(),
     }
@@ -164,7 +199,8 @@ def from_pickle(state: Mapping[str, Any], holder: torch.optim.Optimizer, catalog
         run.groups.append(Group(settings, weights, updates))
         run.weights += weights
     for weight in run.weights:
-        vars(weight).update(state["weights"][weight.name])
+        weight.target = state["weights"][weight.name]["target"]
+        weight.expect(state["weights"][weight.name]["loaded_mask"])
     run.inners = [make_inner(optimizer, names) for optimizer, names in state["managed"]]
     run.check.restore(run.weights, state["check"])
     return run

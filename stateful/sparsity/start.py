@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...pure import plan, rescale_kept
 from ...pure.validation import warn_of_empty_layers
+from ..layers.loading import accept_sparse_entries
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.doubts import warn_of_doubtful_weights
 from ..model.filters import check_names, nothing_selected, select
@@ -77,6 +78,7 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write]) -> Non
             *(partial(weight.param.copy_, _rescaled(weight.param, masks[weight])) for weight in rescaled),
             *writes_for(changes, run.inners),
             *(weight.info.make_safe_to_prune for weight in weights),
+            *(partial(accept_sparse_entries, weight.info.module, weight.param) for weight in weights),
             *(partial(_note_target, weight, targets.get(weight.name)) for weight in weights),
             partial(vars(run).update, grown_run),
             partial(run.check.after_pruning, list(masks), counts_that_remove(changes)),

@@ -161,6 +161,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         attachment, run = self._attachment, self._attachment.run
         inner_state, sparsity_state = split_sparsity(state_dict)
         loaded = None if sparsity_state is None else saved.read(run, sparsity_state, catalog_of(attachment.sparsity))
+        inner_state = saved.inner_state_for(run, attachment.optimizer, inner_state, loaded)
         load_inner = partial(load_checked, attachment.optimizer, inner_state)
         put_in_force = run.keep_masks if loaded is None else partial(loaded.put_in_force, attachment.sparsity.state)
         try:

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...pure.masks.positions import is_kept
 from ..sparsity import SparsityWrapperOptimizer
+from ..sparsity.optimizer import run_of
 from .callback import Callback, Loop
 from .trainer import Trainer
 
@@ -19,7 +22,8 @@ class LogSparsity(Callback):
     """
 
     def __init__(self) -> None:
-        self._masks: dict[str, Tensor] = {}
+        self._kept: dict[str, Tensor] = {}  # masks, or the positions of sparse layers
+        self._sizes: dict[str, int] = {}
         self._updates = 0
 
     def on_fit_start(
@@ -33,23 +37,30 @@ class LogSparsity(Callback):
     def on_after_optimizer_step(self, trainer: Trainer, model: nn.Module, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, SparsityWrapperOptimizer) or optimizer.sparsity_optimizer.updates == self._updates:
             return
-        before = self._masks
+        before = self._kept
         self._remember(optimizer)
         churn = {
-            f"churn/{name}": _count(mask & ~before[name].to(mask.device)) / max(_count(mask), 1)
-            for name, mask in self._masks.items()
+            f"churn/{name}": _grown(before[name].to(kept.device), kept) / max(_count(kept), 1)
+            for name, kept in self._kept.items()
             if name in before
         }
         trainer.log_metrics(**self._sparsities(), **churn)
 
     def _remember(self, optimizer: SparsityWrapperOptimizer) -> None:
-        self._masks, self._updates = optimizer.masks(), optimizer.sparsity_optimizer.updates
+        weights = run_of(optimizer.sparsity_optimizer).weights
+        self._kept = {weight.name: weight.kept().clone() for weight in weights}
+        self._sizes = {weight.name: weight.shape.numel() for weight in weights}
+        self._updates = optimizer.sparsity_optimizer.updates
 
     def _sparsities(self) -> dict[str, float]:
-        counts = {f"sparsity/{name}": (mask.numel() - _count(mask), mask.numel()) for name, mask in self._masks.items()}
+        counts = {f"sparsity/{name}": (size - _count(self._kept[name]), size) for name, size in self._sizes.items()}
         total = sum(pruned for pruned, _ in counts.values()), sum(size for _, size in counts.values())
         return {name: pruned / max(size, 1) for name, (pruned, size) in {"sparsity": total, **counts}.items()}
 
 
-def _count(mask: Tensor) -> int:
-    return int(mask.count_nonzero())
+def _count(kept: Tensor) -> int:
+    return int(kept.count_nonzero()) if kept.dtype == torch.bool else len(kept)
+
+
+def _grown(before: Tensor, after: Tensor) -> int:
+    return _count(after & ~before if after.dtype == torch.bool else ~is_kept(after, before))

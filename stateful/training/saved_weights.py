@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ...pure.validation import listed, warn
+from ..files.sparse_entries import PARTS, SHAPE, read_sparse, sparse_prefixes, with_dense_weights
 from ..files.stored import StoredTensor, tie_key
 from ..files.weight_file import open_weights, read_all
 from ..files.weight_forms import looks_like_buffer, ordinary_form
+from ..layers.base import SparseLayer
+from ..layers.saving import sparse_layers
 from ..model.catalog import describe
 
 
@@ -30,13 +33,46 @@ def check_fit(expected: Mapping[str, Any], found: Mapping[str, Any], path: str |
             raise ValueError(f"{path} does not fit the model: its {name!r} is {shapes}.")
 
 
+def fit_checkpoint(model: nn.Module, checkpoint: Mapping[str, Any], path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return a checkpoint's weights in a form that ``model`` is sure to load, whichever layers are sparse in either."""
+    expected, layers = model.state_dict(), sparse_layers(model)
+    found = {**checkpoint["model"], **checkpoint.get("sparse_layers", {})}
+    saved_sparse = sparse_prefixes(found)
+    dense_now = [
+        prefix for prefix in saved_sparse if f"{prefix}weight" in expected and f"{prefix}values" not in expected
+    ]
+    try:
+        found = with_dense_weights(found, {prefix: expected[f"{prefix}weight"].shape for prefix in dense_now})
+        for prefix, layer in layers.items():
+            if prefix in saved_sparse:
+                read_sparse(found, prefix, layer.weight_shape)
+                for entries, part in ((found, "weight"), (found, SHAPE), (expected, SHAPE)):
+                    entries.pop(prefix + part, None)
+            else:
+                _check_has_room(layer, found.get(f"{prefix}weight"), prefix)
+                for part in PARTS:
+                    expected.pop(prefix + part, None)
+                expected[f"{prefix}weight"] = torch.empty(layer.weight_shape, device="meta")
+    except ValueError as error:
+        raise ValueError(f"{path} does not fit the model: {error}") from None
+    check_fit(expected, found, path)
+    return found
+
+
+def _check_has_room(layer: SparseLayer, weight: object, prefix: str) -> None:
+    if isinstance(weight, Tensor) and (count := int(weight.count_nonzero())) > len(layer.values):
+        raise ValueError(
+            f"its {prefix + 'weight'!r} has {count} nonzero weights, but the sparse layer keeps {len(layer.values)}."
+        )
+
+
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Load any weight file, as it is stored if that fits the model, and otherwise in its ordinary form."""
     state, entries = model.state_dict(), open_weights(path).entries
     found = _by_model_name(state, entries)
     if found.keys() != state.keys():
         try:
-            # Only the model knows a SparseLinear's width, and only the ordinary names tell which weight that is.
+            # Only the model knows a sparse layer's width, and only the ordinary names tell which weight that is.
             names = _by_model_name(state, {name: name for name in ordinary_form(entries, {}).entries})
             shapes = {names[name]: tuple(value.shape) for name, value in _tensors(state).items() if name in names}
             found = _by_model_name(state, ordinary_form(entries, shapes).entries)

@@ -13,14 +13,14 @@ from torch.optim import LBFGS, Optimizer
 
 from ..checks import check_integer, check_number
 from ..files.checkpoint import read_checkpoint, write_checkpoint
-from ..layers.replacing import dense_state_dict
+from ..layers.saving import state_for_files
 from ..replicas import Replicas
 from . import distributed, random_state
 from .callback import Callback, Loop
 from .evaluation import evaluate, split_batch
 from .optimizer_callbacks import OptimizerCallback
 from .position import Position
-from .saved_weights import check_fit
+from .saved_weights import fit_checkpoint
 from .signals import STOP_SIGNALS, deferred_signals
 
 
@@ -128,7 +128,7 @@ class Trainer:
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write, atomically, all that a bit-identical resume needs. Call it on every rank; rank 0 writes."""
-        weights = dense_state_dict(self.model)
+        weights = state_for_files(self.model)
         state = {
             "step": self.step,
             "model": weights,
@@ -142,10 +142,7 @@ class Trainer:
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Restore a checkpoint. One that is damaged or does not fit is a ``ValueError``, and changes nothing."""
         state = read_checkpoint(path)
-        check_fit(dense_state_dict(self.model), state["model"], path)
-        saved = {**state["model"], **state.get("sparse_layers", {})}
-        weights = {name: saved[name] for name in self.model.state_dict() if name in saved}
-        check_fit(self.model.state_dict(), weights, path)
+        weights = fit_checkpoint(self.model, state, path)
         ranks = state["ranks"]
         position = Position(**ranks[self.rank % len(ranks)])
         if not position.can_restore(self.device):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...pure import Pattern, plan
 from ...pure.masks.compressed import GradientRows
+from ...pure.masks.positions import as_dense_mask
 from ..model.catalog import ParameterInfo
 from ..replicas import Replicas
 from ..tensors import mask_
@@ -44,14 +45,14 @@ class SparseWeight(ABC):
 
     Attributes:
         target: the sparsity that was meant at the last update.
-        loaded_mask: a mask from a checkpoint that could not be put in force, and that the model must turn out to have.
+        expected: what a checkpoint keeps, where the model stores that itself and must turn out to agree.
     """
 
     def __init__(self, info: ParameterInfo, states: States) -> None:
         self.info, self.states = info, states
         self.param, self.name, self.shape = info.param, info.name, info.shape
         self.target = 0.0
-        self.loaded_mask: Tensor | None = None
+        self.expected: Tensor | None = None
 
     @property
     @abstractmethod
@@ -91,8 +92,8 @@ class SparseWeight(ABC):
         """Work out the change to a result of ``plan``: dropped weights go, and grown ones start at zero."""
 
     @abstractmethod
-    def prepare_load(self, mask: Tensor) -> Change:
-        """Work out the change to a saved mask, which leaves the parameter as it is."""
+    def prepare_load(self, kept: Tensor) -> Change:
+        """Work out the change to what a checkpoint keeps, in the form of :meth:`kept`. The weight stays as it is."""
 
     @abstractmethod
     def prepare_agreement(self, replicas: Replicas) -> Change:
@@ -105,6 +106,23 @@ class SparseWeight(ABC):
     @abstractmethod
     def add_hook(self, after_backward: Callable[[Tensor], None]) -> Callable[[], None]:
         """Start following backward passes. Return the function that ends it, which holds the model only weakly."""
+
+    @property
+    def saves_positions(self) -> bool:
+        """Whether a checkpoint gets the positions of the kept weights, in place of a mask."""
+        return False
+
+    def for_checkpoint(self) -> Tensor:
+        """A copy of the mask or the positions."""
+        return self.mask.clone()
+
+    def in_own_form(self, kept: Tensor) -> Tensor:
+        """A mask or positions, in the form of :meth:`kept`."""
+        return as_dense_mask(kept, self.shape)
+
+    def expect(self, kept: Tensor | None) -> None:
+        """Set ``expected``."""
+        self.expected = None if kept is None else self.in_own_form(kept)
 
     def enforce(self, tensors: Sequence[Tensor]) -> None:
         """Zero the pruned entries of tensors that have the parameter's shape."""

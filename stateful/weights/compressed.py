@@ -9,17 +9,19 @@ from torch import Tensor
 
 from ...pure import Pattern, plan
 from ...pure.masks.compressed import CompressedLayer, carry_over
-from ...pure.masks.kernel import count_true
+from ...pure.masks.positions import as_dense_mask, as_positions, is_kept
+from .. import registry
 from ..layers.base import SparseLayer, layer_of, prepare_move, stop_recording
 from ..layers.gradient_record import GradientRecord
 from ..model.catalog import ParameterInfo
 from ..replicas import Replicas
+from ..tensors import whole
 from ..writes import Write
 from .base import Change, Gradient, SparseWeight, States
 
 
 class CompressedWeight(SparseWeight):
-    """The ``values`` of a sparse layer. The model stores the positions, so a loaded mask is only checked."""
+    """The ``values`` of a sparse layer. The model stores the positions, so loaded ones are only ``expected``."""
 
     def __init__(self, info: ParameterInfo, states: States, layer: SparseLayer) -> None:
         super().__init__(info, states)
@@ -27,7 +29,25 @@ class CompressedWeight(SparseWeight):
 
     @property
     def mask(self) -> Tensor:
-        return self._layer.mask if self.loaded_mask is None else self.loaded_mask
+        return as_dense_mask(self._latest_positions(), self.shape)
+
+    def _latest_positions(self) -> Tensor:
+        return self.kept() if self.expected is None else self.expected.clone()
+
+    @property
+    def saves_positions(self) -> bool:
+        return not self._layer.was_dense
+
+    def for_checkpoint(self) -> Tensor:
+        return self._latest_positions() if self.saves_positions else self.mask
+
+    def in_own_form(self, kept: Tensor) -> Tensor:
+        return as_positions(whole(kept)).cpu()
+
+    def expect(self, kept: Tensor | None) -> None:
+        super().expect(kept)
+        if self.expected is not None:
+            registry.claim("loaded positions", self.param, self.expected)  # for as long as this weight holds them
 
     def param_mask(self) -> None:
         return None
@@ -44,26 +64,25 @@ class CompressedWeight(SparseWeight):
     def check(self, packed: bool, why_not_compressed: str | None) -> None:
         if why_not_compressed:
             raise ValueError(
-                f"{self.name!r} is a SparseLinear, but {why_not_compressed}. Train it masked, after "
+                f"{self.name!r} is a sparse layer, but {why_not_compressed}. Train it masked, after "
                 "to_dense_layers(model), and convert afterwards."
             )
 
     def candidates(self, pattern: Pattern, grad: Gradient, seed: int, step: int) -> plan.Layer:
-        return CompressedLayer(self.name, self.shape, self.param.detach(), *grad, self.kept(), pattern, seed, step)
+        values, was_dense = self.param.detach(), self._layer.was_dense
+        return CompressedLayer(self.name, self.shape, values, *grad, self.kept(), pattern, seed, step, was_dense)
 
     def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:
         if self.param.grad is None:
             return Gradient(None)
         if (record := self._layer.gradient_record) is None:
-            raise RuntimeError(f"{self.name!r} is a SparseLinear, for which RigL needs the wrapper: use sparsify.")
+            raise RuntimeError(f"{self.name!r} is a sparse layer, for which RigL needs the wrapper: use sparsify.")
         rows = record.dense_rows(self.shape[1:].numel(), replicas)
         return Gradient(None) if rows is None else Gradient(self.param.grad.clone() if copy else self.param.grad, rows)
 
     def prepare_update(self, kept: Tensor) -> Change:
-        layout_writes = prepare_move(
-            self._layer, kept
-        )  # first, because it takes the most memory while it is worked out
         move = carry_over(self.kept(), kept)
+        layout_writes = prepare_move(self._layer, kept)  # before any value is moved, for the lowest peak of memory
 
         def carry(moments: list[Tensor], others: list[Tensor]) -> list[Write]:
             # Other state is, for example, Rprop's step size, with which at zero a grown weight would never move.
@@ -73,21 +92,25 @@ class CompressedWeight(SparseWeight):
         own = [tensor for tensor in (self.param, self.param.grad) if tensor is not None]
         return Change([*carry(own, []), *layout_writes], None, carry, moves_entries=True)
 
-    def prepare_load(self, mask: Tensor) -> Change:
-        if (count := count_true(mask)) != self.count():
+    def prepare_load(self, kept: Tensor) -> Change:
+        if len(kept) != self.count():
             raise ValueError(
-                f"The saved mask of {self.name!r} keeps {count} weights, but its SparseLinear {self.count()}."
+                f"The saved mask of {self.name!r} keeps {len(kept)} weights, but its sparse layer {self.count()}."
             )
-        return Change([partial(setattr, self, "loaded_mask", mask.cpu().clone())], None, lambda *_: [])
+        writes: list[Write] = [partial(self.expect, kept.clone())]
+        # A layer that has loaded a dense weight had to guess where its kept zeros lie. Moving those changes nothing.
+        if not torch.equal(now := self.kept(), kept) and is_kept(now[self.param.detach() != 0], kept).all():
+            writes += self.prepare_update(kept).writes
+        return Change(writes, None, lambda *_: [])
 
     def prepare_agreement(self, replicas: Replicas) -> Change:
         raise RuntimeError(
-            f"{self.name!r} is a SparseLinear whose positions differ between the ranks. Let "
+            f"{self.name!r} is a sparse layer whose positions differ between the ranks. Let "
             "DistributedDataParallel broadcast buffers, or pass process_group=False for independent runs."
         )
 
     def fits(self) -> bool:
-        return self.loaded_mask is None or torch.equal(self.loaded_mask, self._layer.mask)
+        return self.expected is None or torch.equal(self.expected, self.kept())
 
     def add_hook(self, after_backward: Callable[[Tensor], None]) -> Callable[[], None]:
         layer = weakref.ref(self._layer)  # its gradient needs no mask, and it is recorded only before an update

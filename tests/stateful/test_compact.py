@@ -149,7 +149,7 @@ def test_every_truncation_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda index, parts: index.update(version=2), "version 2, and this regrow reads up to 1"),
+        (lambda index, parts: index.update(version=3), "version 3, and this regrow reads up to 2"),
         (lambda index, parts: index.pop("tensors"), "index is damaged"),
         (lambda index, parts: index["tensors"][0].update(shape=[10**8, 10**8]), r"'mask/w' is U8 \[56\], but must"),
         (lambda index, parts: index["tensors"][1].update(shape=[10**8, 10**8]), r"'values/b' is F32 \[3\], but must"),

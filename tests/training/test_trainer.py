@@ -173,7 +173,7 @@ def edited(**changes):
         (lambda path: path.write_text("epochs: 3"), "not a"),
         (lambda path: torch.save(Net().state_dict(), path), "not a regrow checkpoint"),
         (lambda path: torch.save(Net(), path), "not a regrow checkpoint"),
-        (edited(version=2), "version 2, and this regrow reads up to 1"),
+        (edited(version=3), "version 3, and this regrow reads up to 2"),
         (edited(ranks=[{}]), "'ranks' is missing or damaged"),
         (edited(model=Net(width=4).state_dict()), r"'first.weight' is \(4, 8\), not \(16, 8\)"),
         (edited(model=Net(noisy=False).state_dict()), "lacks 'between.0.weight'"),

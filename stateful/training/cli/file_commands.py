@@ -4,8 +4,10 @@ from pathlib import Path
 
 from ....pure.validation import warn
 from ...files.compact import collides_with_pretrained, save_compact
+from ...files.sparse_entries import PARTS, sparse_prefixes
 from ...files.stored import StoredTensor
 from ...files.weight_file import WeightFile, open_weights, read_all
+from ...files.weight_forms import sparse_weight
 from ..saved_weights import has_nan, warn_of_nan
 from .file_report import report_file
 
@@ -27,7 +29,7 @@ def export(source: Path, destination: Path | None, *, overwrite: bool) -> None:
         raise ValueError(f"{destination} is the file to export. Name another file to write.")
     if destination.exists() and not overwrite:
         raise ValueError(f"{destination} exists. Replace it with --overwrite, or name another file.")
-    weights = read_all(file.entries)
+    weights, dense = read_all(file.entries), _dense_bytes(file)
     warn_of_nan(file.path, (name for name, value in weights.items() if has_nan(value)))
     if unmasked := [name for name in weights if name.endswith("_orig") and f"{name[:-5]}_mask" in weights]:
         warn(
@@ -35,11 +37,22 @@ def export(source: Path, destination: Path | None, *, overwrite: bool) -> None:
             "call adopt_pruned(model) or prune.remove before saving."
         )
     save_compact(weights, destination)
-    dense = sum(tensor.nbytes for tensor in {v for v in file.entries.values() if isinstance(v, StoredTensor)})
     size = destination.stat().st_size
     print(f"Wrote {destination}: {size:,} bytes, {size / max(dense, 1):.3f} of the dense tensors' {dense:,}.")
     for note in _where_from(file):
         print(note)
+
+
+def _dense_bytes(file: WeightFile) -> int:
+    """A sparse layer that has saved its shape counts as the weight that it stands for."""
+    tensors = {name: value for name, value in file.entries.items() if isinstance(value, StoredTensor)}
+    for prefix in sparse_prefixes(tensors, with_shape=True):
+        try:
+            weight = sparse_weight(tensors, prefix)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {file.path}: {error}") from None
+        tensors.update(dict.fromkeys((prefix + part for part in PARTS), weight))
+    return sum(tensor.nbytes for tensor in set(tensors.values()))
 
 
 def _where_from(file: WeightFile) -> list[str]:

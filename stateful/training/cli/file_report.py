@@ -1,14 +1,16 @@
 """The report of a weight file, counted with one tensor in memory at a time."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ....pure.masks.positions import is_kept
 from ....pure.validation import listed, warn
 from ...files.distributed_checkpoint import METADATA
-from ...files.stored import StoredTensor
+from ...files.stored import StoredSparse, StoredTensor
 from ...files.weight_file import WeightFile
 from ...files.weight_forms import Ordinary, looks_like_buffer, ordinary_form
 from ...model.catalog import ParameterInfo, describe
@@ -48,18 +50,17 @@ def report_file(file: WeightFile) -> tuple[Report, list[str]]:
         if tensor in packed:
             dense.append(Row.of(info.name, tensor.shape, itemsize, size, None, 0))
             continue
-        counts = _count(tensor.read(), None if mask_name is None else file.masks[mask_name].read())
+        counts = _count_stored(tensor, None if mask_name is None else file.masks[mask_name])
+        row = partial(Row.of, indexed=isinstance(tensor, StoredSparse))
         with_nan += [info.name] if counts.has_nan else []
         is_weight = _is_weight(info, tensor)
         uses = uses_without_example(info.axes if is_weight and info.multiplies else None, tensor.shape)
         zeros = 1 - counts.nonzero / size if size else 0.0
         if mask_name is not None:
             kept, target = counts.in_mask, file.targets.get(mask_name)
-            layers[mask_name] = Row.of(
-                mask_name, tensor.shape, itemsize, kept, target, uses, zeros, counts.outside_mask
-            )
+            layers[mask_name] = row(mask_name, tensor.shape, itemsize, kept, target, uses, zeros, counts.outside_mask)
         elif not mask_names and (tensor in pruned or (is_weight and info.by_default)):
-            layers[info.name] = Row.of(info.name, tensor.shape, itemsize, counts.nonzero, None, uses, zeros)
+            layers[info.name] = row(info.name, tensor.shape, itemsize, counts.nonzero, None, uses, zeros)
         else:
             dense.append(Row.of(info.name, tensor.shape, itemsize, size, None, uses, zeros))
 
@@ -87,7 +88,7 @@ def _notes(file: WeightFile, ordinary: Ordinary, by_masks: bool) -> list[str]:
         )
     if ordinary.guessed:
         notes.append(
-            f"A SparseLinear saves no width. It is that of the last column in use for {listed(ordinary.guessed)}."
+            f"This sparse layer saves no width, which is taken from the last column in use: {listed(ordinary.guessed)}."
         )
     return notes
 
@@ -134,6 +135,19 @@ def _is_packed(name: str, tensors: dict[str, StoredTensor]) -> bool:
     dtype = tensors[name].dtype
     has_state = any(name + ending in tensors for ending in _QUANTIZATION_STATE) and not dtype.is_floating_point
     return has_state or name.endswith(_PACKED) or str(dtype).startswith(("torch.float4", "torch.bits"))
+
+
+def _count_stored(weight: StoredTensor, mask: StoredTensor | None) -> _Counts:
+    if not isinstance(weight, StoredSparse):
+        return _count(weight.read(), None if mask is None else mask.read())
+    values, positions, _ = weight.read_kept()
+    if mask is None:
+        return _count(values, None)
+    if isinstance(mask, StoredSparse):
+        kept = mask.read_kept().positions
+        return _count(values, is_kept(positions, kept))._replace(in_mask=len(kept))
+    flags = mask.read().bool()
+    return _count(values, is_kept(positions, flags))._replace(in_mask=int(flags.count_nonzero()))
 
 
 def _count(weight: Tensor, mask: Tensor | None) -> _Counts:

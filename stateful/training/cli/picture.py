@@ -12,6 +12,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from ....pure.masks.positions import is_kept
+
 Rows = Sequence[Mapping[str, Any]]
 
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -50,6 +52,13 @@ def draw_summary(rows: Rows, masks: tuple[str, Tensor, Tensor] | None, title: st
         handles = [Patch(facecolor=color, edgecolor="0.6", label=label) for label, color in labels.items()]
         figure.legend(handles=handles, loc="outside lower center", ncols=3)
         return figure
+
+
+def corner_of(positions: Tensor, shape: torch.Size) -> Tensor:
+    """The mask of as many first rows and columns as there are pixels, from a sparse layer's positions."""
+    width = shape[1:].numel()
+    rows, columns = torch.arange(min(shape[0], _MAX_PIXELS)), torch.arange(min(width, _MAX_PIXELS))
+    return is_kept((rows[:, None] * width + columns).view(-1), positions).view(len(rows), len(columns))
 
 
 def _series(rows: Rows, key: str) -> tuple[list[int], list[float]]:

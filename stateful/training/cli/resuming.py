@@ -18,17 +18,17 @@ from ...layers.replacing import to_dense_layers
 from ...model.catalog import describe, join
 from ...sparsity.config import parse_config
 from ...sparsity.spec import check_settings
-from ..saved_weights import check_fit
+from ..saved_weights import fit_checkpoint
+from .yaml_file import parse_yaml
 
 
 @torch.no_grad()
-def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[Any, Collection[str]]:
-    """Load the weights. Return the sparsity config to use with them, and the names that sparse layers had saved."""
+def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[Any, Collection[str] | None]:
+    """Load the weights. Return the sparsity config for them, and the saved names if the run converted layers."""
     checkpoint = read_checkpoint(path)
     if sparsity is None:
         return None, ()
-    check_fit(model.state_dict(), checkpoint["model"], path)
-    model.load_state_dict(checkpoint["model"])
+    model.load_state_dict(fit_checkpoint(model, checkpoint, path))
     state = checkpoint["optimizer"]["sparsity"]
     masks: Any = state.get("masks") if isinstance(state, dict) else None
     for info in describe(model) if isinstance(masks, dict) else ():
@@ -39,7 +39,8 @@ def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[
     for group in groups:  # sparsify refuses random masks for pruned weights, unless they are asked for by name
         spec = check_settings(group)
         group.update(shared, init_method=init_method_for(spec.init_method, spec.algorithm, spec.score))
-    return groups, set(checkpoint.get("sparse_layers", ()))
+    converted = parse_yaml(checkpoint["config"], str(path)).get("sparse_layers")
+    return groups, {*checkpoint["model"], *checkpoint.get("sparse_layers", ())} if converted else None
 
 
 def keep_saved_layers(model: nn.Module, saved_names: Collection[str]) -> None:

@@ -111,7 +111,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
-    if difference := first_difference(config, saved):
+    """A checkpoint loads whichever layers are converted, so ``sparse_layers`` may differ."""
+    if difference := first_difference(config, saved | {"sparse_layers": config["sparse_layers"]}):
         raise ValueError(f"Cannot resume {folder} with another config: {difference}.")
 
 

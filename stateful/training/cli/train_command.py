@@ -13,9 +13,10 @@ from ....pure.validation import warn
 from ...extras import require
 from ...files.atomic import replacing
 from ...files.torch_file import write_weights
-from ...layers.replacing import dense_state_dict
+from ...layers.saving import state_for_files
 from ...model.report import Report
 from ...sparsity import SparsityWrapperOptimizer
+from ...sparsity.optimizer import run_of
 from .. import distributed
 from ..callback import Callback
 from ..checkpoint import Checkpoint
@@ -28,7 +29,7 @@ from . import run_folder
 from .config import Config, load_config
 from .experiment import Experiment, build_experiment
 from .loaders import first_example
-from .picture import draw_summary
+from .picture import corner_of, draw_summary
 from .run_folder import CHECKPOINT, CONFIG, METRICS, MODEL, PICTURE, TENSORBOARD
 from .yaml_file import format_yaml
 
@@ -36,8 +37,8 @@ from .yaml_file import format_yaml
 class _RunRecord(Callback):
     """Saves in the checkpoint the config, since the user may edit ``config.yaml``, and the picture's first mask."""
 
-    def __init__(self, config: Config, masks: dict[str, Tensor]) -> None:
-        self.text, self.first_mask = format_yaml(config), dict(list(masks.items())[:1])
+    def __init__(self, config: Config, first_mask: dict[str, Tensor]) -> None:
+        self.text, self.first_mask = format_yaml(config), first_mask
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
         state_dict.update(config=self.text, first_mask=self.first_mask)
@@ -61,7 +62,7 @@ def train(config_path: Path | None, out: Path | None, *, resume: bool, overwrite
         run_folder.check_resumable(out, config)
         checkpoint = out / CHECKPOINT
     experiment = build_experiment(config, checkpoint)
-    record = _RunRecord(config, _masks(experiment))
+    record = _RunRecord(config, _pictured_mask(experiment))
 
     with contextlib.ExitStack() as stack:
 
@@ -130,7 +131,7 @@ def _fit(trainer: Trainer, experiment: Experiment, folder: Path) -> None:
 
 
 def _finish(trainer: Trainer, experiment: Experiment, folder: Path, first_masks: dict[str, Tensor]) -> None:
-    weights = dense_state_dict(trainer.model)
+    weights = state_for_files(trainer.model)
     if experiment.device.type != "cpu":
         weights = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in weights.items()}
     write_weights(weights, folder / MODEL)
@@ -144,7 +145,7 @@ def _finish(trainer: Trainer, experiment: Experiment, folder: Path, first_masks:
         result = f"{held_out} accuracy: {trainer.metrics['val_accuracy']:.2%}"
     else:
         result = f"{held_out} loss: {trainer.metrics['val_loss']:.4g}"
-    last_masks = _masks(experiment)
+    last_masks = _pictured_mask(experiment)
     masks = next(((name, mask, last_masks[name]) for name, mask in first_masks.items()), None)
     with replacing(folder / PICTURE) as file:
         draw_summary(rows, masks, result, held_out.lower()).savefig(file, format="png")
@@ -180,5 +181,11 @@ def _is_sparse(experiment: Experiment) -> bool:
     return isinstance(experiment.optimizer, SparsityWrapperOptimizer)
 
 
-def _masks(experiment: Experiment) -> dict[str, Tensor]:
-    return experiment.optimizer.masks() if isinstance(experiment.optimizer, SparsityWrapperOptimizer) else {}
+def _pictured_mask(experiment: Experiment) -> dict[str, Tensor]:
+    """The first sparse weight's mask, by name. Of a layer that may be too large to be dense, one corner."""
+    if not isinstance(experiment.optimizer, SparsityWrapperOptimizer):
+        return {}
+    weight = run_of(experiment.optimizer.sparsity_optimizer).weights[0]
+    if not weight.saves_positions:
+        return {weight.name: weight.for_checkpoint()}
+    return {f"a corner of {weight.name}": corner_of(weight.kept(), weight.shape)}

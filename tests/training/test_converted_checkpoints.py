@@ -1,0 +1,158 @@
+"""What a run saved resumes with any other layers sparse. Step 6 has just grown weights, which are kept but zero."""
+
+import copy
+import itertools
+import pickle
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from torch import nn
+
+from regrow import stateful
+from regrow.stateful import dense_state_dict, load_compact, sparsify, to_functional_state
+from tests.helpers import assert_same, snapshot
+
+from .runs import checkpoint, weights, write_config
+from .small_runs import BATCHES, make_trainer, trained
+
+DATA = Path(__file__).parent / "data"
+
+
+def assert_ends_alike(resumed, unbroken):
+    resumed.fit(BATCHES, steps=10)
+    unbroken.fit(BATCHES, steps=10)
+    assert_same(resumed.optimizer.masks(), unbroken.optimizer.masks())
+    torch.testing.assert_close(dense_state_dict(resumed.model), dense_state_dict(unbroken.model))
+
+
+def load_pair(trainer, saved, order=("model", "optimizer")):
+    for key in order:
+        getattr(trainer, key).load_state_dict(saved[key])
+    trainer.step = 6
+    return trainer
+
+
+@pytest.mark.parametrize(("then", "now"), list(itertools.product(["mm", "mc", "cs", "sm"], ["mm", "cm", "sc"])))
+def test_a_checkpoint_and_a_pair_in_either_order(then, now):
+    unbroken = trained(6, then)
+    assert not all(unbroken.model[0].weight[unbroken.optimizer.masks()["0.weight"]])
+    unbroken.save_checkpoint("run.pt")
+    saved = snapshot(unbroken.model, unbroken.optimizer)
+    resumed = make_trainer(now, shift=1)
+    resumed.load_checkpoint("run.pt")
+    assert_ends_alike(resumed, unbroken)
+    for order in itertools.permutations(saved):
+        assert_ends_alike(load_pair(make_trainer(now, shift=1), saved, order), unbroken)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [stateful.AdamW, stateful.Adagrad, partial(torch.optim.SGD, momentum=0.9), torch.optim.NAdam, torch.optim.RMSprop],
+)
+@pytest.mark.parametrize(("then", "now"), [("mc", "cm")])
+def test_moments_follow(make, then, now):
+    unbroken = trained(6, then, make)
+    assert_ends_alike(load_pair(make_trainer(now, make, 1), snapshot(unbroken.model, unbroken.optimizer)), unbroken)
+
+
+@pytest.mark.parametrize("make", [torch.optim.Rprop, torch.optim.Adafactor, partial(torch.optim.LBFGS, max_iter=2)])
+def test_state_that_is_no_moment_trains_on(make):
+    first = trained(7, "mc", make)
+    saved = snapshot(first.model, first.optimizer)
+    resumed = load_pair(make_trainer("cm", make, 1), saved)
+    old, new = saved["optimizer"]["state"], resumed.optimizer.state_dict()["state"]
+    if make is torch.optim.Rprop:
+        assert new[2]["step_size"].all()
+        assert_same(new[0]["step_size"], old[0]["step_size"][first.optimizer.masks()["0.weight"]])
+    if make is torch.optim.Adafactor:
+        torch.testing.assert_close(new[2]["row_var"].sum() * 6, old[2]["variance"].sum())
+    resumed.fit(BATCHES, steps=12)
+    assert resumed.metrics["loss"] < first.metrics["loss"]
+
+
+def test_the_functional_state_takes_a_sparse_layers_moments():
+    masked, converted = trained(6, "mm").optimizer, trained(6, "cs").optimizer
+    torch.testing.assert_close(*(to_functional_state(one.state_dict(), masked) for one in (masked, converted)))
+
+
+@pytest.mark.parametrize("now", ["mm", "cm", "ss"])
+@pytest.mark.parametrize(("name", "version"), [("checkpoint_v1_converted.pt", 1), ("checkpoint_v2.pt", 2)])
+def test_stored_samples_resume(name, version, now):
+    """Regrow 0.1.0 wrote the first, of the forms "mc". The second is of "cs"."""
+    saved = torch.load(DATA / name, weights_only=True)
+    assert saved["version"] == saved["optimizer"]["sparsity"]["version"] == version
+    resumed = make_trainer(now, shift=1)
+    resumed.load_checkpoint(DATA / name)
+    assert_ends_alike(resumed, trained(6, "mm"))
+
+
+@pytest.mark.parametrize("now", ["mm", "cs"])
+def test_a_stored_version_2_compact_file_opens(now):
+    model = make_trainer(now, shift=1).model
+    model.load_state_dict(load_compact(DATA / "compact_v2.safetensors"))
+    torch.testing.assert_close(dense_state_dict(model), dense_state_dict(trained(6, "mm").model))
+
+
+def test_a_converted_layer_is_saved_as_the_release_saved_it():
+    trained(6, "mc").save_checkpoint("run.pt")
+    now, then = (torch.load(path, weights_only=True) for path in ("run.pt", DATA / "checkpoint_v1_converted.pt"))
+    for saved in (now, then):
+        saved["sparsity"] = {key: saved["optimizer"]["sparsity"][key] for key in ("version", "masks")}
+    torch.testing.assert_close(*([one[key] for key in ("model", "sparse_layers", "sparsity")] for one in (now, then)))
+    assert now["version"] == 1 and now["optimizer"]["sparsity"].keys() == then["optimizer"]["sparsity"].keys()
+
+
+def test_a_checkpoint_that_a_sparse_layer_has_no_room_for_changes_nothing():
+    trained(6, "mm").save_checkpoint("run.pt")
+    saved = torch.load("run.pt", weights_only=True)
+    saved["model"]["2.weight"] += 1
+    torch.save(saved, "run.pt")
+    trainer = make_trainer("cc", shift=1)
+    before = snapshot(trainer.model, trainer.optimizer)
+    with pytest.raises(ValueError, match="run.pt does not fit.*'2.weight' has 24 nonzero weights"):
+        trainer.load_checkpoint("run.pt")
+    assert_same(snapshot(trainer.model, trainer.optimizer), before)
+
+
+def test_the_load_hook_is_in_copies_but_not_in_pickles():
+    model, calls = nn.Linear(8, 6, dtype=torch.float64), []
+    plain = pickle.dumps(model)
+    handle = model.register_load_state_dict_pre_hook(lambda *_: calls.append(1))
+    for _ in range(2):
+        sparsify(model, torch.optim.SGD(model.parameters()), 0)
+    handle.remove()
+    twin, sparse = copy.deepcopy(model), make_trainer("ss").model[0]
+    assert len(pickle.dumps(model)) == len(pickle.dumps(twin)) == len(plain)
+    for module in (model, twin):
+        module.load_state_dict(sparse.state_dict())
+        assert_same(dict(module.state_dict()), dict(dense_state_dict(sparse)))
+    assert not calls
+
+
+@pytest.mark.usefixtures("no_picture")
+@pytest.mark.parametrize("from_weights", [False, True])
+@pytest.mark.parametrize("then", [False, True])
+def test_regrow_train_resumes_with_other_layers_sparse(regrow, monkeypatch, then, from_weights):
+    settings = {"model": {"hidden": [512, 512]}, "data": "digits", "schedules": None, "epochs": None, "steps": 5}
+    settings |= {"sparsity": {"algorithm": "set", "sparsity": 0.98, "update": {"freq": 4}}, "sparse_layers": then}
+    if from_weights:
+        torch.save(stateful.training.models.mlp((1, 8, 8), 10, hidden=[512, 512]).state_dict(), "start.pt")
+    config = write_config(Path(), **settings, weights="start.pt" if from_weights else None)
+    regrow("train", config, "--out", "unbroken")
+
+    def interrupt(self, trainer):
+        if trainer.step == 5:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("regrow.stateful.training.LogSparsity.on_step_end", interrupt)
+        regrow("train", config, "--out", "broken", status=130)
+    assert bool(checkpoint("broken")["sparse_layers"]) == then
+    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"sparse_layers": not then}))
+    regrow("train", config, "--resume", "--out", "broken")
+    assert bool(checkpoint("broken")["sparse_layers"]) != then
+    assert_same(*(checkpoint(run)["optimizer"]["sparsity"]["masks"] for run in ("broken", "unbroken")))
+    torch.testing.assert_close(weights("broken"), weights("unbroken"), atol=1e-4, rtol=1e-3)
