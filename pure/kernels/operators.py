@@ -1,49 +1,76 @@
 """The operator behind every sparse layer, and its derivative. It multiplies rows, or the windows of images."""
 
+import functools
+import importlib
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..torch_private import is_dispatch_mode_active, is_transformed
 from . import portable
-from .layout import SparseLayout
+from .choice import uses_compiled
+from .layout import CORRUPT, SparseLayout, check_layout
 from .window import axes_of
 
 
 def is_supported(weight: Tensor) -> bool:
     """Whether the kernels take this dtype and device."""
-    return weight.device.type == "cpu" and weight.dtype in (torch.float32, torch.float64)
+    return weight.is_cpu and weight.dtype in (torch.float32, torch.float64)
 
 
 def sparse_product(
     x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: list[int] | None
 ) -> Tensor:
     """Check what all layers have in common, and run the operator on a batch ``x``."""
-    outputs = _outputs(list(layout), transposed)
     if values.shape != layout.columns.shape:
         raise ValueError(f"values has shape {tuple(values.shape)}, but the layout keeps {len(layout.columns)} weights.")
-    if x.dtype != values.dtype or not is_supported(values):
+    if x.dtype != values.dtype or not is_supported(values) or not x.is_cpu:
         raise ValueError(
-            f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} and the weights are "
-            f"{values.dtype} on {values.device}."
+            f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} on {x.device} and the weights "
+            f"are {values.dtype} on {values.device}."
         )
-    if bias is not None and bias.shape != (outputs,):
+    if bias is not None and bias.shape != (outputs := _outputs(layout, transposed),):
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but the layout has {outputs} outputs.")
-    return _forward_operator(x, values, bias, list(layout), transposed, window)
+    if bias is not None and bias.dtype != values.dtype:
+        bias = bias.to(values.dtype)
+    if _is_watched(x, values):
+        return _forward_operator(x, values, bias, list(layout), transposed, window)
+    if torch.is_grad_enabled() and (values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Product.apply(x, values, bias, layout, transposed, window)
+    return _forward(x, values, bias, layout, transposed, window)
 
 
-def _kernels() -> ModuleType:
-    return portable
+def _is_watched(*tensors: Tensor) -> bool:
+    """Whether a compiler, tracer or transform must see an operator. Calling one costs more than a small product."""
+    if torch.compiler.is_compiling() or is_dispatch_mode_active() or torch.jit.is_tracing():
+        return True
+    return any(type(tensor) not in (Tensor, nn.Parameter) or is_transformed(tensor) for tensor in tensors)
 
 
-def _outputs(layout: list[Tensor], transposed: bool) -> int:
-    return layout[2 if transposed else 0].shape[0] - 1
+def _kernels(tensors: Sequence[Tensor], values: Tensor) -> tuple[ModuleType, SparseLayout]:
+    """The kernels to use, and the layout, checked."""
+    layout = SparseLayout(*tensors)
+    check_layout(layout)
+    if values.shape != layout.columns.shape:
+        raise ValueError(CORRUPT)
+    return _compiled() if uses_compiled() else portable, layout
 
 
-def _empty(x: Tensor, *shape: int) -> Tensor:
+@functools.cache
+def _compiled() -> ModuleType:
+    return importlib.import_module(".compiled.layers", __package__)
+
+
+def _outputs(layout: Sequence[Tensor], transposed: bool) -> int:
+    return layout[2 if transposed else 0].numel() - 1
+
+
+def _empty(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Images come out with their channels last if those of ``x`` are."""
-    if x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1:
+    if len(shape) == 4 and x.stride(1) == 1 and x.shape[1] > 1:
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     return x.new_empty(shape)
 
@@ -52,26 +79,26 @@ def _empty_output(
     x: Tensor,
     values: Tensor,
     bias: Tensor | None,
-    layout: list[Tensor],
+    layout: Sequence[Tensor],
     transposed: bool = False,
-    window: list[int] | None = None,
+    window: Sequence[int] | None = None,
 ) -> Tensor:
     image = [] if window is None else [axis.output_size(x.shape[2 + i]) for i, axis in enumerate(axes_of(window))]
-    return _empty(x, x.shape[0], _outputs(layout, transposed), *image)
+    return _empty(x, (x.shape[0], _outputs(layout, transposed), *image))
 
 
 def _forward(
     x: Tensor,
     values: Tensor,
     bias: Tensor | None,
-    layout: list[Tensor],
+    layout: Sequence[Tensor],
     transposed: bool = False,
-    window: list[int] | None = None,
+    window: Sequence[int] | None = None,
 ) -> Tensor:
+    kernels, layout = _kernels(layout, values)
     out = _empty_output(x, values, bias, layout, transposed, window)
     if out.numel():
-        bias = None if bias is None else bias.detach()
-        _kernels().forward(out, x.detach(), values.detach(), bias, SparseLayout(*layout), transposed, window)
+        kernels.forward(out, x, values, bias, layout, transposed, window)
     return out
 
 
@@ -79,46 +106,62 @@ def _empty_gradients(
     grad: Tensor,
     x: Tensor,
     values: Tensor,
-    layout: list[Tensor],
+    layout: Sequence[Tensor],
     transposed: bool,
-    window: list[int] | None,
-    wanted: list[bool],
+    window: Sequence[int] | None,
+    wanted: Sequence[bool],
 ) -> list[Tensor]:
     shapes = (x.shape, values.shape, grad.shape[1:2])
-    return [
-        (_empty(x, *shape) if len(shape) > 1 else x.new_empty(shape)) if needed else x.new_empty(0)
-        for shape, needed in zip(shapes, wanted, strict=True)
-    ]
+    return [_empty(x, shape if needed else (0,)) for shape, needed in zip(shapes, wanted, strict=True)]
 
 
 def _backward(
     grad: Tensor,
     x: Tensor,
     values: Tensor,
-    layout: list[Tensor],
+    layout: Sequence[Tensor],
     transposed: bool,
-    window: list[int] | None,
-    wanted: list[bool],
+    window: Sequence[int] | None,
+    wanted: Sequence[bool],
 ) -> list[Tensor]:
+    kernels, layout = _kernels(layout, values)
     grads = _empty_gradients(grad, x, values, layout, transposed, window, wanted)
     if grad.numel() == 0:
         return [one.zero_() for one in grads]
-    filled = [one if one.numel() else None for one in grads]
-    _kernels().backward(filled, grad.detach(), x.detach(), values.detach(), SparseLayout(*layout), transposed, window)
+    kernels.backward([one if one.numel() else None for one in grads], grad, x, values, layout, transposed, window)
     return grads
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     x, values, _, layout, ctx.transposed, ctx.window = inputs
     ctx.save_for_backward(x, values, *layout)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    """Those of ``x``, ``values`` and the bias. The operator, unlike its function, refuses a second derivative."""
     x, values, *layout = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:3])
-    grads = _backward_operator(grad, x, values, layout, ctx.transposed, ctx.window, wanted)
-    own = [one if needed else None for one, needed in zip(grads, wanted, strict=True)]
-    return (*own, [None] * len(layout), None, None)[: len(ctx.needs_input_grad)]  # torch leaves out default arguments
+    wanted = ctx.needs_input_grad[:3]
+    backward = _backward_operator if torch.is_grad_enabled() or _is_watched(grad) else _backward
+    grads = backward(grad, x, values, layout, ctx.transposed, ctx.window, wanted)
+    return [one if needed else None for one, needed in zip(grads, wanted, strict=True)]
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """torch leaves out the arguments that have their default value."""
+    return (*_gradients(ctx, grad), [None] * len(SparseLayout._fields), None, None)[: len(ctx.needs_input_grad)]
+
+
+class _Product(torch.autograd.Function):
+    """The operator's derivative, without the operator."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save_for_backward(ctx, inputs, None)
+        return _forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return *_gradients(ctx, *grads), None, None, None
 
 
 _forward_operator = torch.library.custom_op("regrow::sparse_linear", _forward, mutates_args=())

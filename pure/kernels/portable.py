@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .layout import SparseLayout
+from .layout import CORRUPT, SparseLayout, is_in_range
 from .window import axes_of
 
 _BATCH_TILE = 128
@@ -25,7 +25,8 @@ def forward(
     window: Sequence[int] | None,
 ) -> None:
     """Fill ``out``."""
-    matrix = _matrix(values, layout, transposed)
+    matrix = _matrix(values.detach(), layout, transposed)
+    x, bias = x.detach(), None if bias is None else bias.detach()
     if window is None:
         _multiply(out, x, *matrix, bias)
         return
@@ -47,6 +48,9 @@ def backward(
 ) -> None:
     """Fill those ``grads`` that are wanted: of ``x``, of ``values`` and of the bias."""
     grad_x, grad_values, grad_bias = grads
+    grad, x, values = grad.detach(), x.detach(), values.detach()
+    if not is_in_range(layout.row_starts, layout.columns, len(layout.column_starts) - 1):
+        raise ValueError(CORRUPT)  # of the operations here, the sampled product alone does not check its indices
     matrix = None if grad_x is None else _matrix(values, layout, not transposed)
     if grad_bias is not None:
         torch.sum(grad, 0 if window is None else (0, 2, 3), out=grad_bias)

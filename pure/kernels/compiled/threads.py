@@ -34,14 +34,16 @@ binding.add_symbol(_SYMBOL, _torch_parallel_for())
 def in_parallel(typing: Any, task: Any, count: Any, grain: Any, arguments: Any) -> Any:
     """Call ``task(start, stop, *arguments)`` for ranges that cover ``range(count)``, at most one for each thread.
 
-    There is at most one range for each ``grain`` items. No result may depend on where the ranges are cut.
+    There is at most one range for each ``grain`` items. No result may depend on where the ranges are cut. If the
+    task returns a bool, so does this: whether it was true for every range.
     """
     task_signature = typing.resolve_function_type(task, (types.int64, types.int64, *arguments), {})
+    answers = task_signature.return_type == types.boolean
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         compiled = task.dispatcher.overloads[task_signature.args]
         context.add_linking_libs([compiled.library])
-        shared = ir.LiteralStructType([values[3].type, cgutils.bool_t])  # the arguments, and whether a task failed
+        shared = ir.LiteralStructType([values[3].type, cgutils.bool_t, cgutils.bool_t])  # and: raised, was false
         entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("regrow_task"))
         entry.linkage = "internal"
         inner = ir.IRBuilder(entry.append_basic_block())
@@ -49,9 +51,12 @@ def in_parallel(typing: Any, task: Any, count: Any, grain: Any, arguments: Any) 
         passed = [*entry.args[:2], *cgutils.unpack_tuple(inner, inner.extract_value(inner.load(seen), 0))]
         kinds = zip(passed, (types.int64, types.int64, *arguments), task_signature.args, strict=True)
         passed = [context.cast(inner, *one) for one in kinds]
-        status, _ = context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, passed)
+        status, result = context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, passed)
         with inner.if_then(status.is_error):
             inner.store(cgutils.true_bit, cgutils.gep_inbounds(inner, seen, 0, 1))
+        if answers:
+            with inner.if_then(inner.not_(result)):
+                inner.store(cgutils.true_bit, cgutils.gep_inbounds(inner, seen, 0, 2))
         inner.ret_void()
 
         slot = cgutils.alloca_once(builder, shared)
@@ -62,6 +67,8 @@ def in_parallel(typing: Any, task: Any, count: Any, grain: Any, arguments: Any) 
         refused = cgutils.is_not_null(builder, builder.call(parallel_for, [_INDEX(0), *sizes, *addresses]))
         with builder.if_then(builder.or_(refused, builder.load(cgutils.gep_inbounds(builder, slot, 0, 1))), False):
             context.call_conv.return_user_exc(builder, RuntimeError, ("A thread of a compiled kernel failed.",))
+        if answers:
+            return builder.not_(builder.load(cgutils.gep_inbounds(builder, slot, 0, 2)))
         return context.get_dummy_value()
 
-    return types.none(task, count, grain, arguments), generate
+    return task_signature.return_type(task, count, grain, arguments), generate

@@ -1,0 +1,146 @@
+"""The compiled form of the sparse products: from tensors to the arguments of a kernel.
+
+A kernel leaves the CPU's caches full of its data, which makes the Python around it several times slower than usual. So
+whatever follows from sizes alone is worked out once.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..layout import CORRUPT, SparseLayout
+from ..window import Axis, axes_of
+from . import few_rows
+from .products import Pass, Scratch, run_pass
+from .schedule import Cuts, Reading, empty_schedule, fill_schedule, make_cuts
+from .tiles import Placement, tile_size
+from .tiling import best_tiling
+from .vectors import SIDE
+
+_CHUNK_BYTES = 256  # eight registers of AVX2, which keep its two multiply-add units busy
+_FEW_ROWS = 6
+_SMALL_BATCH = 32  # up to here a linear layer takes chunks of a quarter the length
+_WORK_A_THREAD = 1 << 11  # in weights of one chunk; less does not pay for waking a thread
+_NO_WINDOW = (Axis(1, 1, 1, 0, 0),) * 2
+
+
+def forward(
+    out: Tensor,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    layout: SparseLayout,
+    transposed: bool,
+    window: Sequence[int] | None,
+) -> None:
+    """Fill ``out``."""
+    weights = _array(values)
+    none = weights[:0]
+    addends = none if bias is None else _array(bias)
+    if window is None and x.shape[0] <= _FEW_ROWS:
+        multiply = few_rows.multiply_transposed if transposed else few_rows.multiply
+        if not multiply(out.numpy(), _array(x), *_rows(layout), weights, addends):
+            raise ValueError(CORRUPT)
+        return
+    plan = _plan(False, x, out, len(weights), transposed, window)
+    (source, source_last), (target, target_last) = _images(x), _images(out)
+    _run(plan, Pass(source, target, none, source_last, target_last, False, addends, none, none), weights, layout)
+
+
+def backward(
+    grads: Sequence[Tensor | None],
+    grad: Tensor,
+    x: Tensor,
+    values: Tensor,
+    layout: SparseLayout,
+    transposed: bool,
+    window: Sequence[int] | None,
+) -> None:
+    """Fill those ``grads`` that are wanted: of ``x``, of ``values`` and of the bias."""
+    weights = _array(values)
+    none = weights[:0]
+    plan = _plan(True, x, grad, len(weights), transposed, window)
+    source, source_last = _images(grad)
+    target, target_last = (none, False) if grads[0] is None else _images(grads[0])
+    inputs, inputs_last = (none, False) if grads[1] is None else _images(x)
+    grad_values, grad_bias = (none if one is None else one.numpy() for one in grads[1:])
+    work = Pass(source, target, inputs, source_last, target_last, inputs_last, none, grad_values, grad_bias)
+    _run(plan, work, weights, layout)
+
+
+class _Plan(NamedTuple):
+    source: Placement
+    target: Placement
+    reading: Reading
+    cuts: Cuts
+    width: tuple[int, ...]
+    source_tile: int
+    target_tiles: int
+
+
+def _plan(backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Sequence[int] | None) -> _Plan:
+    sizes = (x.shape, out.shape[1], kept, x.element_size())
+    return _make_plan(backward, *sizes, transposed, window and tuple(window), torch.get_num_threads())
+
+
+@functools.lru_cache(512)
+def _make_plan(
+    backward: bool,
+    shape: torch.Size,
+    outputs: int,
+    kept: int,
+    entry_bytes: int,
+    transposed: bool,
+    window: tuple[int, ...] | None,
+    threads: int,
+) -> _Plan:
+    batch, inputs, *image = shape
+    chunk = _CHUNK_BYTES // entry_bytes
+    if window is None and batch <= _SMALL_BATCH:
+        chunk //= 4
+    tiling = best_tiling(batch, image or (1, 1), axes_of(window) if window else _NO_WINDOW, chunk)
+    _, _, phases, size = tiling.inputs
+    into = Placement(batch, tiling.images, np.arange(inputs) * phases * size, tiling.inputs)
+    out_of = Placement(batch, tiling.images, np.arange(outputs) * size, tiling.outputs)
+    source, target = (out_of, into) if backward else (into, out_of)
+    channels, taps, none = len(target.channel_places), tiling.tap_phases, np.empty(0, np.int64)
+    if backward != transposed:  # the columns are the targets
+        planes = np.arange(channels)[:, None] * phases + taps
+        reading = Reading(source.channel_places, np.tile(-tiling.tap_shifts, channels), planes.ravel())
+    else:
+        reading = Reading(none, (source.channel_places[:, None] + taps * size + tiling.tap_shifts).ravel(), none)
+    work = (kept + 8 * (inputs + outputs)) * len(tiling.outputs.chunks)
+    threads = max(min(threads, work // _WORK_A_THREAD), 1)
+    cuts = make_cuts(reading, channels, target.planes.phases, kept, threads)
+    tiles = tile_size(source, len(source.channel_places)), tile_size(target, threads * int(np.diff(cuts.parts).max()))
+    return _Plan(source, target, reading, cuts, (0,) * (chunk // SIDE), *tiles)
+
+
+def _run(plan: _Plan, work: Pass, values: Any, layout: SparseLayout) -> None:
+    schedule = empty_schedule(plan.cuts, values)
+    if not fill_schedule(schedule, plan.cuts, plan.reading, *_rows(layout), values):
+        raise ValueError(CORRUPT)
+    sizes = plan.source_tile, plan.target_tiles, plan.target_tiles * bool(len(work.x))
+    tiles = [np.empty(size, values.dtype) for size in sizes]
+    sums = np.zeros(len(schedule.offsets) // 2 if len(work.x) else 0, values.dtype)
+    run_pass(work, plan.source, plan.target, plan.cuts, schedule, Scratch(*tiles, sums), plan.width)
+
+
+def _array(tensor: Tensor) -> Any:
+    return tensor.contiguous().numpy(force=True)
+
+
+def _rows(layout: SparseLayout) -> tuple[Any, Any]:
+    """Read as unsigned, a negative index is too large, so one comparison checks it."""
+    return _array(layout.row_starts).view(np.uint32), _array(layout.columns).view(np.uint32)
+
+
+def _images(tensor: Tensor) -> tuple[Any, bool]:
+    """A batch as a flat array, and whether its channels come last."""
+    if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+        return _array(tensor.permute(0, 2, 3, 1)).ravel(), True
+    return _array(tensor).ravel(), tensor.dim() == 2
