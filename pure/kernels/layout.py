@@ -29,7 +29,9 @@ def sparse_layout(positions: Tensor, outputs: int, inputs: int) -> SparseLayout:
     rows, columns = (positions // inputs).int(), (positions % inputs).int()
     sorted_columns, by_column = columns.sort(stable=True)
     column_starts = _starts(sorted_columns, inputs)
-    return SparseLayout(_starts(rows, outputs), columns, column_starts, rows.index_select(0, by_column), by_column.int())
+    return SparseLayout(
+        _starts(rows, outputs), columns, column_starts, rows.index_select(0, by_column), by_column.int()
+    )
 
 
 def _starts(sorted_indices: Tensor, size: int) -> Tensor:
@@ -51,7 +53,12 @@ def is_in_range(starts: Tensor, indices: Tensor, limit: int) -> bool:
 
 def is_layout(row_starts: Tensor, columns: Tensor, outputs: int, inputs: int) -> bool:
     """Whether these are the rows of a valid layout: in range, and rising within each row."""
-    if outputs < 0 or row_starts.shape != (outputs + 1,) or columns.dim() != 1 or not is_in_range(row_starts, columns, inputs):
+    if (
+        outputs < 0
+        or row_starts.shape != (outputs + 1,)
+        or columns.dim() != 1
+        or not is_in_range(row_starts, columns, inputs)
+    ):
         return False
     rises = columns.new_ones(len(columns) + 1, dtype=torch.bool)
     torch.gt(columns[1:], columns[:-1], out=rises[1:-1])
@@ -64,7 +71,9 @@ def check_layout(layout: SparseLayout) -> None:
     A write through ``.data`` goes unnoticed here, so each kernel also checks the range of whatever it reads.
     """
     seen = _CHECKED.get(layout.columns)
-    if seen and all(ref() is one and version == version_of(one) for (ref, version), one in zip(seen, layout, strict=True)):
+    if seen and all(
+        ref() is one and version == version_of(one) for (ref, version), one in zip(seen, layout, strict=True)
+    ):
         return
     if not _is_sound(layout):
         raise ValueError(CORRUPT)

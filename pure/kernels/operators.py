@@ -38,7 +38,9 @@ def sparse_product(
         bias = bias.to(values.dtype)
     if _is_watched(x, values):
         return _forward_operator(x, values, bias, list(layout), transposed, window)
-    if torch.is_grad_enabled() and (values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)):
+    if torch.is_grad_enabled() and (
+        values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+    ):
         return _Product.apply(x, values, bias, layout, transposed, window)
     return _forward(x, values, bias, layout, transposed, window)
 

@@ -22,9 +22,7 @@ def multiply(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias:
 
 
 @part
-def _multiply(
-    start: int, stop: int, out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any
-) -> bool:
+def _multiply(start: int, stop: int, out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
     zero, inputs = values.dtype.type(0), x.shape[1]
     for sample in range(len(x)):
         row = x[sample]

@@ -125,9 +125,9 @@ def _run(plan: _Plan, work: Pass, values: Any, layout: SparseLayout) -> None:
     if not fill_schedule(schedule, plan.cuts, plan.reading, *_rows(layout), values):
         raise ValueError(CORRUPT)
     sizes = plan.source_tile, plan.target_tiles, plan.target_tiles * bool(len(work.x))
-    tiles = [np.empty(size, values.dtype) for size in sizes]
+    source, target, x = (np.empty(size, values.dtype) for size in sizes)
     sums = np.zeros(len(schedule.offsets) // 2 if len(work.x) else 0, values.dtype)
-    run_pass(work, plan.source, plan.target, plan.cuts, schedule, Scratch(*tiles, sums), plan.width)
+    run_pass(work, plan.source, plan.target, plan.cuts, schedule, Scratch(source, target, x, sums), plan.width)
 
 
 def _array(tensor: Tensor) -> Any:

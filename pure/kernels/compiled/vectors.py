@@ -98,7 +98,7 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @intrinsic
 def gather(typing: Any, array: Any, indices: Any, index: Any, width: Any) -> Any:
-    """The entries of ``array`` at the uint32 ``indices`` from ``index`` on. Many CPUs have a slower instruction for it."""
+    """The entries of ``array`` at the uint32 ``indices`` from ``index`` on. On many CPUs, AVX2's gather is slower."""
     vector = _Vector(array.dtype, SIDE * len(width))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -108,7 +108,9 @@ def gather(typing: Any, array: Any, indices: Any, index: Any, width: Any) -> Any
             both = builder.load(builder.bitcast(address, long.as_pointer()), align=1)
             halves = [builder.and_(both, long(0xFFFFFFFF)), builder.lshr(both, long(32))]
             for half, at in enumerate(halves if sys.byteorder == "little" else halves[::-1]):
-                entry = builder.extract_element(builder.load(_address(context, builder, array, args[0], at, 1)), _LANE(0))
+                entry = builder.extract_element(
+                    builder.load(_address(context, builder, array, args[0], at, 1)), _LANE(0)
+                )
                 result = builder.insert_element(result, entry, _LANE(lane + half))
         return result
 
