@@ -14,10 +14,10 @@ from ..model.example import Usage, observe
 from ..model.info import ParameterInfo
 from ..sparsity.config import make_sparsity_optimizer, parse_config
 from ..sparsity.optimizer import run_of
+from ..sparsity.spec import GroupSpec
 from ..tensors import is_sharded
 from ..weights import SparseWeight
 from ..writes import commit
-from .convolution import SparseConv2d
 from .replacing import prepare_sparse, sparse_class
 
 
@@ -52,29 +52,31 @@ def _why_no_kernel(info: ParameterInfo) -> str | None:
     return None
 
 
-def _why_not_called(module: Any, usage: Usage | None) -> str | None:
+def _why_masked(weight: SparseWeight, spec: GroupSpec, usage: Usage | None, force: bool) -> str | None:
+    if weight.info.layer is not None:
+        return None
+    if reason := _why_no_kernel(weight.info) or spec.why_not_compressed():
+        return reason
     if usage is None:
-        return f"a {type(module).__name__} converts only with an example"
+        return f"a {type(weight.info.module).__name__} converts only with an example"
     if usage.read_directly:
         return "the model reads the weight itself, outside a call of the layer"
     if usage.by_keyword:
         return "the model passes the layer's input by keyword"
-    return None if usage.shapes else "the example never reaches it"
-
-
-def _why_slower(weight: SparseWeight, usage: Usage) -> str | None:
-    dimensions = len(weight.shape) - 1  # of one row or image
-
-    def batched(shape: torch.Size) -> tuple[int, ...]:
-        return shape[:-dimensions].numel(), *shape[-dimensions:]
-
-    uses = [Use(batched(inputs), batched(outputs)) for inputs, outputs in usage.shapes]
-    if is_faster_than_dense(weight.shape.numel(), weight.count(), uses):
+    if not usage.shapes:
+        return "the example never reaches it"
+    uses = [Use(*(_batched(shape, len(weight.shape) - 1) for shape in call)) for call in usage.shapes]
+    if force or is_faster_than_dense(weight.shape.numel(), weight.count(), uses):
         return None
     return f"dense is faster for {weight.count():,} of {weight.shape.numel():,} weights"
 
 
-def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -> dict[nn.Module, Usage]:
+def _batched(shape: torch.Size, dimensions: int) -> tuple[int, ...]:
+    """``shape`` as one batch of rows or images, which have as many ``dimensions``."""
+    return shape[:-dimensions].numel(), *shape[-dimensions:]
+
+
+def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -> dict[Any, Usage]:
     layers: list[Any] = [info.module for info in catalog.infos.values() if _why_no_kernel(info) is None]
     if example is not None:
         return observe(model, layers, example)
@@ -97,20 +99,13 @@ def to_sparse_layers(
     catalog = Catalog.of(model)
     usages = _usages(model, catalog, example, batch_size)
     run = run_of(make_sparsity_optimizer(catalog, list(catalog.infos.values()), configs, shared))
-    converted, masked = {}, {}
-    for group in run.groups:
-        for weight in group.weights:
-            module: Any = weight.info.module
-            if weight.info.layer is None:
-                if reason := (
-                    _why_no_kernel(weight.info)
-                    or group.spec.why_not_compressed()
-                    or _why_not_called(module, usages.get(module))
-                    or (None if force else _why_slower(weight, usages[module]))
-                ):
-                    masked[weight.name] = reason
-                    continue
-                commit([prepare_sparse(module, weight.mask)])
-            converted[weight.name] = module
-    convolutions = [name for name, layer in converted.items() if isinstance(layer, SparseConv2d)]
-    return Conversion(tuple(converted), masked, tuple(convolutions))
+    weights = {weight: group.spec for group in run.groups for weight in group.weights}
+    reasons = {one.name: _why_masked(one, spec, usages.get(one.info.module), force) for one, spec in weights.items()}
+    by_rank = [reasons] if example is None else run.replicas.gather(reasons)  # each rank may have another example
+    masked = {name: reason for reasons in by_rank for name, reason in reasons.items() if reason}
+    converted = [weight for weight in weights if weight.name not in masked]
+    for weight in converted:
+        if weight.info.layer is None:
+            commit([prepare_sparse(weight.info.module, weight.mask)])
+    convolutions = [weight.name for weight in converted if len(weight.shape) == 4]
+    return Conversion(tuple(weight.name for weight in converted), masked, tuple(convolutions))

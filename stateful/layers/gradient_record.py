@@ -113,11 +113,15 @@ class GradientRecord:
         (scale,) = _coefficients(grad, [replicas.sum_(kept.clone()) if len(known) > 1 else kept]) or [1 / len(known)]
 
         def rows(start: int, stop: int) -> Tensor:
-            parts = (term(start, stop).mul_(factor * scale) for factor, term in terms)
+            parts = (_scaled(term(start, stop), factor * scale) for factor, term in terms)
             total = reduce(Tensor.add_, parts) if terms else grad.new_zeros(stop - start, width)
             return replicas.sum_(total).nan_to_num_(0.0, 0.0, 0.0)  # a pruned weight's product may overflow unseen
 
         return rows
+
+
+def _scaled(tile: Tensor, factor: float) -> Tensor:
+    return tile if factor == 1 else tile.mul_(factor)
 
 
 def _coefficients(target: Tensor, parts: Sequence[Tensor]) -> list[float] | None:

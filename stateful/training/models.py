@@ -24,9 +24,7 @@ def cnn(
     dropout: float = 0.0,
 ) -> nn.Module:
     """3×3 convolutions ``conv1``, ``conv2``, ..., each with ReLU and 2×2 pooling, then the layers of `mlp`."""
-    if len(shape) != 3:
-        raise ValueError(f"model.type is 'cnn', which needs inputs of (channels, height, width), not {tuple(shape)}.")
-    depth, height, width = shape
+    depth, height, width = _image_shape("cnn", shape)
     layers: dict[str, nn.Module] = {}
     for index, size in enumerate(_sizes("model.channels", channels), 1):
         layers[f"conv{index}"] = nn.Conv2d(depth, size, 3, padding=1)
@@ -34,6 +32,43 @@ def cnn(
         layers[f"conv{index}_pool"] = nn.MaxPool2d(2, ceil_mode=True)
         depth, height, width = size, (height + 1) // 2, (width + 1) // 2
     return nn.Sequential(OrderedDict(layers | _classifier(depth * height * width, hidden, outputs, dropout)))
+
+
+def resnet(
+    shape: Sequence[int], outputs: int, *, channels: Sequence[int] = (32, 64, 128), blocks: int = 2
+) -> nn.Module:
+    """``stem``, then ``stage1``, ``stage2``, ... of basic blocks, then the mean over the image and ``head``.
+
+    Each stage after the first halves the image. He et al., "Deep Residual Learning for Image Recognition", 2016.
+    """
+    sizes, blocks = _sizes("model.channels", channels), check_integer("model.blocks", blocks, 1)
+    if not sizes:
+        raise ValueError("model.channels is empty, but must have a number for each stage, such as [32, 64, 128].")
+    depth = sizes[0]
+    layers: dict[str, nn.Module] = {"stem": nn.Conv2d(_image_shape("resnet", shape)[0], depth, 3, 1, 1, bias=False)}
+    layers |= {"stem_norm": nn.BatchNorm2d(depth), "stem_relu": nn.ReLU(inplace=True)}
+    for index, size in enumerate(sizes, 1):
+        first = _BasicBlock(depth, size, stride=1 if index == 1 else 2)
+        layers[f"stage{index}"] = nn.Sequential(first, *(_BasicBlock(size, size, stride=1) for _ in range(blocks - 1)))
+        depth = size
+    layers["pool"] = nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(OrderedDict(layers | _classifier(depth, (), outputs, 0.0)))
+
+
+class _BasicBlock(nn.Module):
+    """Two 3×3 convolutions, added to the input. A 1×1 ``shortcut`` brings that to their shape, where it differs."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.norm1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.norm2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Sequential()
+        if stride > 1 or inputs != outputs:
+            self.shortcut.extend([nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
+        return residual.add_(self.shortcut(x)).relu_()
 
 
 def cross_entropy(*, label_smoothing: float = 0.0) -> nn.Module:
@@ -60,11 +95,19 @@ def _classifier(width: int, hidden: Sequence[int], outputs: int, dropout: float)
     return layers | {"head": nn.Linear(width, outputs)}
 
 
+def _image_shape(model: str, shape: Sequence[int]) -> Sequence[int]:
+    if len(shape) != 3:
+        raise ValueError(
+            f"model.type is {model!r}, which needs inputs of (channels, height, width), not {tuple(shape)}."
+        )
+    return shape
+
+
 def _sizes(key: str, sizes: Any) -> list[int]:
     if not isinstance(sizes, list | tuple | int):
         raise ValueError(f"{key} is {sizes!r}, but must be a list of whole numbers, such as [256, 128].")
     return [check_integer(key, size, 1) for size in ([sizes] if isinstance(sizes, int) else sizes)]
 
 
-MODELS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn}
+MODELS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "resnet": resnet}
 LOSSES: dict[str, Callable[..., Any]] = {"cross_entropy": cross_entropy, "mse": mse}

@@ -155,6 +155,32 @@ def test_sparse_layers_grow_as_in_one_process(order, algorithm, passes):
     assert_matches(results[0], with_sparse_layers("alone", algorithm, passes))
 
 
+def with_convolutions():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3)).double()
+    images = torch.randn(4, 2, 6, 6, dtype=torch.float64)
+    images = images.chunk(2)[rank()] if dist.is_initialized() else images
+    assert len(to_sparse_layers(model, config_of("rigl"), example=images, force=True).convolutions) == 2
+    optimizer = sparsify(model, Adam(model.parameters()), config_of("rigl"))
+    first, replica = optimizer.masks(), DistributedDataParallel(model) if dist.is_initialized() else model
+    for _ in range(7):
+        optimizer.zero_grad()
+        replica(images).square().mean().backward()
+        optimizer.step()
+    assert_changed(first, optimizer.masks())
+    return optimizer.masks()
+
+
+def with_convolutions_and_other_examples():
+    return with_convolutions(), to_sparse_layers(Branches(), example=next(net(0).parameters()), force=True).converted
+
+
+def test_convolutions_grow_as_in_one_process_and_a_layer_converts_on_all_ranks_or_none():
+    for masks, converted in on_ranks(2, with_convolutions_and_other_examples):
+        assert_same(masks, with_convolutions())
+        assert converted == ()  # each rank's example reaches only its own branch
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

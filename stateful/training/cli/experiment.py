@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
+from ... import random_state
 from ...layers.conversion import to_sparse_layers
 from ...optimizers import make_optimizer
 from ...scheduler import HyperParameterScheduler
 from ...sparsity import sparsify
-from .. import distributed, random_state
+from .. import distributed
 from ..datasets import DATASETS
 from ..evaluation import split_batch
 from ..models import LOSSES, MODELS
@@ -57,7 +58,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
 
     random_state.seed_all(config["seed"])  # again, since a data target may draw only when its cache is cold
     model, loss = _model(settings, train, val).to(device), _loss(settings, device)
-    _try_a_batch(model, loss, train_loader, device)
+    inputs = _try_a_batch(model, loss, train_loader, device)
     sparsity, saved_layers = settings["sparsity"], None
     if config["weights"] is not None and checkpoint is not None:
         sparsity, saved_layers = start_from_checkpoint(model, sparsity, checkpoint)
@@ -66,7 +67,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
 
     conversion = None
     if config["sparse_layers"]:
-        conversion = str(to_sparse_layers(model, sparsity, batch_size=config["batch_size"]))
+        conversion = str(to_sparse_layers(model, sparsity, example=(inputs,)))
         if saved_layers is not None:
             keep_saved_layers(model, saved_layers)
             conversion = None
@@ -130,10 +131,8 @@ def _loss(settings: Config, device: torch.device) -> Callable[[Any, Any], Tensor
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
-def _try_a_batch(
-    model: nn.Module, loss: Callable[[Any, Any], Tensor], loader: DataLoader, device: torch.device
-) -> None:
-    """Check that data, model and loss go together. This also gives lazy layers their shapes."""
+def _try_a_batch(model: nn.Module, loss: Callable[[Any, Any], Tensor], loader: DataLoader, device: torch.device) -> Any:
+    """Check that data, model and loss go together, and return the inputs. This also gives lazy layers their shapes."""
     with explain_errors("The data cannot be batched"):
         inputs, targets = split_batch(next(iter(loader)), device)
     with torch.no_grad():
@@ -144,6 +143,7 @@ def _try_a_batch(
     model.train()
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise ValueError(f"The loss returned {_describe(value)}, but must return a tensor of one number.")
+    return inputs
 
 
 def _describe(value: Any) -> str:
