@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from regrow.stateful import SparseConv2d, SparseLinear, to_sparse_layers
-from tests.helpers import assert_same, inputs_at, train
+from tests.helpers import assert_same, inputs_at, through_file, train
 from tests.stateful.test_sparse_linear import TRAINABLE, Largest, converted
 
 
@@ -108,6 +108,11 @@ def assigned(weight):
     return param
 
 
+def compared_with_a_parameter(weight):
+    torch.testing.assert_close(nn.Parameter(torch.zeros(4, 5)), weight, rtol=0, atol=1)
+    return weight
+
+
 def as_parameter(weight):
     dense = nn.Linear(1, 1)
     dense.weight = nn.Parameter(weight)
@@ -135,6 +140,8 @@ USES = {
     "list": lambda weight: torch.tensor(weight.tolist()),
     "text": lambda weight: torch.tensor(list(repr(weight).encode()[:40])),
     "pickle": lambda weight: pickle.loads(pickle.dumps(weight)),
+    "file": through_file,
+    "compared": compared_with_a_parameter,
     "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.float64),
     "assigned": assigned,
     "parameter": as_parameter,
