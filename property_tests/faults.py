@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = "stateful/optimizers/backends"
+COMPILED = "pure/kernels/compiled"
 # What is wrong: the file, the text that is right, the text that replaces it, and the properties to try.
 FAULTS = {
     "no skip on a gradient that is not finite": (
@@ -49,6 +50,15 @@ FAULTS = {
     "a rule's norm is taken over a tile": (
         f"{BACKENDS}/recording.py", "            raise _NotElementwise\n        result,",
         "            self.replayable = False\n            return func(*args, **kwargs)\n        result,", "test_rules"),
+    "the compiled loop rounds a lerp in another way": (
+        f"{COMPILED}/formula.py", 'weight.intrinsic("fabs")', "weight * 0", "test_compiled_step"),
+    "a thread reads its part of the mask from the start": (
+        f"{COMPILED}/step.py", "table[_MASK, row] + low if", "table[_MASK, row] if", "test_compiled_step"),
+    "a write to the last pruned entries of a packed weight stays": (
+        f"{COMPILED}/step.py", "range(np.uint64(low), np.uint64(end))", "range(low, end - (end == size))",
+        "test_compiled_step"),
+    "a gradient's memory layout is ignored": (
+        f"{COMPILED}/addresses.py", " and self.strides == other.strides", "", "test_compiled_step"),
 }  # fmt: skip
 
 

@@ -1,6 +1,7 @@
-"""Size thresholds, drawn small, so that small tensors take every route that large ones do."""
+"""Size thresholds, drawn small, and the kind of kernels, so that small tensors take every route that large ones do."""
 
 import contextlib
+import os
 import sys
 from unittest import mock
 
@@ -16,7 +17,10 @@ CHOICES = {
     "_LONG_ROW": [None, 16],
     "_BLOCK": [None, 64],
 }
-thresholds = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()})
+KERNELS = st.sampled_from([None, "portable"])
+thresholds = st.fixed_dictionaries(
+    {"REGROW_KERNELS": KERNELS, **{name: st.sampled_from(values) for name, values in CHOICES.items()}}
+)
 
 
 @contextlib.contextmanager
@@ -24,9 +28,11 @@ def using(drawn):
     """Set each threshold in every module of regrow that has it."""
     modules = [module for name, module in sys.modules.items() if name.startswith("regrow.")]
     with contextlib.ExitStack() as stack:
-        for name, value in drawn.items():
+        if drawn["REGROW_KERNELS"]:
+            stack.enter_context(mock.patch.dict(os.environ, REGROW_KERNELS=drawn["REGROW_KERNELS"]))
+        for name in CHOICES:
             holders = [module for module in modules if name in vars(module)]
             assert holders, f"no module has the threshold {name}"
-            for module in holders if value is not None else ():
-                stack.enter_context(mock.patch.object(module, name, value))
+            for module in holders if drawn[name] is not None else ():
+                stack.enter_context(mock.patch.object(module, name, drawn[name]))
         yield

@@ -1,11 +1,15 @@
 """In-place work on tensors that may be sharded, in tiles that stay in the cache."""
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..pure.kernels.choice import uses_compiled
+from ..pure.torch_private import is_dispatch_mode_active
 
 TILE = 1 << 19
 """Entries that one thread works on at a time: enough to hide the cost of a call, few enough to stay in the cache."""
@@ -116,6 +120,34 @@ def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
         for part in parts:
             factor = factor.to(part.dtype)
             part.mul_(factor)
+
+
+def can_run_compiled() -> bool:
+    """Whether compiled kernels may write to tensors now. A mode that watches torch's operations would not see it."""
+    return not is_dispatch_mode_active() and uses_compiled()
+
+
+def mask_each_(groups: Sequence[Sequence[Tensor]], masks: Sequence[Tensor | None]) -> None:
+    """:func:`mask_` for each group that has a mask. A compiled kernel takes all that it can, in one call."""
+    pairs = [(group, mask) for group, mask in zip(groups, masks, strict=True) if mask is not None]
+    left: Iterable[int] = range(len(pairs))
+    if pairs and pairs[0][1].is_cpu and can_run_compiled():
+        left = _masking().zero_pruned_(*zip(*pairs, strict=True))
+    for index in left:
+        mask_(*pairs[index])
+
+
+def mask_one_(tensor: Tensor, mask: Tensor) -> None:
+    """:func:`mask_each_` for one tensor."""
+    if not (mask.is_cpu and can_run_compiled() and _masking().zero_pruned_in_(tensor, mask)):
+        mask_([tensor], mask)
+
+
+@functools.cache
+def _masking() -> Any:
+    from ..pure.kernels.compiled import masking
+
+    return masking
 
 
 def _is_real_on_cpu(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ from ..capture import refuse_graph_capture
 from ..files.old_pickles import without_caches
 from ..tensors import follow, placed_like
 from .backends import make_backends
-from .backends.batch import Job, make_batches
+from .backends.batch import Jobs, make_batches
 from .backends.direct import step_directly
 from .base import Optimizer
 from .kept import KeptEntries, pack, unpack
@@ -61,7 +61,7 @@ class RuleOptimizer(Optimizer):
     def _complete_state(self, param: Tensor, group: Mapping[str, Any], options: list[Any]) -> dict[str, Any]:
         """Return the parameter's state, after adding what it lacks, as when a scheduler has turned momentum on."""
         state, known = self.state[param], self._state_keys.get(id(param))
-        if known is None or known[0] != options or not known[1] <= state.keys():
+        if known is None or known[0] != options or not state.keys() >= known[1]:
             initial = initial_state(self.rule, param.detach(), group)
             for key, value in initial.items():
                 if key not in state:
@@ -86,7 +86,7 @@ class RuleOptimizer(Optimizer):
         with torch.no_grad():
             for hyperparameters, jobs in work:
                 if compiling:
-                    for job in jobs:
+                    for job in jobs.rows():
                         step_directly(self.rule, hyperparameters, job)
                     continue
                 for batch in make_batches(self.rule, hyperparameters, jobs):
@@ -94,34 +94,27 @@ class RuleOptimizer(Optimizer):
         return loss
 
     @torch.compiler.disable
-    def _prepare(self, compiling: bool) -> list[tuple[dict[str, Any], list[Job]]]:
+    def _prepare(self, compiling: bool) -> list[tuple[dict[str, Any], Jobs]]:
         """Make every check. Return each group's hyperparameters, and a job for each parameter with a gradient."""
         refuse_graph_capture(f"{type(self).__name__}.step")
         for backend in self._backends:
             backend.begin_step()
-        work, moments, kept = [], self.rule.sparsified, self._kept
+        work, masks, packed_at = [], self._kept.masks, self._kept.packed_at
         for group in self.param_groups:
-            options, jobs = self._state_options(group), []
+            options, params, grads, states = self._state_options(group), [], [], []
             for param in group["params"]:
                 if (grad := param.grad) is None:
                     continue
-                if grad.layout != torch.strided:
+                if grad.layout is not torch.strided:
                     raise RuntimeError(f"{type(self).__name__} does not take sparse gradients.")
-                dtype = param.dtype
-                if type(grad) is not Tensor or grad.dtype != dtype:  # such as the ranks' partial sums
-                    grad = placed_like(grad, param).to(dtype)
-                state = self._complete_state(param, group, options)
-                for name in moments:  # the first one shows whether the model has moved
-                    if (moment := state.get(name)) is not None:
-                        if moment.dtype != dtype or (
-                            not (moment.is_cpu and param.is_cpu) and moment.device != param.device
-                        ):
-                            follow(param, state)
-                        break
-                if (mask_of := kept.mask_of.get(id(param))) is None:
-                    jobs.append(Job(param, grad, state, None, None))
-                else:
-                    jobs.append(Job(param, grad, state, mask_of(), kept.packed_at.get(id(param))))
+                if type(grad) is not Tensor or grad.dtype is not param.dtype:  # such as the ranks' partial sums
+                    grad = placed_like(grad, param).to(param.dtype)
+                params.append(param)
+                grads.append(grad)
+                states.append(self._complete_state(param, group, options))
+            keys = list(map(id, params))
+            jobs = Jobs(params, grads, states, list(map(masks.get, keys)), list(map(packed_at.get, keys)))
+            _fit_moments(self.rule, jobs)
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
             work.append(({key: _coefficient(value, compiling) for key, value in chosen.items()}, jobs))
         return work
@@ -192,6 +185,20 @@ def indices_of(optimizer: RuleOptimizer) -> list[Tensor]:
 def hyperparameter_names(optimizer: RuleOptimizer) -> tuple[str, ...]:
     """The keys of a group that go to the rule. Schedulers and ``torch.optim`` add others."""
     return optimizer._keys
+
+
+def _fit_moments(rule: Rule, jobs: Jobs) -> None:
+    """Refuse moments of a wrong shape, and move them after a model that has gone to another dtype or device."""
+    for param, state, packed_at in zip(jobs.params, jobs.states, jobs.packed_at, strict=True):
+        shape, moment = (param if packed_at is None else packed_at).shape, None
+        for name in filter(state.__contains__, rule.sparsified):
+            moment = state[name]
+            if moment.shape != shape and rule.elementwise:
+                raise ValueError(f"The {name!r} of a parameter has shape {tuple(moment.shape)}, not {tuple(shape)}.")
+        if moment is not None and (
+            moment.dtype is not param.dtype or (not (moment.is_cpu and param.is_cpu) and moment.device != param.device)
+        ):
+            follow(param, state)
 
 
 def _coefficient(value: Any, compiling: bool) -> Any:

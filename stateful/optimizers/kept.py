@@ -1,6 +1,6 @@
 """Which entries of each parameter one of our optimizers steps, and moments that hold those entries alone."""
 
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Collection, MutableMapping
 from functools import partial
 
 import torch
@@ -32,12 +32,12 @@ class KeptEntries:
     Both tables go by the id of a parameter.
 
     Attributes:
-        mask_of: for a masked parameter, the function that asks its owner for the mask.
+        masks: for a masked parameter, its owner's mask.
         packed_at: for a parameter with packed moments, the flat positions that those stand for.
     """
 
     def __init__(self) -> None:
-        self.mask_of: dict[int, Callable[[], Tensor | None]] = {}
+        self.masks: dict[int, Tensor | None] = {}
         self.packed_at: dict[int, Tensor] = {}
 
     def prepare_packing(

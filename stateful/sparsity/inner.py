@@ -3,6 +3,8 @@
 import inspect
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from ...pure.torch_private import version_of
 from ..optimizers.adapter import RuleOptimizer, indices_of, kept_entries_of
 from ..optimizers.base import params_of
 from ..optimizers.loading import NOT_MOMENTS
-from ..tensors import SMALL, follow
+from ..tensors import SMALL, follow, mask_each_
 from ..weights import Change, SparseWeight
 from ..writes import Write, commit
 
@@ -35,6 +37,7 @@ class Inner:
         self._masked_after: list[SparseWeight] = []
         self._placements: dict[int, tuple[torch.dtype, torch.device]] = {}
         self._noted: tuple[list[Tensor], list[int]] = [], []
+        self._found: tuple[list[Any], list[list[Tensor]]] = [], []
 
     def _state_like(self, weight: SparseWeight, moments: bool) -> list[Tensor]:
         shape, names, kinds = weight.param.shape, self.names, (Tensor, torch.nn.Parameter, type(weight.param))
@@ -116,11 +119,18 @@ class Inner:
 
     def after_step(self) -> None:
         """Zero what the step has written to pruned entries."""
-        moments_are_zero = self._keeps_zero_moments()
-        for weight in self._masked_around:
-            weight.enforce([weight.param] if moments_are_zero else [weight.param, *self.moments(weight)])
-        for weight in self._masked_after:
-            weight.enforce([weight.param, *self.moments(weight)])
+        around, after = self._masked_around, self._masked_after
+        alone, with_moments = (around, after) if around and self._keeps_zero_moments() else ([], around + after)
+        tensors = [[weight.param] for weight in alone] + self._with_moments(with_moments)
+        mask_each_(tensors, [weight.param_mask() for weight in alone + with_moments])
+
+    def _with_moments(self, weights: list[SparseWeight]) -> list[list[Tensor]]:
+        """Each parameter and its moments. Finding them takes long, so it is done only once the state is another."""
+        states = [self.optimizer.state.get(weight.param, {}).values() for weight in weights]
+        held = [self.names, *weights, *chain.from_iterable(states)]
+        if not _same_objects(held, self._found[0]):
+            self._found = held, [[weight.param, *self.moments(weight)] for weight in weights]
+        return self._found[1]
 
     def note_versions(self) -> None:
         """The invariant holds now."""
@@ -165,9 +175,11 @@ class RuleInner(Inner):
         self._packed: dict[SparseWeight, None] = {}
 
     def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
-        if weight in self._packed:
-            return self._prepare_packing(weight, change.param_mask)
-        return super().remap(weight, change)
+        packed = weight in self._packed
+        writes = self._prepare_packing(weight, change.param_mask) if packed else super().remap(weight, change)
+        if weight in self._masked_inside:
+            writes.append(partial(kept_entries_of(self.optimizer).masks.update, {id(weight.param): change.param_mask}))
+        return writes
 
     def stored_tensors(self) -> list[Tensor]:
         return [*super().stored_tensors(), *indices_of(self.optimizer)]
@@ -183,7 +195,7 @@ class RuleInner(Inner):
         for weight in [weight for weight in self._packed if weight not in packed]:
             commit(self._prepare_packing(weight, None))
         self._masked_inside, self._packed = inside, dict.fromkeys(weight for weight in inside if weight in packed)
-        kept_entries_of(self.optimizer).mask_of = {id(weight.param): weight.param_mask for weight in inside}
+        kept_entries_of(self.optimizer).masks = {id(weight.param): weight.param_mask() for weight in inside}
         self._pack_whole_moments()
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
@@ -233,5 +245,5 @@ def _is_plain(value: Tensor, kinds: tuple[type, ...]) -> bool:
     return type(value) in kinds and (value.is_floating_point() or value.is_complex())
 
 
-def _same_objects(first: list[Tensor], second: list[Tensor]) -> bool:
+def _same_objects(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))

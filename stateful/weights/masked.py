@@ -13,7 +13,7 @@ from ...pure.masks.kernel import count_true
 from ...pure.torch_private import version_of
 from ..model.adoption import pruned_names
 from ..replicas import Replicas
-from ..tensors import is_offloaded, is_sharded, local, mask_, placed_like, whole
+from ..tensors import is_offloaded, is_sharded, local, mask_, mask_one_, placed_like, whole
 from .base import Change, Gradient, SparseWeight
 
 
@@ -112,7 +112,7 @@ class MaskedWeight(SparseWeight):
         # torch 2.11 runs hooks while an offloaded gradient is still being copied from the device.
         if type(grad) is not Tensor and is_offloaded(grad):
             torch.get_device_module(grad.device_mesh.device_type).current_stream().synchronize()  # type: ignore[attr-defined]
-        mask_([grad], self.param_mask())
+        mask_one_(grad, self.param_mask())
         if not grad.is_cpu:
             self._masked_gradient = weakref.ref(grad), version_of(grad)
 

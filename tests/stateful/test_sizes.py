@@ -25,6 +25,12 @@ TORCH = {
 }
 
 
+@pytest.fixture(autouse=True, params=["default", "portable"])
+def kernels(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setenv("REGROW_KERNELS", "portable")
+
+
 def weights(shapes):
     torch.manual_seed(0)
     return nn.ParameterList(map(torch.randn, shapes)).to(memory_format=torch.channels_last)

@@ -2,10 +2,12 @@
 
 from .accelerator import AcceleratorBackend
 from .batch import StepBackend
+from .compiled import CompiledBackend
 from .direct import DirectBackend
 from .portable import PortableBackend
 
 
 def make_backends() -> list[StepBackend]:
     """Fresh back ends for one optimizer, fastest first. The last supports every batch."""
-    return [PortableBackend(), AcceleratorBackend(), DirectBackend()]
+    portable = PortableBackend()
+    return [CompiledBackend(portable), portable, AcceleratorBackend(), DirectBackend()]

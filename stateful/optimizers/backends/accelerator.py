@@ -21,14 +21,15 @@ class AcceleratorBackend(StepBackend):
     """Takes whatever is not on the CPU."""
 
     def supports(self, batch: Batch) -> bool:
-        return not batch.jobs[0].param.is_cpu and batch.program is not None
+        return not batch.jobs.params[0].is_cpu and batch.program is not None
 
     def run(self, batch: Batch) -> None:
         program = batch.program
         assert program is not None
         dense: list[Row] = []
         masked: list[Row] = []
-        for job in batch.jobs:
+        jobs = batch.jobs.rows()
+        for job in jobs:
             row = list(map(local, (job.param.detach(), job.grad, *(job.state[name] for name in batch.moments))))
             if job.mask is None:
                 dense += tiles(row, _LIST_ENTRIES)
@@ -39,7 +40,7 @@ class AcceleratorBackend(StepBackend):
         for *columns, masks in _in_lists(masked):
             program.run(columns)
             _mask_lists([columns[PARAM], *columns[GRAD + 1 :]], masks)
-        _step_packed(program, [job for job in batch.jobs if job.packed_at is not None], batch.moments)
+        _step_packed(program, [job for job in jobs if job.packed_at is not None], batch.moments)
         batch.store_rankless()
 
 

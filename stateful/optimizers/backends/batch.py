@@ -1,8 +1,9 @@
 """The work of a step, as a back end gets it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -24,39 +25,75 @@ class Job(NamedTuple):
     packed_at: Tensor | None
 
 
+class Jobs(NamedTuple):
+    """The fields of many jobs, a list for each. With small tensors, an object for each job is slower than its step."""
+
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[State]
+    masks: list[Tensor | None]
+    packed_at: list[Tensor | None]
+
+    def rows(self) -> list[Job]:
+        """One job after another."""
+        return list(map(Job, *self))
+
+    def only(self, indices: Sequence[int]) -> "Jobs":
+        """The jobs at the rising ``indices``."""
+        if len(indices) == len(self.params):
+            return self
+        columns: list[list[Any]] = [[column[index] for index in indices] for column in self]
+        return Jobs(*columns)
+
+
 class Batch:
     """Jobs that are alike in dtype, device, state keys and rankless state, so that one recording serves them all."""
 
-    def __init__(self, rule: Rule, hyperparameters: Mapping[str, Any], jobs: list[Job]) -> None:
+    def __init__(self, rule: Rule, hyperparameters: Mapping[str, Any], jobs: Jobs) -> None:
         self.rule, self.hyperparameters, self.jobs = rule, hyperparameters, jobs
-        self.moments = [key for key in jobs[0].state if key in rule.sparsified]
+        self.moments = [key for key in jobs.states[0] if key in rule.sparsified]
 
     @cached_property
     def program(self) -> Program | None:
         """The rule's operations for this step, or ``None`` unless it is seen to work on each entry alone."""
-        param, state = self.jobs[0].param, self.jobs[0].state
+        param, state = self.jobs.params[0], self.jobs.states[0]
         others = {key: local(value) for key, value in state.items() if key not in self.moments}
         if not self.rule.elementwise or param.is_complex() or any(value.dim() for value in others.values()):
             return None
         rankless = {key: value.cpu() for key, value in others.items()}
         return record(self.rule, self.hyperparameters, self.moments, rankless, local(param))
 
+    def only(self, indices: Sequence[int]) -> "Batch":
+        """The jobs at the rising ``indices``, with the same recording."""
+        part = copy.copy(self)
+        part.jobs = self.jobs.only(indices)
+        return part
+
     def store_rankless(self) -> None:
         """Give each job the rankless state, such as its count of steps, that the recording ended with."""
         assert self.program is not None
         for key, value in self.program.rankless.items():
-            foreach("copy_")([job.state[key] for job in self.jobs], [value] * len(self.jobs))
+            foreach("copy_")([state[key] for state in self.jobs.states], [value] * len(self.jobs.states))
 
 
-def make_batches(rule: Rule, hyperparameters: Mapping[str, Any], jobs: list[Job]) -> list[Batch]:
+def make_batches(rule: Rule, hyperparameters: Mapping[str, Any], jobs: Jobs) -> list[Batch]:
     """Sort the jobs of one parameter group into batches."""
-    alike: dict[tuple[Any, ...], list[Job]] = defaultdict(list)
-    moments = rule.sparsified
-    for job in jobs:
-        state = job.state if rule.elementwise else {}  # only a recording needs the values, which may be on a device
-        keys_or_values = [key if key in moments or value.dim() else value.item() for key, value in state.items()]
-        alike[job.param.dtype, job.param.device, *keys_or_values].append(job)
-    return [Batch(rule, hyperparameters, members) for members in alike.values()]
+    params, states = jobs.params, jobs.states
+    traits: list[list[Any]] = [
+        [param.dtype for param in params],
+        [param.is_cpu or param.device for param in params],
+    ]
+    if rule.elementwise:  # only a recording needs the values, which may be on a device
+        traits.append(list(map(tuple, states)))
+        for key in set().union(*set(traits[-1])).difference(rule.sparsified):
+            traits.append([None if (one := state.get(key)) is None or one.dim() else one.item() for state in states])
+    differing = [column for column in traits if len(set(column)) > 1]
+    if not differing:
+        return [Batch(rule, hyperparameters, jobs)] if params else []
+    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, kind in enumerate(zip(*differing, strict=True)):
+        alike[kind].append(index)
+    return [Batch(rule, hyperparameters, jobs.only(indices)) for indices in alike.values()]
 
 
 class StepBackend(ABC):

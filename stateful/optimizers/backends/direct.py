@@ -18,7 +18,7 @@ class DirectBackend(StepBackend):
         return True
 
     def run(self, batch: Batch) -> None:
-        for job in batch.jobs:
+        for job in batch.jobs.rows():
             # A rule that calls itself elementwise, but is not, may be as wrong about being packable.
             step_directly(batch.rule, batch.hyperparameters, job, trust_packable=not batch.rule.elementwise)
 

@@ -41,13 +41,13 @@ class PortableBackend(StepBackend):
         return [*gathered, *self._joiner.cached_indices()]
 
     def supports(self, batch: Batch) -> bool:
-        return batch.jobs[0].param.is_cpu and batch.program is not None
+        return batch.jobs.params[0].is_cpu and batch.program is not None
 
     def run(self, batch: Batch) -> None:
         program, moments = batch.program, batch.moments
         assert program is not None
         dense, masked, packed = [], [], []
-        for param, grad, state, mask, packed_at in batch.jobs:
+        for param, grad, state, mask, packed_at in zip(*batch.jobs, strict=True):
             row = [param, grad, *[state[name] for name in moments]]
             if mask is not None:
                 row.append(mask if packed_at is None else packed_at)

@@ -27,7 +27,9 @@ _UNTAGGED = {"to", "float", "double", "detach", "zeros_like", "ones_like", "full
 PARAM, GRAD = 0, 1
 
 
-class _Operation(NamedTuple):
+class Operation(NamedTuple):
+    """``torch.name(*operands, *constants, **keywords)``, where an operand is the number of an earlier value."""
+
     name: str
     operands: tuple[int, ...]
     constants: tuple[Any, ...]
@@ -54,7 +56,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.tensors = list(probes)
         self.numbers = {id(probe): number for number, probe in enumerate(probes)}
-        self.operations: list[_Operation] = []
+        self.operations: list[Operation] = []
         self.replayable = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,7 +69,7 @@ class _Recorder(TorchFunctionMode):
         numbers_only = all(isinstance(constant, int | float) for constant in (*constants, *kwargs.values()))
         alpha_on_number = name in _BINARY and constants and kwargs
         if operands and name in _REPLAYABLE and numbers_only and not alpha_on_number:
-            self.operations.append(_Operation(name, operands, constants, kwargs))
+            self.operations.append(Operation(name, operands, constants, kwargs))
             return self._numbered(func(*args, **kwargs))
         arguments = [one for arg in (*args, *kwargs.values()) for one in (arg if type(arg) in (list, tuple) else [arg])]
         others = [arg for arg in arguments if id(arg) not in self.numbers]
@@ -91,6 +93,9 @@ class Program:
 
     Attributes:
         rankless: the rankless state after the step.
+        operations: what the rule does, or ``None`` if some of that cannot be replayed. The parameter, the gradient and
+            the moments are the first values, and each operation makes the next.
+        results: for the parameter and for each moment, the number of its value before the step and after it.
     """
 
     def __init__(
@@ -105,21 +110,23 @@ class Program:
         with _Recorder(probes) as recorder:
             results, self.rankless = call(*probes)
         self._call, self._like = call, like
-        self._outputs = [PARAM, *range(2, len(probes))]
-        self._results = [recorder.numbers.get(id(result), -1) for result in results]
-        self._steps = self._plan(recorder.operations) if recorder.replayable and -1 not in self._results else None
+        numbers = [recorder.numbers.get(id(result), -1) for result in results]
+        self.results = dict(zip([PARAM, *range(2, len(probes))], numbers, strict=True))
+        self.operations = recorder.operations if recorder.replayable and -1 not in numbers else None
 
-    def _plan(self, operations: list[_Operation]) -> list[tuple[Callable[..., Any], _Operation]]:
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Callable[..., Any], Operation]]:
         """Choose the in-place form wherever the first operand is not needed later. The gradient is never written."""
+        operations = self.operations or []
         last_use = {operand: index for index, operation in enumerate(operations) for operand in operation.operands}
         steps = []
         for index, operation in enumerate(operations):
             first = operation.operands[0]
-            in_place = first != GRAD and last_use[first] == index and first not in self._results
+            in_place = first != GRAD and last_use[first] == index and first not in self.results.values()
             steps.append((_REPLAYABLE[operation.name][in_place], self._with_tensor_constant(operation)))
         return steps
 
-    def _with_tensor_constant(self, operation: _Operation) -> _Operation:
+    def _with_tensor_constant(self, operation: Operation) -> Operation:
         """On the CPU, torch wraps a Python number anew for each tensor of a list, which costs more than a small one."""
         if operation.name not in ("add", "mul") or not operation.constants:
             return operation
@@ -130,7 +137,7 @@ class Program:
 
     def run(self, operands: list[list[Tensor]]) -> None:
         """Step, in place, the lists ``[params, grads, *moments]``."""
-        if self._steps is None:
+        if self.operations is None:
             results = list(map(list, zip(*(self._call(*row)[0] for row in zip(*operands, strict=True)), strict=True)))
         else:
             values = list(operands)
@@ -138,11 +145,11 @@ class Program:
                 inputs = [values[number] for number in numbers]
                 made = function(*inputs, *constants, **keywords)
                 values.append(inputs[0] if function.__name__[-1] == "_" else made)
-            results = [values[number] for number in self._results]
-        pairs = zip(self._outputs, results, strict=True)
+            results = [values[number] for number in self.results.values()]
+        pairs = zip(self.results, results, strict=True)
         copies = [(operands[output], result) for output, result in pairs if result is not operands[output]]
         # A result may lie in the memory of another output, so it is cloned before any output is overwritten.
-        overwritten = {id(operands[output][0]) for output in self._outputs} if copies else ()
+        overwritten = {id(operands[output][0]) for output in self.results} if copies else ()
         copies = [(out, [part.clone() for part in new] if id(new[0]) in overwritten else new) for out, new in copies]
         for output, result in copies:
             foreach("copy_")(output, list(result))
