@@ -1,17 +1,18 @@
 """Where the kept weights of a matrix lie, and whether such a layout can be trusted."""
 
 import weakref
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..torch_private import version_of
 
 CORRUPT = "The sparse layout is corrupt: its indices must be int32 on the CPU, in range, in order, and agree."
 
-_CHECKED = WeakIdKeyDictionary()  # the columns of a sound layout -> each of its tensors, weakly, with its version
+# By the ids of a sound layout's tensors: their versions, and weak references to them.
+_CHECKED: dict[tuple[int, ...], tuple[tuple[int, ...], list[Any]]] = {}
 
 
 class SparseLayout(NamedTuple):
@@ -70,14 +71,13 @@ def check_layout(layout: SparseLayout) -> None:
 
     A write through ``.data`` goes unnoticed here, so each kernel also checks the range of whatever it reads.
     """
-    seen = _CHECKED.get(layout.columns)
-    if seen and all(
-        ref() is one and version == version_of(one) for (ref, version), one in zip(seen, layout, strict=True)
-    ):
+    key, versions = tuple(map(id, layout)), tuple(map(version_of, layout))
+    if key in _CHECKED and _CHECKED[key][0] == versions:
         return
     if not _is_sound(layout):
         raise ValueError(CORRUPT)
-    _CHECKED[layout.columns] = [(weakref.ref(one), version_of(one)) for one in layout]
+    forget = partial(_CHECKED.pop, key)  # once a tensor is gone, another may get its id
+    _CHECKED[key] = versions, [weakref.ref(one, forget) for one in layout]
 
 
 def _is_sound(layout: SparseLayout) -> bool:

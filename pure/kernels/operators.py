@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from ..torch_private import is_dispatch_mode_active, is_transformed
 from . import portable
 from .choice import uses_compiled
-from .layout import CORRUPT, SparseLayout, check_layout
+from .layout import SparseLayout, check_layout
 from .window import axes_of
+
+_PLAIN = {Tensor, nn.Parameter}
 
 
 def is_supported(weight: Tensor) -> bool:
@@ -49,15 +51,13 @@ def _is_watched(*tensors: Tensor) -> bool:
     """Whether a compiler, tracer or transform must see an operator. Calling one costs more than a small product."""
     if torch.compiler.is_compiling() or is_dispatch_mode_active() or torch.jit.is_tracing():
         return True
-    return any(type(tensor) not in (Tensor, nn.Parameter) or is_transformed(tensor) for tensor in tensors)
+    return not _PLAIN.issuperset(map(type, tensors)) or any(map(is_transformed, tensors))
 
 
-def _kernels(tensors: Sequence[Tensor], values: Tensor) -> tuple[ModuleType, SparseLayout]:
+def _kernels(tensors: Sequence[Tensor]) -> tuple[ModuleType, SparseLayout]:
     """The kernels to use, and the layout, checked."""
-    layout = SparseLayout(*tensors)
+    layout = tensors if isinstance(tensors, SparseLayout) else SparseLayout(*tensors)
     check_layout(layout)
-    if values.shape != layout.columns.shape:
-        raise ValueError(CORRUPT)
     return _compiled() if uses_compiled() else portable, layout
 
 
@@ -85,7 +85,9 @@ def _empty_output(
     transposed: bool = False,
     window: Sequence[int] | None = None,
 ) -> Tensor:
-    image = [] if window is None else [axis.output_size(x.shape[2 + i]) for i, axis in enumerate(axes_of(window))]
+    if window is None:
+        return x.new_empty(x.shape[0], _outputs(layout, transposed))
+    image = [axis.output_size(x.shape[2 + i]) for i, axis in enumerate(axes_of(window))]
     return _empty(x, (x.shape[0], _outputs(layout, transposed), *image))
 
 
@@ -97,7 +99,7 @@ def _forward(
     transposed: bool = False,
     window: Sequence[int] | None = None,
 ) -> Tensor:
-    kernels, layout = _kernels(layout, values)
+    kernels, layout = _kernels(layout)
     out = _empty_output(x, values, bias, layout, transposed, window)
     if out.numel():
         kernels.forward(out, x, values, bias, layout, transposed, window)
@@ -126,7 +128,7 @@ def _backward(
     window: Sequence[int] | None,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    kernels, layout = _kernels(layout, values)
+    kernels, layout = _kernels(layout)
     grads = _empty_gradients(grad, x, values, layout, transposed, window, wanted)
     if grad.numel() == 0:
         return [one.zero_() for one in grads]

@@ -1,20 +1,32 @@
-"""``SparseLinear``, forward and backward, against its peers: python -m tests.benchmarks.layer [--choices]
+"""Sparse layers against the fastest dense, on one thread and two: python -m tests.benchmarks.layer [TABLE ...]
 
-SparseLab joins in if it is installed: pip install --no-deps sparselab==0.2.2
+The tables are linear, row, convolution and compile.
 """
 
 import copy
-import importlib.util
+import os
+import subprocess
 import sys
+import tempfile
 from functools import partial
 
 import torch
 from torch import nn
 
 from regrow.stateful import to_sparse_layers
-from tests.benchmarks.timing import head, medians, ms, row, start, times
+from tests.benchmarks.peers import HAS_SPARSELAB, OneDnnLinear, portable, sparselab_linear
+from tests.benchmarks.timing import fastest, head, medians, ms, on_threads, row, start, times
 
-KEPT_ALIVE = []  # SparseLab caches transposes by id(), and would take a new layer for one that has gone
+FORMATS = {"first": torch.contiguous_format, "last": torch.channels_last}
+COLUMNS = ["Dense, ms", "Speed-up", "On two threads", "Two threads against one (dense)", "Portable", "SparseLab"]
+FIRST_CALL = """
+import time, torch
+from regrow.stateful import SparseLinear
+layer, x = SparseLinear.random(64, 64, 0.9), torch.randn({rows}, 64)
+start = time.perf_counter()
+layer(x)
+print(time.perf_counter() - start)
+"""
 
 
 def passes(layer, x, up):
@@ -23,52 +35,74 @@ def passes(layer, x, up):
     layer(x).backward(up)
 
 
-def onednn_passes(layer, x, up):
-    x = x.detach().to_mkldnn().requires_grad_()
-    layer.zero_grad()
-    layer(x).to_dense().backward(up)
+def sparse(layer, x, sparsity):
+    layer = copy.deepcopy(layer)
+    assert to_sparse_layers(layer, sparsity, example=x, force=True).converted
+    return layer
 
 
-def compare(inputs, outputs, batch, sparsity, peers=False):
-    dense = nn.Linear(inputs, outputs)
-    ours = copy.deepcopy(dense)
-    to_sparse_layers(ours, sparsity, force=True)
-    x, up = torch.randn(batch, inputs, requires_grad=True), torch.randn(batch, outputs)
-    functions = {"dense": partial(passes, dense, x, up), "ours": partial(passes, ours, x, up)}
-    if peers and torch.backends.mkldnn.is_available():
-        functions["oneDNN"] = partial(onednn_passes, dense, x, up)
-    if peers and importlib.util.find_spec("sparselab"):
-        import sparselab
-
-        KEPT_ALIVE.append(sparselab.SparseLinear(inputs, outputs, sparsity=sparsity))
-        functions["SparseLab"] = partial(passes, KEPT_ALIVE[-1], x, up)
-    return medians(functions)
+def compare(title, contenders, rounds=15, calls=1):
+    """Each ratio is to the fastest dense form on as many threads. The last two columns are on one thread."""
+    others = {"portable": portable(contenders[next(name for name in contenders if name.startswith("ours"))])}
+    others |= {"SparseLab": contenders.pop("SparseLab")} if "SparseLab" in contenders else {}
+    seconds = medians(on_threads(contenders) | on_threads(others, [1]), rounds)
+    dense, ours = ([fastest(seconds, threads, name) for threads in (1, 2)] for name in ("dense", "ours"))
+    rest = [times(dense[0] / seconds[1, name]) if name in others else "-" for name in ("portable", "SparseLab")]
+    scaling = f"{times(ours[0] / ours[1])} ({times(dense[0] / dense[1])})"
+    row(title, ms(dense[0] / calls), times(dense[0] / ours[0]), times(dense[1] / ours[1]), scaling, *rest)
 
 
-def against_peers():
-    head("768 → 3072, batch 512", "`nn.Linear`, ms", "regrow, ms", "over `nn.Linear`", "over oneDNN", "over SparseLab")
+def linear_layers(x, sparsity):
+    dense = nn.Linear(768, 3072)
+    layers = {"dense": dense, "dense, oneDNN": OneDnnLinear(768, 3072), "ours": sparse(dense, x, sparsity)}
+    return layers | ({"SparseLab": sparselab_linear(768, 3072, sparsity)} if HAS_SPARSELAB else {})
+
+
+def linear():
+    head("768 → 3072, batch 512", *COLUMNS)
+    x, up = torch.randn(512, 768, requires_grad=True), torch.randn(512, 3072)
     for sparsity in (0.8, 0.9, 0.95, 0.99):
-        seconds = compare(768, 3072, 512, sparsity, peers=True)
-        ratios = [
-            times(seconds[key] / seconds["ours"]) if key in seconds else "-" for key in ("dense", "oneDNN", "SparseLab")
-        ]
-        row(f"{sparsity:.0%}", ms(seconds["dense"]), ms(seconds["ours"]), *ratios)
+        layers = linear_layers(x, sparsity)
+        compare(f"{sparsity:.0%}", {name: partial(passes, layer, x, up) for name, layer in layers.items()})
 
 
-def choices():
-    """Hold the conversion's cost model against the clock; a star marks what it converts."""
-    sparsities = (0.5, 0.7, 0.8, 0.9, 0.98)
-    head("Layer, batch", *(f"{sparsity:.0%}" for sparsity in sparsities))
-    for inputs, outputs in [(64, 256), (300, 100), (2048, 10), (256, 256), (784, 300), (1024, 1024), (2048, 2048)]:
-        for batch in (8, 128, 1024):
-            cells = []
-            for sparsity in sparsities:
-                seconds = compare(inputs, outputs, batch, sparsity)
-                chosen = to_sparse_layers(nn.Linear(inputs, outputs), sparsity, batch_size=batch).converted
-                cells.append(times(seconds["dense"] / seconds["ours"]) + "*" * len(chosen))
-            row(f"{inputs} → {outputs}, {batch}", *cells)
+@torch.no_grad()
+def few_rows():
+    def twenty(layer, x):
+        for _ in range(20):
+            layer(x)
 
+    head("768 → 3072 at 90%, forward", *COLUMNS)
+    for rows in (1, 4, 16):
+        x = torch.randn(rows, 768)
+        contenders = {name: partial(twenty, layer, x) for name, layer in linear_layers(x, 0.9).items()}
+        compare(f"{rows} row{'s' * (rows > 1)}", contenders, calls=20)
+
+
+def convolution():
+    head("3 × 3 at 90%, batch 32", *COLUMNS)
+    for channels, size in ((64, 32), (128, 16), (256, 8)):
+        contenders = {}
+        for name, form in FORMATS.items():
+            x, up = (torch.randn(32, channels, size, size).contiguous(memory_format=form) for _ in range(2))
+            dense = nn.Conv2d(channels, channels, 3, padding=1, bias=False).to(memory_format=form)
+            for kind, layer in (("dense", dense), ("ours", sparse(dense, x, 0.9))):
+                contenders[f"{kind}, channels {name}"] = partial(passes, layer, x.requires_grad_(), up)
+        compare(f"{channels} channels of {size} × {size}", contenders, rounds=9)
+
+
+def first_call():
+    head("First call", "Seconds with an empty cache", "Afterwards")
+    for title, rows in (("A batch, or a convolution", 64), ("One row", 1)):
+        with tempfile.TemporaryDirectory() as cache:
+            command, settings = [sys.executable, "-c", FIRST_CALL.format(rows=rows)], {"NUMBA_CACHE_DIR": cache}
+            runs = [subprocess.check_output(command, env=os.environ | settings) for _ in range(2)]
+        row(title, *(f"{float(seconds):.1f}" for seconds in runs))
+
+
+TABLES = {"linear": linear, "row": few_rows, "convolution": convolution, "compile": first_call}
 
 if __name__ == "__main__":
     start()
-    choices() if "--choices" in sys.argv else against_peers()
+    for table in sys.argv[1:] or TABLES:
+        TABLES[table]()

@@ -3,6 +3,7 @@
 import platform
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,3 +45,18 @@ def ms(seconds):
 
 def times(ratio):
     return f"{ratio:.2f}×" if ratio < 3 else f"{ratio:.1f}×"
+
+
+def on_threads(contenders, counts=(1, 2)):
+    """Each contender once for each number of threads, under the key ``(threads, name)``."""
+
+    def run(threads, function):
+        torch.set_num_threads(threads)
+        function()
+
+    return {(count, name): partial(run, count, one) for count in counts for name, one in contenders.items()}
+
+
+def fastest(seconds, threads, prefix):
+    """The least time among the contenders whose name starts with ``prefix``, or ``None``."""
+    return min((time for (count, name), time in seconds.items() if count == threads and name.startswith(prefix)), default=None)
