@@ -1,4 +1,7 @@
-"""The forward pass of a linear layer for a few rows, where a tile would be nearly empty and its schedule not pay."""
+"""The forward pass of a linear layer for a few rows, where a schedule would cost more than the product.
+
+These kernels read the layout as it is, and check each index as they go. Each returns whether all were in range.
+"""
 
 from typing import Any
 
@@ -6,23 +9,39 @@ import numpy as np
 
 from .jit import kernel, part
 from .threads import in_parallel
-from .vectors import SIDE, all_below, filled, gather, leading, load, multiply_add, total
+from .vectors import SIDE, all_below, filled, gather, leading, load, multiply_add, store, total
 
+MOST_ROWS = 32
+_ONE_BY_ONE = 2  # rows; more are taken as vectors
 _WIDTH = (0, 0)
 _LENGTH = SIDE * len(_WIDTH)
 _WORK_A_THREAD = 1 << 14  # weights
 
 
+def multiply(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any, transposed: bool) -> bool:
+    """``out = x @ weight.T + bias``, or if ``transposed``, ``x @ weight + bias``. An empty bias is none."""
+    grain = 1 + _WORK_A_THREAD * len(row_starts) // (len(values) + 1)
+    if len(x) <= _ONE_BY_ONE:
+        if transposed:
+            return _spread_rows(out, x, row_starts, columns, values, bias)
+        return _gather_rows(out, x, row_starts, columns, values, bias, grain)
+    inputs, sums = np.zeros((x.shape[1], _LENGTH), x.dtype), np.empty((out.shape[1], _LENGTH), x.dtype)
+    for first in range(0, len(x), _LENGTH):
+        rows = x[first : first + _LENGTH]
+        inputs[:, : len(rows)], sums[:] = rows.T, bias[:, None] if len(bias) else 0
+        if not _add_vectors(sums.ravel(), inputs.ravel(), row_starts, columns, values, transposed, grain):
+            return False
+        out[first : first + _LENGTH] = sums.T[: len(rows)]
+    return True
+
+
 @kernel
-def multiply(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
-    """``out = x @ weight.T + bias``. Return whether every index was in range."""
-    outputs = out.shape[1]
-    grain = 1 + _WORK_A_THREAD * outputs // (len(values) * len(x) + 1)
-    return in_parallel(_multiply, outputs, grain, (out, x, row_starts, columns, values, bias))
+def _gather_rows(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any, grain: int) -> bool:
+    return in_parallel(_gather, out.shape[1], grain, (out, x, row_starts, columns, values, bias))
 
 
 @part
-def _multiply(start: int, stop: int, out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
+def _gather(start: int, stop: int, out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
     zero, inputs = values.dtype.type(0), x.shape[1]
     for sample in range(len(x)):
         row = x[sample]
@@ -46,17 +65,8 @@ def _multiply(start: int, stop: int, out: Any, x: Any, row_starts: Any, columns:
 
 
 @kernel
-def multiply_transposed(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
-    """``out = x @ weight + bias``. Return whether every index was in range."""
-    grain = 1 + _WORK_A_THREAD // (len(values) + 1)
-    return in_parallel(_multiply_transposed, len(x), grain, (out, x, row_starts, columns, values, bias))
-
-
-@part
-def _multiply_transposed(
-    start: int, stop: int, out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any
-) -> bool:
-    for sample in range(start, stop):
+def _spread_rows(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
+    for sample in range(len(x)):
         sums = out[sample]
         for output in range(len(sums)):
             sums[output] = bias[output] if len(bias) else 0
@@ -69,4 +79,32 @@ def _multiply_transposed(
                 if column >= len(sums):
                     return False
                 sums[column] += factor * values[entry]
+    return True
+
+
+@kernel
+def _add_vectors(sums: Any, x: Any, row_starts: Any, columns: Any, values: Any, transposed: bool, grain: int) -> bool:
+    """If ``transposed``, all rows of the matrix add to the same sums, so one thread takes them."""
+    rows = len(row_starts) - 1
+    return in_parallel(_add, rows, rows if transposed else grain, (sums, x, row_starts, columns, values, transposed))
+
+
+@part
+def _add(start: int, stop: int, sums: Any, x: Any, row_starts: Any, columns: Any, values: Any, transposed: bool) -> bool:
+    limit = len(sums if transposed else x) // _LENGTH
+    for row in range(start, stop):
+        begin, end = np.uint64(row_starts[row]), np.uint64(row_starts[row + 1])
+        if end > np.uint64(len(columns)):
+            return False
+        own = load(x if transposed else sums, row * _LENGTH, _WIDTH)
+        for entry in range(begin, end):
+            at, weight = np.int64(columns[entry]) * _LENGTH, filled(values[entry], _WIDTH)
+            if columns[entry] >= limit:
+                return False
+            if transposed:
+                store(sums, at, multiply_add(weight, own, load(sums, at, _WIDTH)))
+            else:
+                own = multiply_add(weight, load(x, at, _WIDTH), own)
+        if not transposed:
+            store(sums, row * _LENGTH, own)
     return True

@@ -22,8 +22,6 @@ from .tiling import best_tiling
 from .vectors import SIDE
 
 _CHUNK_BYTES = 256  # eight registers of AVX2, which keep its two multiply-add units busy
-_FEW_ROWS = 6
-_SMALL_BATCH = 32  # up to here a linear layer takes chunks of a quarter the length
 _WORK_A_THREAD = 1 << 11  # in weights of one chunk; less does not pay for waking a thread
 _NO_WINDOW = (Axis(1, 1, 1, 0, 0),) * 2
 
@@ -41,9 +39,8 @@ def forward(
     weights = _array(values)
     none = weights[:0]
     addends = none if bias is None else _array(bias)
-    if window is None and x.shape[0] <= _FEW_ROWS:
-        multiply = few_rows.multiply_transposed if transposed else few_rows.multiply
-        if not multiply(out.numpy(), _array(x), *_rows(layout), weights, addends):
+    if window is None and x.shape[0] <= few_rows.MOST_ROWS:
+        if not few_rows.multiply(out.numpy(), _array(x), *_rows(layout), weights, addends, transposed):
             raise ValueError(CORRUPT)
         return
     plan = _plan(False, x, out, len(weights), transposed, window)
@@ -100,8 +97,6 @@ def _make_plan(
 ) -> _Plan:
     batch, inputs, *image = shape
     chunk = _CHUNK_BYTES // entry_bytes
-    if window is None and batch <= _SMALL_BATCH:
-        chunk //= 4
     tiling = best_tiling(batch, image or (1, 1), axes_of(window) if window else _NO_WINDOW, chunk)
     _, _, phases, size = tiling.inputs
     into = Placement(batch, tiling.images, np.arange(inputs) * phases * size, tiling.inputs)
