@@ -1,13 +1,10 @@
-"""Whether a sparse layer trains faster than a dense one. A model decides, not a timing, so that all ranks agree."""
+"""Whether a sparse layer trains faster than a dense one. A model decides, not a timing, so that each run chooses alike."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_PER_KEPT_WEIGHT = 2.5
-_PER_FEATURE = 55.0
-_PER_CALL = 2e6
-_PER_KEPT_WEIGHT_AND_CALL = 20.0
+from .choice import uses_compiled
 
 
 class Use(NamedTuple):
@@ -17,12 +14,44 @@ class Use(NamedTuple):
     output: tuple[int, ...]
 
 
+class Terms(NamedTuple):
+    """What the time of a forward and backward pass is made of.
+
+    Attributes:
+        products: one for each weight and each row, or each pixel of the output.
+        tiled_products: as many if the rows or pixels are rounded up to a multiple of 64.
+        activations: the entries of the input and the output.
+        unfolded: for a convolution, the entries of all its windows.
+    """
+
+    calls: float
+    weights: float
+    products: float
+    tiled_products: float
+    activations: float
+    unfolded: float
+
+
+# Nanoseconds for one of each term, as tests/benchmarks/choices.py fits them. Dense is the fastest dense form.
+_DENSE = Terms(1, 1, 1, 0, 1, 0)
+_COMPILED = Terms(1, 1, 1, 0, 1, 0)
+_PORTABLE = Terms(1, 1, 1, 0, 1, 0)
+
+
+def terms_of(size: int, weights: int, use: Use) -> Terms:
+    """For a layer that computes ``weights`` of its ``size``."""
+    outputs = max(use.output[1], 1)
+    places = math.prod(use.output) // outputs
+    unfolded = places * size / outputs if len(use.output) > 2 else 0
+    activations = math.prod(use.input) + math.prod(use.output)
+    return Terms(1, weights, weights * places, weights * 64 * math.ceil(places / 64), activations, unfolded)
+
+
 def is_faster_than_dense(size: int, kept: int, uses: Sequence[Use]) -> bool:
-    """Whether a layer that keeps ``kept`` of ``size`` weights gains over ``uses``, forward and backward."""
-    sparse = dense = 0.0
-    for use in uses:
-        places = math.prod(use.output) // max(use.output[1], 1)
-        sparse += _PER_CALL + kept * (_PER_KEPT_WEIGHT_AND_CALL + _PER_KEPT_WEIGHT * places)
-        sparse += _PER_FEATURE * (math.prod(use.input) + math.prod(use.output))
-        dense += size * places
-    return sparse < dense
+    """Whether a layer that keeps ``kept`` of ``size`` weights gains over ``uses``, with the kernels that are in use."""
+
+    def time(prices: Terms, weights: int) -> float:
+        terms = (terms_of(size, weights, use) for use in uses)
+        return sum(price * count for counts in terms for price, count in zip(prices, counts, strict=True))
+
+    return time(_COMPILED if uses_compiled() else _PORTABLE, kept) < time(_DENSE, size)

@@ -5,6 +5,7 @@ whatever follows from sizes alone is worked out once.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import portable
 from ..layout import CORRUPT, SparseLayout
 from ..window import Axis, axes_of
 from . import few_rows
@@ -23,6 +25,7 @@ from .vectors import SIDE
 
 _CHUNK_BYTES = 256  # eight registers of AVX2, which keep its two multiply-add units busy
 _WORK_A_THREAD = 1 << 11  # in weights of one chunk; less does not pay for waking a thread
+_LARGEST_TILE = 1 << 30  # entries, so that an offset fits in int32
 _NO_WINDOW = (Axis(1, 1, 1, 0, 0),) * 2
 
 
@@ -44,6 +47,8 @@ def forward(
             raise ValueError(CORRUPT)
         return
     plan = _plan(False, x, out, len(weights), transposed, window)
+    if plan is None:
+        return portable.forward(out, x, values, bias, layout, transposed, window)
     (source, source_last), (target, target_last) = _images(x), _images(out)
     _run(plan, Pass(source, target, none, source_last, target_last, False, addends, none, none), weights, layout)
 
@@ -61,6 +66,8 @@ def backward(
     weights = _array(values)
     none = weights[:0]
     plan = _plan(True, x, grad, len(weights), transposed, window)
+    if plan is None:
+        return portable.backward(grads, grad, x, values, layout, transposed, window)
     source, source_last = _images(grad)
     target, target_last = (none, False) if grads[0] is None else _images(grads[0])
     inputs, inputs_last = (none, False) if grads[1] is None else _images(x)
@@ -79,12 +86,12 @@ class _Plan(NamedTuple):
     target_tiles: int
 
 
-def _plan(backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Sequence[int] | None) -> _Plan:
+def _plan(backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Sequence[int] | None) -> _Plan | None:
     sizes = (x.shape, out.shape[1], kept, x.element_size())
     return _make_plan(backward, *sizes, transposed, window and tuple(window), torch.get_num_threads())
 
 
-@functools.lru_cache(512)
+@functools.lru_cache(256)
 def _make_plan(
     backward: bool,
     shape: torch.Size,
@@ -94,11 +101,15 @@ def _make_plan(
     transposed: bool,
     window: tuple[int, ...] | None,
     threads: int,
-) -> _Plan:
+) -> _Plan | None:
+    """``None`` if even one image is too large for a tile."""
     batch, inputs, *image = shape
     chunk = _CHUNK_BYTES // entry_bytes
-    tiling = best_tiling(batch, image or (1, 1), axes_of(window) if window else _NO_WINDOW, chunk)
+    at_once = batch if 8 * max(inputs, outputs) * math.prod(image) < _LARGEST_TILE // 8 else 1
+    tiling = best_tiling(at_once, image or (1, 1), axes_of(window) if window else _NO_WINDOW, chunk)
     _, _, phases, size = tiling.inputs
+    if max(inputs * phases, outputs) * size >= _LARGEST_TILE:
+        return None
     into = Placement(batch, tiling.images, np.arange(inputs) * phases * size, tiling.inputs)
     out_of = Placement(batch, tiling.images, np.arange(outputs) * size, tiling.outputs)
     source, target = (out_of, into) if backward else (into, out_of)

@@ -10,7 +10,6 @@ from .vectors import SIDE, copy_transposed
 
 _LINE = 64  # bytes
 _SPARE = 16  # entries
-_RUN = 128  # how many neighbouring entries of each image are copied before the next images, to stay in the cache
 
 
 class Placement(NamedTuple):
@@ -58,16 +57,15 @@ def copy(
     in_squares = present - present % SIDE if len(inner) >= SIDE else 0
     for line in range(len(outer)):
         at, place = origin + line * outer_stride, outer[line]
-        for run in range(0, len(inner), _RUN):
-            for lane in range(0, in_squares, SIDE):
-                for entry in range(run, min(run + _RUN, len(inner)), SIDE):
-                    corner = min(entry, len(inner) - SIDE)  # the last square overlaps the one before
-                    in_data = _evenly(at + lane * image_size + corner, image_size)
-                    in_tile = _by_table(place + lane, inner, np.uint64(corner))
-                    if into_tile:
-                        copy_transposed(tile, in_tile, data, in_data)
-                    else:
-                        copy_transposed(data, in_data, tile, in_tile)
+        for lane in range(0, in_squares, SIDE):
+            for entry in range(0, len(inner), SIDE):
+                corner = min(entry, len(inner) - SIDE)  # the last square overlaps the one before
+                in_data = _evenly(at + lane * image_size + corner, image_size)
+                in_tile = _by_table(place + lane, inner, np.uint64(corner))
+                if into_tile:
+                    copy_transposed(tile, in_tile, data, in_data)
+                else:
+                    copy_transposed(data, in_data, tile, in_tile)
         for lane in range(in_squares, lanes if into_tile else present):
             for entry in range(len(inner)):
                 single, in_line = np.uint64(place + inner[entry] + lane), np.uint64(at + lane * image_size + entry)

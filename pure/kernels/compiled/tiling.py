@@ -51,7 +51,8 @@ def best_tiling(batch: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk
         penalty = 1.5 if tiling.images == 1 else 1 + tiling.images / 256  # for unaligned loads; for a larger tile
         return -(-batch // tiling.images) * len(tiling.outputs.chunks) * penalty
 
-    counts = [chunk] if math.prod(image) == 1 else [count for count in (1, 8, 16, 32, 64) if count <= chunk]
+    most = chunk if math.prod(image) < 256 else 8
+    counts = [chunk] if math.prod(image) == 1 else [count for count in (1, 8, 16, 32, 64) if count <= most]
     return min((_tiling(images, image, axes, chunk) for images in counts), key=cost)
 
 
@@ -86,8 +87,8 @@ def _tiling(images: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk: i
 
 
 def _chunks(places: Indices, chunk: int) -> Indices:
-    starts: list[int] = []
-    for place in np.unique(places).tolist():
-        if not starts or place >= starts[-1] + chunk:
-            starts.append(place)
-    return np.array(starts, np.int64)
+    places = np.unique(places)
+    following, firsts = np.searchsorted(places, places + chunk).tolist(), [0]
+    while following[firsts[-1]] < len(places):
+        firsts.append(following[firsts[-1]])
+    return places[firsts]
