@@ -1,4 +1,4 @@
-"""Whether a sparse layer trains faster than a dense one. A model decides, not a timing, so that each run chooses alike."""
+"""Whether a sparse layer trains faster than a dense one. A model decides, not a timing, so that runs choose alike."""
 
 import math
 from collections.abc import Sequence
@@ -33,9 +33,9 @@ class Terms(NamedTuple):
 
 
 # Nanoseconds for one of each term, as tests/benchmarks/choices.py fits them. Dense is the fastest dense form.
-_DENSE = Terms(1, 1, 1, 0, 1, 0)
-_COMPILED = Terms(1, 1, 1, 0, 1, 0)
-_PORTABLE = Terms(1, 1, 1, 0, 1, 0)
+_DENSE = Terms(3.1e5, 1.4, 0.1, 0, 3.1, 0.7)
+_COMPILED = Terms(7.7e5, 16, 0.12, 0.037, 2.1, 0.29)
+_PORTABLE = Terms(1.5e6, 0, 0.035, 0.27, 8.1, 26)
 
 
 def terms_of(size: int, weights: int, use: Use) -> Terms:

@@ -59,4 +59,6 @@ def on_threads(contenders, counts=(1, 2)):
 
 def fastest(seconds, threads, prefix):
     """The least time among the contenders whose name starts with ``prefix``, or ``None``."""
-    return min((time for (count, name), time in seconds.items() if count == threads and name.startswith(prefix)), default=None)
+    return min(
+        (time for (count, name), time in seconds.items() if count == threads and name.startswith(prefix)), default=None
+    )

@@ -1,4 +1,4 @@
-"""A whole RigL run of 784-2048-2048-10 at 95% on Fashion-MNIST: python -m tests.benchmarks.training [EPOCHS]"""
+"""A RigL run of 784-2048-2048-10 at 95% on Fashion-MNIST: python -m tests.benchmarks.training [EPOCHS [THREADS]]"""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from regrow.stateful import Adam, sparsify, to_sparse_layers
 from tests.benchmarks import fashion
 from tests.benchmarks.timing import head, row, start, times
 
-RUNS = ("dense `torch.optim.Adam`", "dense, fused Adam", "RigL, masked", "RigL, `SparseLinear`")
+RUNS = ("dense, fused Adam", "RigL, masked", "RigL, `SparseLinear`")
 
 
 class Run:
@@ -23,7 +23,7 @@ class Run:
         if "RigL" in name:
             self.optimizer = sparsify(self.model, Adam(self.model.parameters()), config)
         else:
-            self.optimizer = torch.optim.Adam(self.model.parameters(), fused="fused" in name or None)
+            self.optimizer = torch.optim.Adam(self.model.parameters(), fused=True)
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
         self.generator = torch.Generator().manual_seed(0)
         self.seconds = time.perf_counter() - began
@@ -43,10 +43,11 @@ class Run:
 
 
 if __name__ == "__main__":
-    start()
+    start(int(sys.argv[2]) if sys.argv[2:] else 1)
     epochs = int(sys.argv[1]) if sys.argv[1:] else 3
     train, test = fashion.load()
-    torch.optim.Adam([torch.zeros(1)])  # the first optimizer pays for imports
+    for name in RUNS:  # the first steps pay for imports, and for compiling
+        Run(name, 200).epoch([tensor[: 101 * fashion.BATCH if "Sparse" in name else fashion.BATCH] for tensor in train])
     runs = {name: Run(name, epochs * (len(train[0]) // fashion.BATCH)) for name in RUNS}
     for _ in range(epochs):
         for run in runs.values():

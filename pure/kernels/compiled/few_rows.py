@@ -90,7 +90,9 @@ def _add_vectors(sums: Any, x: Any, row_starts: Any, columns: Any, values: Any, 
 
 
 @part
-def _add(start: int, stop: int, sums: Any, x: Any, row_starts: Any, columns: Any, values: Any, transposed: bool) -> bool:
+def _add(
+    start: int, stop: int, sums: Any, x: Any, row_starts: Any, columns: Any, values: Any, transposed: bool
+) -> bool:
     limit = len(sums if transposed else x) // _LENGTH
     for row in range(start, stop):
         begin, end = np.uint64(row_starts[row]), np.uint64(row_starts[row + 1])

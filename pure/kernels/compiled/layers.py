@@ -86,7 +86,9 @@ class _Plan(NamedTuple):
     target_tiles: int
 
 
-def _plan(backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Sequence[int] | None) -> _Plan | None:
+def _plan(
+    backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Sequence[int] | None
+) -> _Plan | None:
     sizes = (x.shape, out.shape[1], kept, x.element_size())
     return _make_plan(backward, *sizes, transposed, window and tuple(window), torch.get_num_threads())
 
