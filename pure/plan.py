@@ -11,13 +11,13 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor
 
-from .algorithms import SET, Algorithm, Score, magnitude_score
+from .algorithms import RIGL, SET, Algorithm, Score, magnitude_score
 from .initial_scores import checkerboard_zeros_first, random_zeros_first
 from .masks.budgets import Budget, global_budget, layer_budgets
 from .masks.candidates import JointLayers, MaskedLayer, stacked
 from .masks.compressed import CompressedLayer
 from .masks.make import apply_mask
-from .masks.patterns import Pattern, arranged_shape
+from .masks.patterns import Pattern, Unstructured, arranged_shape
 from .predicates import is_freq_update_step, is_gmp_update_step
 from .rewiring import rewire, rewire_with_cap
 from .scalars import Scalar, Step, is_readable
@@ -60,6 +60,24 @@ def check_below_cap(sparsity: float, max_sparsity: float | None) -> None:
     """Refuse a sparsity that layers cannot have together if none may pass ``max_sparsity``."""
     if max_sparsity is not None and sparsity > max_sparsity + 1e-9:
         raise ValueError(f"sparsity is {sparsity:.6g}, but max_sparsity lets no layer pass {max_sparsity:.6g}.")
+
+
+def why_not_compressed(
+    algorithm: Algorithm | None, sparsity: str | None, distribution: str, pattern: Pattern
+) -> str | None:
+    """Why a layer that stores only its kept weights cannot be trained so, if it cannot.
+
+    ``sparsity`` is ``"constant"``, ``"scheduled"`` or ``None``.
+    """
+    if algorithm is None:
+        return None
+    if algorithm not in (SET, RIGL):
+        return "only Static, SET and RigL train a sparse layer"
+    if sparsity == "scheduled":
+        return "a scheduled sparsity changes the count of its weights"
+    if sparsity is not None and distribution == "global":
+        return "a global budget changes the count of its weights"
+    return None if pattern == Unstructured() else "a sparse layer regrows without a pattern"
 
 
 def first_masks(

@@ -1,16 +1,20 @@
 """What settings and masks go together. ``sparse_update`` and the classes refuse, and warn of, the same things."""
 
+from __future__ import annotations
+
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .algorithms import RIGL, SET, Algorithm
 from .masks.patterns import Channels, Pattern, Unstructured, arranged_shape
 from .scalars import is_readable
+
+if TYPE_CHECKING:
+    from .algorithms import Algorithm
 
 
 class SparsityWarning(UserWarning):
@@ -99,24 +103,6 @@ def check_has_update(algorithm: Algorithm | None, update: Any) -> None:
             "update is missing, but an algorithm that regrows needs one: {'freq': 100} in a config, or a function "
             "such as lambda t: t % 100 == 0."
         )
-
-
-def why_not_compressed(
-    algorithm: Algorithm | None, sparsity: str | None, distribution: str, pattern: Pattern
-) -> str | None:
-    """Why a layer that stores only its kept weights cannot be trained so, if it cannot.
-
-    ``sparsity`` is ``"constant"``, ``"scheduled"`` or ``None``.
-    """
-    if algorithm is None:
-        return None
-    if algorithm not in (SET, RIGL):
-        return "only Static, SET and RigL train a sparse layer"
-    if sparsity == "scheduled":
-        return "a scheduled sparsity changes the count of its weights"
-    if sparsity is not None and distribution == "global":
-        return "a global budget changes the count of its weights"
-    return None if pattern == Unstructured() else "a sparse layer regrows without a pattern"
 
 
 def check_mask_shape(value: Any, name: str, shape: torch.Size, source: str) -> None:

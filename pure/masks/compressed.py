@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import ClassVar, Self, TypeAlias
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from ..algorithms import Score, ScoreInput, random_score
 from ..scalars import Scalar, Step, as_int
 from .candidates import Among
-from .noise import PERIOD, Hash
+from .hashing import PERIOD, Hash
 from .patterns import Pattern
-from .positions import look_up, merged
+from .positions import as_positions, look_up, merged, where_true
 from .random_growth import best_by_noise
 from .selection import keep_best
 from .streaming import best_in_tiles
@@ -58,7 +59,8 @@ class CompressedLayer:
 
     def has_gradient(self) -> Tensor:
         assert self.grad is not None and self.grad_rows is not None
-        return torch.tensor(bool(self.grad.any()) or any(self.grad_rows(*rows).any() for rows in self._row_tiles()))
+        dense = (self.grad_rows(*rows) for rows in self._row_tiles())
+        return torch.tensor(any(part.any() for part in chain([self.grad[:1024], self.grad], dense)))
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         if among == "all":
@@ -67,7 +69,7 @@ class CompressedLayer:
             assert self.values is not None
             stays = keep_best(score(ScoreInput(self.values, name=self.name)), int(count))
             rows = self._rows_with_own_gradient(~stays)
-            kept = self.kept.index_select(0, stays.nonzero().squeeze(1))
+            kept = where_true(self.kept, stays)
             return replace(self, kept=kept, values=None, grad=None, grad_rows=rows)
         if count == 0:
             return self
@@ -87,8 +89,9 @@ class CompressedLayer:
         """A dropped weight may grow again by its own gradient, which can have other terms too, such as a penalty."""
         if self.grad is None or self.grad_rows is None:
             return None
-        where = dropped.nonzero().squeeze(1)
-        positions, grad, width, grad_rows = self.kept[where], self.grad[where], self.shape[1:].numel(), self.grad_rows
+        where = as_positions(dropped)
+        positions, grad = self.kept.index_select(0, where), self.grad.index_select(0, where)
+        width, grad_rows = self.shape[1:].numel(), self.grad_rows
 
         def rows(start: int, stop: int) -> Tensor:
             first, last = torch.searchsorted(positions, torch.tensor([start * width, stop * width])).tolist()
@@ -106,7 +109,7 @@ class CompressedLayer:
         """For a few rows at a time: the flat scores, and which of those weights are pruned."""
         inputs = self.shape[1:].numel()
         for start, stop in self._row_tiles():
-            first, last = torch.searchsorted(self.kept, torch.tensor([start * inputs, stop * inputs]))
+            first, last = torch.searchsorted(self.kept, torch.tensor([start * inputs, stop * inputs])).tolist()
             pruned = torch.ones((stop - start) * inputs, dtype=torch.bool)
             pruned.index_fill_(0, self.kept[first:last] - start * inputs, False)
             zeros = torch.zeros(()).expand(stop - start, inputs)
@@ -120,10 +123,10 @@ def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:
     if not len(old):
         return lambda values, fill=0: values.new_zeros(len(new)) + fill
     found, stayed = look_up(new, old)
-    is_new = stayed.logical_not_()
+    found.add_((len(old) - found).mul_(stayed.logical_not_()))  # a new position takes what is put after the values
 
     def move(values: Tensor, fill: Scalar = 0) -> Tensor:
-        return values.index_select(0, found).masked_fill_(is_new, fill)
+        return torch.cat([values, values.new_empty(1).fill_(fill)]).index_select(0, found)
 
     return move
 

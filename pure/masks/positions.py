@@ -8,12 +8,22 @@ from torch import Tensor
 from ..kernels.choice import uses_compiled
 
 COMPILED_FROM = 1 << 15
-"""The length from which a compiled loop is worth loading."""
+
+
+def is_worth_compiling(tensor: Tensor) -> bool:
+    """Whether to give ``tensor`` to a compiled loop, which takes a moment to load."""
+    return tensor.numel() >= COMPILED_FROM and type(tensor) is Tensor and tensor.is_cpu and uses_compiled()
 
 
 def as_positions(kept: Tensor) -> Tensor:
     """Either form as positions."""
-    return kept.reshape(-1).nonzero().squeeze(1) if kept.dtype == torch.bool else kept
+    if kept.dtype != torch.bool:
+        return kept
+    if is_worth_compiling(kept):
+        from ..kernels.compiled.selection import true_indices
+
+        return true_indices(kept.reshape(-1))
+    return kept.reshape(-1).nonzero().squeeze(1)
 
 
 def as_dense_mask(kept: Tensor, shape: Sequence[int]) -> Tensor:
@@ -35,7 +45,7 @@ def are_positions(value: object, size: int) -> bool:
 def ranks(rising: Tensor, queries: Tensor) -> Tensor:
     """For each of the rising ``queries``, how many of ``rising`` lie below it."""
     fits_int32 = len(rising) < 1 << 31
-    if fits_int32 and rising.is_cpu and len(queries) >= max(COMPILED_FROM, len(rising) // 16) and uses_compiled():
+    if fits_int32 and len(queries) >= len(rising) // 16 and is_worth_compiling(queries):
         from ..kernels.compiled import selection
 
         return selection.ranks(rising, queries)
@@ -53,6 +63,11 @@ def is_kept(positions: Tensor, kept: Tensor) -> Tensor:
     if kept.dtype == torch.bool:
         return kept.take(positions)
     return look_up(positions, kept)[1] if len(kept) else torch.zeros_like(positions, dtype=torch.bool)
+
+
+def where_true(tensor: Tensor, flags: Tensor) -> Tensor:
+    """``tensor[flags]`` for vectors, but faster."""
+    return tensor.index_select(0, as_positions(flags))
 
 
 def merged(first: Tensor, second: Tensor) -> Tensor:

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from ..kernels.choice import uses_compiled
-from .noise import PERIOD, Hash
-from .positions import COMPILED_FROM, is_kept
+from .hashing import PERIOD, Hash
+from .kernel import compared
+from .noise import fill_scores
+from .positions import COMPILED_FROM, as_positions, is_kept, where_true
 from .selection import keep_best
 
 _TILE = 1 << 15
-_COMPILED_SPEED_UP = 10  # of hashing an index
+_SCORES = PERIOD // 2
+_COMPILED_SPEED_UP = 8  # of scoring an index
 
 
 def best_by_noise(kept: Tensor, count: int, size: int, hashes: list[Hash]) -> Tensor:
@@ -24,38 +27,32 @@ def best_by_noise(kept: Tensor, count: int, size: int, hashes: list[Hash]) -> Te
 
     ``hashes`` has one for each ``PERIOD`` positions. The result is that of :func:`keep_best` over all scores.
     """
-    pruned, found, high = size - len(kept), kept.new_empty(0), PERIOD
+    pruned, found, high = size - len(kept), kept.new_empty(0), _SCORES
     while len(found) < min(count, pruned):
         missing = count - len(found)
-        # Two hashes share a score, so the ends are even.
-        low = max(high - 2 * math.ceil((missing + 4 * math.sqrt(missing)) / pruned * PERIOD / 2), 0)
+        low = max(high - math.ceil((missing + 4 * math.sqrt(missing)) / pruned * _SCORES), 0)
         parts = (
             indices + block * PERIOD
             for block, one in enumerate(hashes)
-            for indices in _hashed_between(one, min(size - block * PERIOD, PERIOD), low, high)
+            for indices in _scoring_between(one, min(size - block * PERIOD, PERIOD), low, high)
         )
         found = torch.cat([found, *parts])
         found = found if (found[1:] > found[:-1]).all() else found.sort().values
-        found, high = found[~is_kept(found, kept)], low
+        found, high = where_true(found, ~is_kept(found, kept)), low
     blocks = found.tensor_split(torch.searchsorted(found, torch.arange(1, len(hashes)) * PERIOD))
-    scores = [
-        one.scores(tile % PERIOD) for one, block in zip(hashes, blocks, strict=True) for tile in block.split(_TILE)
-    ]
-    return found[keep_best(torch.cat(scores), count)]
+    pairs = zip(hashes, blocks, strict=True)
+    scores = torch.cat([one.scores(tile & (PERIOD - 1)) for one, block in pairs for tile in block.split(_TILE)])
+    return where_true(found, keep_best(scores, count))
 
 
-def _hashed_between(one: Hash, size: int, low: int, high: int) -> Iterator[Tensor]:
-    """In parts: the indices below ``size`` whose hash lies in ``[low, high)``."""
-    compiled = size >= COMPILED_FROM and uses_compiled()
-    if (high - low) * (_COMPILED_SPEED_UP if compiled else 1) < size:
-        for start in range(low, high, _TILE):
-            indices = one.inverse(torch.arange(start, min(start + _TILE, high)))
-            yield indices[indices < size]
-    elif compiled:
-        from ..kernels.compiled.selection import hashed_between
-
-        yield from hashed_between(size, int(one.key), int(one.stride), low, high)
-    else:
-        for start in range(0, size, _TILE):
-            hashed = one.of(torch.arange(start, min(start + _TILE, size)))
-            yield ((hashed >= low) & (hashed < high)).nonzero().squeeze(1) + start
+def _scoring_between(words: Hash, size: int, low: int, high: int) -> Iterator[Tensor]:
+    """In parts: the indices below ``size`` whose score is at least ``low``, and below ``high``."""
+    hashes = range(2 * low, 2 * high)  # two share a score
+    if len(hashes) * (_COMPILED_SPEED_UP if size >= COMPILED_FROM and uses_compiled() else 1) < size:
+        for start in hashes[::_TILE]:
+            indices = words.inverse(torch.arange(start, min(start + _TILE, hashes.stop)))
+            yield where_true(indices, indices < size)
+        return
+    for start in range(0, size, 8 * _TILE):
+        scores = fill_scores(torch.empty(min(8 * _TILE, size - start), dtype=torch.int32), words, start)
+        yield as_positions(compared(torch.ge, scores, low, None if high == _SCORES else scores < high)) + start

@@ -6,10 +6,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ..kernels.choice import uses_compiled
 from ..scalars import as_float
 from .kernel import compared, count_true, likely_range, true_indices
-from .positions import COMPILED_FROM
+from .positions import as_positions
 from .selection import keep_best
 from .sorting import ordered_bits
 
@@ -106,28 +105,19 @@ def best_in_tiles(tiles: Iterable[tuple[Tensor, Tensor]], count: int) -> Tensor:
 
     def keep_only_the_best() -> None:
         scores[:] = [torch.cat(scores)]
-        best = keep_best(scores[0], count).nonzero().squeeze(1)
+        best = as_positions(keep_best(scores[0], count))
         scores[:] = [scores[0].index_select(0, best)]
         positions[:] = [torch.cat(positions)]
         positions[:] = [positions[0].index_select(0, best)]
 
     for score, among in tiles:
         # A later score that only ties with the threshold is out, since the lower index wins.
-        found = among.nonzero().squeeze(1) if threshold is None else _above(score, threshold, among)
+        found = as_positions(among if threshold is None else compared(torch.gt, score, threshold, among))
         scores.append(score.index_select(0, found))
         positions.append(found + start)
         start += len(score)
         if sum(map(len, scores)) > min(2 * count, count + 4 * _CHUNK):
             keep_only_the_best()
-            threshold = scores[0].min() if count else None
+            threshold = scores[0].min().item() if count else None
     keep_only_the_best()
     return positions[0]
-
-
-def _above(score: Tensor, threshold: Tensor, among: Tensor) -> Tensor:
-    """The indices at which ``among & (score > threshold)``."""
-    if len(score) >= COMPILED_FROM and score.dtype in (torch.float32, torch.float64) and uses_compiled():
-        from ..kernels.compiled.selection import above
-
-        return above(score, threshold, among)
-    return true_indices(compared(torch.gt, score, threshold.item(), among))

@@ -12,7 +12,7 @@ from ... import pure
 from ...pure import plan
 from ...pure.algorithms import Score
 from ...pure.masks.budgets import DISTRIBUTIONS, Budget
-from ...pure.validation import check_has_update, check_pattern_sparsity, why_not_compressed
+from ...pure.validation import check_has_update, check_pattern_sparsity
 from ..checks import check_flag, check_keys, check_number, choose, construct
 from ..schedules import (
     Constant,
@@ -118,7 +118,7 @@ class GroupSpec:
     def why_not_compressed(self) -> str | None:
         """Why these settings cannot train a sparse layer, if they cannot."""
         kind = None if self.sparsity is None else "constant" if isinstance(self.sparsity, Constant) else "scheduled"
-        return why_not_compressed(self.algorithm, kind, self.distribution, self.pattern)
+        return plan.why_not_compressed(self.algorithm, kind, self.distribution, self.pattern)
 
 
 def _schedule(key: str, config: Any) -> HyperParameterSchedule:

@@ -8,17 +8,18 @@ import torch
 from regrow.pure import Unstructured
 from regrow.pure.algorithms import gradient_score, magnitude_score, random_score
 from regrow.pure.initial_scores import random_zeros_first
-from regrow.pure.masks import positions, random_growth, streaming, tiled
+from regrow.pure.masks import positions, random_growth, tiled
 from regrow.pure.masks.candidates import JointLayers, MaskedLayer
 from regrow.pure.masks.compressed import CompressedLayer
-from regrow.pure.masks.noise import PERIOD, Hash, noise
+from regrow.pure.masks.hashing import PERIOD, Hash
+from regrow.pure.masks.noise import noise
 from regrow.pure.masks.selection import keep_best
 
 
 @pytest.fixture(params=["portable", ""], ids=["portable", "as installed"])
 def kernels(request, monkeypatch):
     monkeypatch.setenv("REGROW_KERNELS", request.param)
-    for module in (positions, random_growth, streaming):
+    for module in (positions, random_growth):
         monkeypatch.setattr(module, "COMPILED_FROM", 0)
 
 
@@ -39,6 +40,18 @@ def test_growth_is_the_masked_layers(kernels, shape, density, count):
     for score, scores in ((random_score, noise(mask, -7, 3, "w")), (gradient_score, grad.abs().view(-1))):
         expected = positions.as_positions(keep_best(scores, count, ~mask))
         assert torch.equal(grown_by(score, shape, positions.as_positions(mask), count, grad), expected)
+
+
+def test_the_loops_agree_with_torch(kernels):
+    for size, share in ((0, 0), (63, 1), (64, 0.5), (1003, 0.02), (1003, 1)):
+        raw = (torch.rand(size + 3) < share) * torch.randint(1, 256, (size + 3,), dtype=torch.uint8)
+        for part in (slice(0, size), slice(3, None), slice(None, None, 2)):  # a damaged file may hold any byte as true
+            assert torch.equal(positions.as_positions(raw.view(torch.bool)[part]), raw[part].nonzero()[:, 0])
+        rising, queries = (torch.randint(2000, (count,)).unique() + 2**40 for count in (size, 500))
+        assert torch.equal(positions.ranks(rising, queries).long(), torch.searchsorted(rising, queries))
+    start = 2**33 - 500
+    expected = Hash.for_layer(-(2**62), 2**32 + 1, "é").scores(torch.arange(start, start + 1001) % PERIOD)
+    assert torch.equal(noise(expected, -(2**62), 2**32 + 1, "é", start), expected)
 
 
 def test_random_growth_looks_further_when_the_best_are_kept(kernels):

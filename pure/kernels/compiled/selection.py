@@ -1,4 +1,4 @@
-"""The loops of a sparse layer's mask update for which torch has no fast operation."""
+"""The loops of a mask update for which torch has no fast operation."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from ...masks.noise import mix
+from ...masks.hashing import Hash, mix
 from .jit import kernel, part
 
-_RUN = 64  # so many comparisons are made as vectors, and their results fill one word
-_CHUNK = 1 << 16
+_LOW_BITS = numpy.uint64(0x7F7F7F7F7F7F7F7F)
+_TOP_BITS_TOGETHER = numpy.uint64(0x0002040810204081)  # as a factor, it moves each byte's top bit into the top byte
 
 _mix = part(mix)
 
@@ -29,52 +29,45 @@ def _ranks(rising: Any, queries: Any, out: Any) -> None:
 
 def ranks(rising: Tensor, queries: Tensor) -> Tensor:
     """``torch.searchsorted`` for queries that rise too, in int32."""
-    out = torch.empty(len(queries), dtype=torch.int32)
+    out = torch.empty(len(queries), dtype=torch.int32, device="cpu")
     _ranks(rising.contiguous().numpy(), queries.contiguous().numpy(), out.numpy())
     return out
 
 
-@part
-def _append_ones(word: Any, first: int, out: Any, count: int) -> int:
-    while word:
-        out[count] = first + trailing_zeros(word)
-        word &= word - numpy.uint64(1)
-        count += 1
-    return count
+@kernel
+def _true_indices(flags: Any, words: Any, out: Any) -> None:
+    count = 0
+    for run in range(len(words) // 8):
+        bits = numpy.uint64(0)  # one for each of 64 flags
+        for lane in range(8):
+            word = words[8 * run + lane]
+            nonzero_bytes = (((word & _LOW_BITS) + _LOW_BITS) | word) & ~_LOW_BITS
+            bits |= (nonzero_bytes * _TOP_BITS_TOGETHER >> numpy.uint64(56)) << numpy.uint64(8 * lane)
+        while bits and count < len(out):
+            out[count] = 64 * run + trailing_zeros(bits)
+            bits &= bits - numpy.uint64(1)
+            count += 1
+    for index in range(8 * len(words), len(flags)):
+        if flags[index] and count < len(out):
+            out[count] = index
+            count += 1
+
+
+def true_indices(flags: Tensor) -> Tensor:
+    """``nonzero`` for a bool vector."""
+    raw = numpy.require(flags.view(torch.uint8).numpy(), requirements="C")
+    words = numpy.require(raw[: len(raw) // 64 * 64].view("<u8"), requirements="A")
+    out = torch.empty(int(numpy.count_nonzero(raw.view(numpy.bool_))), dtype=torch.int64, device="cpu")
+    _true_indices(raw, words, out.numpy())
+    return out
 
 
 @kernel
-def _above(scores: Any, threshold: Any, among: Any, out: Any) -> int:
-    count = 0
-    for first in range(0, len(scores), _RUN):
-        run, flags, word = scores[first : first + _RUN], among[first : first + _RUN], numpy.uint64(0)
-        for lane in range(len(run)):
-            word |= numpy.uint64((run[lane] > threshold) & (flags[lane] != 0)) << numpy.uint64(lane)
-        count = _append_ones(word, first, out, count)
-    return count
+def _scores(key: int, stride: int, start: int, out: Any) -> None:
+    for index in range(len(out)):
+        out[index] = _mix(numpy.int64(numpy.uint32((start + index) * stride + key))) >> 1
 
 
-def above(scores: Tensor, threshold: Tensor, among: Tensor) -> Tensor:
-    """The indices at which ``among & (scores > threshold)``, for two vectors of one length."""
-    assert scores.shape == among.shape
-    out, flags = torch.empty(len(scores), dtype=torch.int64), among.contiguous().view(torch.uint8)
-    return out[: _above(scores.contiguous().numpy(), threshold.numpy()[()], flags.numpy(), out.numpy())]
-
-
-@kernel
-def _hashed_between(start: int, stop: int, key: int, stride: int, low: int, high: int, out: Any) -> int:
-    count = 0
-    for first in range(start, stop, _RUN):
-        word = numpy.uint64(0)
-        for lane in range(min(_RUN, stop - first)):
-            hashed = numpy.uint32(_mix(numpy.int64(numpy.uint32((first + lane) * stride + key))))
-            word |= numpy.uint64(numpy.uint32(hashed - low) <= numpy.uint32(high - low - 1)) << numpy.uint64(lane)
-        count = _append_ones(word, first, out, count)
-    return count
-
-
-def hashed_between(size: int, key: int, stride: int, low: int, high: int) -> list[Tensor]:
-    """In parts: the indices below ``size`` whose hash lies in ``[low, high)``, which is not empty."""
-    out = torch.empty(_CHUNK, dtype=torch.int64)
-    spans = ((start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
-    return [out[: _hashed_between(*span, key, stride, low, high, out.numpy())].clone() for span in spans]
+def fill_with_scores(out: Tensor, words: Hash, start: int) -> None:
+    """Write :meth:`Hash.scores` of the indices from ``start`` on to an int32 vector."""
+    _scores(int(words.key), int(words.stride), start, out.numpy())
