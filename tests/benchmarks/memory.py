@@ -1,6 +1,10 @@
-"""Sizes against dense, and growth at ten times the parameters: python -m tests.benchmarks.memory"""
+"""Memory: python -m tests.benchmarks.memory [too_large] [sizes] [scaling] [peaks]"""
 
+import resource
+import sys
 import tempfile
+import time
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -8,7 +12,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from regrow.stateful import Adagrad, AdamW, save_compact, sparsify, to_sparse_layers
+from regrow.stateful import Adagrad, AdamW, SparseLinear, load_compact, save_compact, sparsify, to_sparse_layers
+from regrow.stateful.training import LogSparsity, OptimizerCallback, Trainer
 from tests.benchmarks.fashion import network
 from tests.benchmarks.timing import head, medians, ms, row, start, times
 
@@ -79,7 +84,73 @@ def scaling():
             )
 
 
+def peak_ratios(width, config, make=AdamW, convert=False):
+    """The peaks of ``sparsify``, or of ``to_sparse_layers``, and of a step with an update, over the dense weight."""
+    model = nn.Linear(width, width, bias=False)
+    config, dense, made = {"sparsity": 0.9, "update": {"freq": 2}, **config}, model.weight.nbytes, []
+    first = peak_bytes(lambda: to_sparse_layers(model, config, force=True)) if convert else 0
+    inner = make(model.parameters())
+    first = max(first, peak_bytes(lambda: made.append(sparsify(model, inner, config))))
+    for _ in range(2):  # torch's optimizers make their state in the first step
+        made[0].zero_grad()
+        model(torch.randn(8, width)).square().sum().backward()
+        update = peak_bytes(made[0].step)
+    assert made[0].sparsity_optimizer.updates == 1
+    return first / dense, update / dense
+
+
+def peaks():
+    head("100M weights at 90%: peak above what is held, of the dense weight", "Pruning", "A step with an update")
+    rigl, fused = {"algorithm": "rigl"}, partial(torch.optim.AdamW, fused=True)
+    for name, *arguments in (
+        ("masked, RigL", rigl),
+        ("masked, RigL, global budget", {**rigl, "distribution": "global"}),
+        ("masked, RigL, around torch's fused AdamW", rigl, fused),
+        ("masked, SET", {"algorithm": "set"}),
+        ("masked, GMP", {"algorithm": "gmp"}),
+        ("packed, RigL", {**rigl, "packed": True}),
+        ("`SparseLinear`, RigL", rigl, AdamW, True),
+        ("`SparseLinear`, SET", {"algorithm": "set"}, AdamW, True),
+    ):
+        row(name, *map(times, peak_ratios(10_000, *arguments)))
+
+
+def too_large():
+    """It reads the peak of the whole process, so it runs before the other parts."""
+    head("200,000 × 50,000 at 99.9%, AdamW, batch 32", "Seconds", "Peak RSS so far, GB")
+    unit = 1 if sys.platform == "darwin" else 1024
+
+    def stage(name, function):
+        began = time.perf_counter()
+        result = function()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        row(name, f"{time.perf_counter() - began:.2f}", f"{peak / 1e9:.2f}")
+        return result
+
+    def build(seed):
+        model = SparseLinear.random(50_000, 200_000, 0.999, seed=seed)
+        config = {"algorithm": "set", "sparsity": 0.999, "update": {"freq": 3}}
+        optimizer = sparsify(model, AdamW(model.parameters()), config)
+        return Trainer(model, nn.functional.mse_loss, [OptimizerCallback(optimizer), LogSparsity()])
+
+    batches = [(torch.randn(32, 50_000), torch.randn(32, 200_000))]
+    first = stage("build and `sparsify`", partial(build, 0))
+    for steps, name in enumerate(("the first step", "a step", "a step with an update"), 1):
+        stage(name, partial(first.fit, batches, steps=steps))
+    stage("`report`", first.optimizer.report)
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint, compact = Path(folder, "checkpoint.pt"), Path(folder, "model.compact.safetensors")
+        stage("save a checkpoint", partial(first.save_checkpoint, checkpoint))
+        stage("`save_compact`", partial(save_compact, first.model, compact))
+        second = stage("build a second beside it", partial(build, 1))
+        stage("`load_compact` into that", lambda: second.model.load_state_dict(load_compact(compact)))
+        stage("load the checkpoint into that", partial(second.load_checkpoint, checkpoint))
+        stage("train it through an update", partial(second.fit, batches, steps=6))
+        print(f"\nThe checkpoint has {checkpoint.stat().st_size:,} bytes, the compact file {compact.stat().st_size:,}.")
+
+
 if __name__ == "__main__":
     start()
-    sizes()
-    scaling()
+    for part in (too_large, sizes, scaling, peaks):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()
