@@ -123,7 +123,7 @@ def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:
     if not len(old):
         return lambda values, fill=0: values.new_zeros(len(new)) + fill
     found, stayed = look_up(new, old)
-    found.add_((len(old) - found).mul_(stayed.logical_not_()))  # a new position takes what is put after the values
+    found.masked_fill_(stayed.logical_not_(), len(old))  # a new position takes what is put after the values
 
     def move(values: Tensor, fill: Scalar = 0) -> Tensor:
         return torch.cat([values, values.new_empty(1).fill_(fill)]).index_select(0, found)

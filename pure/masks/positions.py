@@ -8,6 +8,7 @@ from torch import Tensor
 from ..kernels.choice import uses_compiled
 
 COMPILED_FROM = 1 << 15
+_CHUNK = 1 << 20
 
 
 def is_worth_compiling(tensor: Tensor) -> bool:
@@ -55,7 +56,9 @@ def ranks(rising: Tensor, queries: Tensor) -> Tensor:
 def look_up(positions: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     """For each of the rising ``positions``: an index into ``kept``, which is not empty, and whether it stands there."""
     found = ranks(kept, positions).clamp_(max=len(kept) - 1)
-    return found, kept.index_select(0, found) == positions
+    parts = zip(found.split(_CHUNK), positions.split(_CHUNK), strict=True)
+    there = [kept.index_select(0, at) == wanted for at, wanted in parts]
+    return found, there[0] if len(there) == 1 else torch.cat(there)
 
 
 def is_kept(positions: Tensor, kept: Tensor) -> Tensor:
@@ -74,7 +77,10 @@ def merged(first: Tensor, second: Tensor) -> Tensor:
     """The positions of both, which have none in common."""
     both = first.new_empty(len(first) + len(second))
     for own, other in ((first, second), (second, first)):
-        both.scatter_(0, torch.arange(len(own)).add_(ranks(other, own)), own)
+        below = ranks(other, own)
+        for start in range(0, len(own), _CHUNK):
+            part = slice(start, min(start + _CHUNK, len(own)))
+            both.scatter_(0, torch.arange(part.start, part.stop).add_(below[part]), own[part])
     return both
 
 

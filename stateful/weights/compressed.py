@@ -81,8 +81,8 @@ class CompressedWeight(SparseWeight):
         return Gradient(None) if rows is None else Gradient(self.param.grad.clone() if copy else self.param.grad, rows)
 
     def prepare_update(self, kept: Tensor) -> Change:
+        layout_writes = prepare_move(self._layer, kept)  # first, since it takes the most memory while it is worked out
         move = carry_over(self.kept(), kept)
-        layout_writes = prepare_move(self._layer, kept)  # before any value is moved, for the lowest peak of memory
 
         def carry(moments: list[Tensor], others: list[Tensor]) -> list[Write]:
             # Other state is, for example, Rprop's step size, with which at zero a grown weight would never move.

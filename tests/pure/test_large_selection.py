@@ -21,6 +21,7 @@ def kernels(request, monkeypatch):
     monkeypatch.setenv("REGROW_KERNELS", request.param)
     for module in (positions, random_growth):
         monkeypatch.setattr(module, "COMPILED_FROM", 0)
+    monkeypatch.setattr(positions, "_CHUNK", 5000)
 
 
 def grown_by(score, shape, kept, count, grad=None, was_dense=True):

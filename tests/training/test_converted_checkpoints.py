@@ -13,6 +13,8 @@ from torch import nn
 
 from regrow import stateful
 from regrow.stateful import dense_state_dict, load_compact, sparsify, to_functional_state
+from regrow.stateful.training import OptimizerCallback, Trainer
+from regrow.stateful.training.models import mlp
 from tests.helpers import assert_same, snapshot
 
 from .runs import checkpoint, weights, write_config
@@ -21,9 +23,9 @@ from .small_runs import BATCHES, make_trainer, trained
 DATA = Path(__file__).parent / "data"
 
 
-def assert_ends_alike(resumed, unbroken):
-    resumed.fit(BATCHES, steps=10)
-    unbroken.fit(BATCHES, steps=10)
+def assert_ends_alike(resumed, unbroken, batches=BATCHES):
+    resumed.fit(batches, steps=10)
+    unbroken.fit(batches, steps=10)
     assert_same(resumed.optimizer.masks(), unbroken.optimizer.masks())
     torch.testing.assert_close(dense_state_dict(resumed.model), dense_state_dict(unbroken.model))
 
@@ -71,6 +73,30 @@ def test_state_that_is_no_moment_trains_on(make):
         torch.testing.assert_close(new[2]["row_var"].sum() * 6, old[2]["variance"].sum())
     resumed.fit(BATCHES, steps=12)
     assert resumed.metrics["loss"] < first.metrics["loss"]
+
+
+@pytest.mark.parametrize("then", [False, True])
+def test_convolutions_and_transposed_layers(regrow, then):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    config = {"algorithm": "rigl", "sparsity": 0.7, "update": {"freq": 3}}
+    x = torch.randn(4, 2, 4, 4, dtype=torch.float64)
+
+    def start(convert):
+        model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Flatten(), conv1d(5, 16)).double()
+        if convert:
+            assert len(stateful.to_sparse_layers(model, config, example=x, force=True).converted) == 2
+        optimizer = sparsify(model, stateful.Adam(model.parameters()), config)
+        return Trainer(model, nn.functional.mse_loss, [OptimizerCallback(optimizer)])
+
+    batches, first = [(x, x[:, 0].flatten(1)[:, :5])], start(then)
+    first.fit(batches, steps=6)
+    first.save_checkpoint("run.pt")
+    torch.save(first.model.state_dict(), "model.pt")
+    assert all(shape in regrow("inspect", "model.pt").out for shape in (" 4x2x3x3 ", " 16x5 "))
+    from_pair, from_file = load_pair(start(not then), snapshot(first.model, first.optimizer)), start(not then)
+    from_file.load_checkpoint("run.pt")
+    for resumed in (from_pair, from_file):
+        assert_ends_alike(resumed, first, batches)
 
 
 def test_the_functional_state_takes_a_sparse_layers_moments():
@@ -139,7 +165,7 @@ def test_regrow_train_resumes_with_other_layers_sparse(regrow, monkeypatch, then
     settings = {"model": {"hidden": [512, 512]}, "data": "digits", "schedules": None, "epochs": None, "steps": 5}
     settings |= {"sparsity": {"algorithm": "set", "sparsity": 0.98, "update": {"freq": 4}}, "sparse_layers": then}
     if from_weights:
-        torch.save(stateful.training.models.mlp((1, 8, 8), 10, hidden=[512, 512]).state_dict(), "start.pt")
+        torch.save(mlp((1, 8, 8), 10, hidden=[512, 512]).state_dict(), "start.pt")
     config = write_config(Path(), **settings, weights="start.pt" if from_weights else None)
     regrow("train", config, "--out", "unbroken")
 
