@@ -73,6 +73,20 @@ def test_ten_billion_weights_are_trained_reported_saved_and_loaded(regrow):
     assert " 20,000 " in tables[0] and " 14,000 " in tables[1]  # a file without masks cannot tell the grown zeros
 
 
+def test_inspect_counts_one_of_torchs_sparse_tensors_as_it_is(regrow):
+    weight = torch.sparse_coo_tensor(
+        [[0, 199_999, 5], [7, 7, 9]], [1.0, 2.0, 0.0], (200_000, 50_000), check_invariants=True
+    )
+    torch.save({"fc.weight": weight}, "coo.pt")
+    with AtMost(1000):
+        assert regrow("inspect", "coo.pt").out.splitlines()[2].split()[:4] == [
+            "fc.weight",
+            "200000x50000",
+            "2",
+            "10,000,000,000",
+        ]
+
+
 def test_a_converted_layer_is_dense_only_in_files():
     model = mlp(sizes=(1024, 1024, 4))
     config = {"algorithm": "rigl", "sparsity": 0.95, "update": {"freq": 2}}

@@ -152,7 +152,7 @@ def _count_stored(weight: StoredTensor, mask: StoredTensor | None) -> _Counts:
 
 def _count(weight: Tensor, mask: Tensor | None) -> _Counts:
     if weight.layout != torch.strided:
-        weight = weight.to_dense()
+        weight = weight.to_sparse_coo().coalesce().values() if mask is None else weight.to_dense()
     values = (weight.dequantize() if weight.is_quantized else weight).reshape(-1)
     flags = None if mask is None else mask.reshape(-1)
     nonzero = outside = 0
