@@ -50,9 +50,8 @@ def select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Tensor
     def sample_of(layer: "MaskedLayer") -> Tensor:
         """Random scores come out as those of other positions, which are as typical."""
         size = layer.shape.numel()
-        scores, flags = scored(
-            layer, partial(torch.take, index=torch.arange(0, size, sampling_stride(size or 1, total)))
-        )
+        sampled = torch.arange(0, size, sampling_stride(size or 1, total), device="cpu")
+        scores, flags = scored(layer, partial(torch.take, index=sampled))
         return scores if flags is None else scores[flags]
 
     def read(part: int) -> tuple[Tensor, Tensor | None]:

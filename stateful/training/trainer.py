@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from .. import random_state
 from ..checks import check_integer, check_number
 from ..files.checkpoint import read_checkpoint, write_checkpoint
 from ..layers.saving import state_for_files
 from ..replicas import Replicas
-from . import distributed, random_state
+from . import distributed
 from .callback import Callback, Loop
 from .evaluation import evaluate, split_batch
 from .optimizer_callbacks import OptimizerCallback
