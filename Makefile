@@ -3,13 +3,17 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: train test test-torch test-device lint
+.PHONY: train test test-bounds test-torch test-device lint
 
 train: $(VENV)/.train
 	$(BIN)/regrow train $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The properties of the compiled kernels, with every index checked, those of vector loads and stores too.
+test-bounds: $(VENV)/.dev
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 property_tests/test_kernels.py property_tests/test_compiled_step.py $(ARGS)
 
 # The tests against another torch, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:

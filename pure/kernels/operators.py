@@ -139,11 +139,18 @@ def _backward(
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
     x, values, _, layout, ctx.transposed, ctx.window = inputs
     ctx.save_for_backward(x, values, *layout)
+    ctx.sizes = _sizes(x, values, *layout)
+
+
+def _sizes(*tensors: Tensor) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Those of ``x``, ``values`` and the bias. The operator, unlike its function, refuses a second derivative."""
     x, values, *layout = ctx.saved_tensors
+    if ctx.sizes != _sizes(x, values, *layout):  # autograd does not notice an assignment to .data
+        raise ValueError("The input, weights or layout of a sparse layer changed in shape or dtype before backward.")
     wanted = ctx.needs_input_grad[:3]
     backward = _backward_operator if torch.is_grad_enabled() or _is_watched(grad) else _backward
     grads = backward(grad, x, values, layout, ctx.transposed, ctx.window, wanted)

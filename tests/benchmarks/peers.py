@@ -1,4 +1,4 @@
-"""What sparse layers are timed against. SparseLab joins in if it is installed: pip install --no-deps sparselab==0.2.2"""
+"""What sparse layers are timed against. SparseLab joins in once installed: pip install --no-deps sparselab==0.2.2"""
 
 import importlib.util
 import os

@@ -15,8 +15,8 @@ from .threads import in_parallel
 from .tiling import Indices
 from .vectors import SIDE
 
-_SEGMENT = 20  # weights; shorter segments lose more to mispredicted branches than the cache gives
-_PART = 256  # channels
+_SEGMENT = 18  # weights; shorter segments lose more to mispredicted branches than the cache gives
+_PART = 512  # channels
 
 
 class Reading(NamedTuple):
