@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.kernels.layout import CORRUPT, SparseLayout, layout_positions, sparse_layout
+from ...pure.kernels.layout import SparseLayout, check_layout, layout_positions, sparse_layout
 from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from .. import registry
 from ..files.old_pickles import without_caches
 from ..files.sparse_entries import PARTS, read_sparse
 from ..writes import Write, commit
-from .gradient_record import GradientRecord
+from .gradient_record import GradientRecord, rows_of_dense
 from .kept_entries import kept_entries
 from .lazy_weight import dense_weight
 from .loading import covering_positions
@@ -84,7 +84,10 @@ class SparseLayer(nn.Module, ABC):
 
     @abstractmethod
     def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
-        """The dense weight's gradient in one use, from the input and the output's gradient."""
+        """The dense weight's gradient in one use, from the input and the output's gradient.
+
+        It copies what it keeps of them, since the caller may fill the same tensors with the next batch.
+        """
 
     def dense_attributes(self) -> dict[str, Any]:
         """The attributes that ``dense_class`` needs, and this layer lacks."""
@@ -98,6 +101,9 @@ class SparseLayer(nn.Module, ABC):
         """The buffers, by name, that stand for ``positions``."""
         return buffers_of(positions, self.weight_shape)
 
+    def _layout(self) -> SparseLayout:
+        return SparseLayout(self.row_starts, self.columns, self.column_starts, self.rows, self.by_column)
+
     def forward(self, x: Tensor) -> Tensor:
         values = self.values
         if not is_supported(values):
@@ -107,22 +113,19 @@ class SparseLayer(nn.Module, ABC):
             )
         if x.dtype != values.dtype and torch.is_autocast_enabled("cpu"):
             x = x.to(values.dtype)
-        layout = SparseLayout(self.row_starts, self.columns, self.column_starts, self.rows, self.by_column)
+        layout = self._layout()
         if self.gradient_record is None:
             return self._product(x, values, layout)
-        return self.gradient_record.watch(
-            values,
-            lambda used: self._product(x, used, layout).clone(),
-            lambda grad: self._gradient_rows(x.detach().clone(), grad),  # the caller may fill x with the next batch
-        )
+        rows_of = partial(self._gradient_rows, x.detach())
+        return self.gradient_record.watch(values, lambda used: self._product(x, used, layout).clone(), rows_of)
 
     @property
     def weight(self) -> Tensor:
-        """A dense copy of the weight, built once more than its shape, dtype or device is read. Writes are lost."""
+        """A dense copy of the weight, which is built when its values are first used. Writing to it changes nothing."""
         to_dense = partial(dense_weight, row_starts=self.row_starts, columns=self.columns, shape=self.weight_shape)
         if self.gradient_record is None:
             return to_dense(self.values)
-        return self.gradient_record.watch(self.values, to_dense, _rows_of_dense)
+        return self.gradient_record.watch(self.values, to_dense, rows_of_dense)
 
     @property
     def mask(self) -> Tensor:
@@ -142,14 +145,9 @@ class SparseLayer(nn.Module, ABC):
         registry.claim("layer", self.values, self)
         if not hasattr(self, "dense_shape"):  # regrow 0.1 had none
             self.register_buffer("dense_shape", torch.tensor(self.weight_shape, device=self.values.device))
-        if not (self.values.is_meta or _is_called_from("_legacy_load")):  # torch's old format fills its tensors last
-            self._check_buffers()
-
-    def _check_buffers(self) -> None:
-        for name, expected in self.buffers_for(self._saved_positions({}, "")).items():
-            found = self.get_buffer(name)
-            if found.dtype != expected.dtype or not torch.equal(found.cpu(), expected):
-                raise ValueError(CORRUPT)
+        if self.values.is_cpu and not _is_called_from("_legacy_load"):  # torch's old format fills its tensors last
+            check_layout(self._layout())
+            self._saved_positions({}, "")  # which must fit the weight's shape and the values
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """``values`` and the positions. For ``save_pretrained``, whose files a dense model loads, ``weight``."""
@@ -228,11 +226,6 @@ def _is_called_from(function: str) -> bool:
     while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None
-
-
-def _rows_of_dense(grad: Tensor) -> GradientRows:
-    rows = grad.flatten(1)
-    return lambda start, stop: rows[start:stop].clone(memory_format=torch.contiguous_format)
 
 
 def prepare_move(layer: SparseLayer, positions: Tensor) -> list[Write]:

@@ -11,6 +11,7 @@ from ...pure.kernels.layout import SparseLayout
 from ...pure.masks.compressed import GradientRows
 from ..checks import choose
 from .base import SparseLayer
+from .gradient_record import rows_of_dense
 
 _PADDING_MODES = {mode: mode for mode in ("zeros", "reflect", "replicate", "circular")}
 
@@ -65,12 +66,16 @@ class SparseConv2d(SparseLayer):
         return sparse_conv2d(x, values, layout, self.kernel_size, self.bias, self.stride, padding, self.dilation)
 
     def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
-        images, outputs = (tensor if tensor.dim() == 4 else tensor[None] for tensor in (self._padded(x), grad))
-        filters, stride, dilation = self.weight_shape[1:], self.stride, self.dilation
+        is_plain = self.padding_mode == "zeros" and not isinstance(self.padding, str)
+        x, padding = (x, self.padding) if is_plain else (self._padded(x), 0)
+        images, outputs = (tensor if tensor.dim() == 4 else tensor[None] for tensor in (x, grad))
+        shape, window = self.weight_shape, (self.stride, padding, self.dilation)
+        if shape.numel() <= images.numel() + outputs.numel():
+            return rows_of_dense(conv2d_weight(images, shape, outputs, *window))
+        images, outputs = images.clone(), outputs.clone()
 
         def rows(start: int, stop: int) -> Tensor:
-            shape = (stop - start, *filters)
-            tile = conv2d_weight(images, shape, outputs[:, start:stop], stride, 0, dilation)
+            tile = conv2d_weight(images, (stop - start, *shape[1:]), outputs[:, start:stop], *window)
             return tile.flatten(1).contiguous()
 
         return rows

@@ -1,6 +1,7 @@
 """The dense gradient of a sparse layer, for the steps on which RigL grows by it.
 
-It is never built whole. The record keeps each use's input and output gradient, and multiplies out a few rows at a time.
+The record keeps each use's input and output gradient, and multiplies out a few rows at a time. Only a convolution
+whose weight is smaller than those keeps the product.
 It must hold just what ``values.grad`` does, so it follows how that is accumulated, zeroed, scaled or assigned.
 """
 
@@ -63,7 +64,7 @@ class GradientRecord:
 
         def note_use(_: Tensor) -> None:
             if (grad := latest.pop("grad", None)) is not None and self._handles:
-                self._this_pass.append(term_of(grad.detach().clone()))
+                self._this_pass.append(term_of(grad.detach()))
 
         output.register_hook(lambda grad: latest.update(grad=grad))
         used.register_hook(note_use)
@@ -118,6 +119,12 @@ class GradientRecord:
             return replicas.sum_(total).nan_to_num_(0.0, 0.0, 0.0)  # a pruned weight's product may overflow unseen
 
         return rows
+
+
+def rows_of_dense(grad: Tensor) -> GradientRows:
+    """The rows of a copy of a dense weight's gradient."""
+    rows = grad.clone(memory_format=torch.contiguous_format).flatten(1)
+    return lambda start, stop: rows[start:stop].clone()
 
 
 def _scaled(tile: Tensor, factor: float) -> Tensor:

@@ -72,7 +72,7 @@ class SparseLinear(SparseLayer):
         return sparse_linear(x, values, layout, self.bias, transposed=self.transposed)
 
     def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
-        inputs, outputs = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+        inputs, outputs = (tensor.reshape(-1, tensor.shape[-1]).clone() for tensor in (x, grad))
         left, right = (inputs, outputs) if self.transposed else (outputs, inputs)
         return lambda start, stop: left[:, start:stop].T @ right
 

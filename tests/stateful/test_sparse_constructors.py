@@ -138,7 +138,7 @@ def test_the_shape_is_saved_and_checked(tmp_path):
     set_model_state_dict(from_folder, state)
     for loaded in (from_file, from_folder):
         assert_same(dict(loaded.named_buffers()), dict(model.named_buffers()))
-    with pytest.raises(ValueError, match=r"0.dense_shape is \[5, 9\], but the layer's weight is \[5, 18\]"):
+    with pytest.raises(ValueError, match=r"'0.weight' is saved with shape \(5, 9\), not \(5, 18\)"):
         nn.Sequential(SparseLinear.random(18, 5, 0.9)).load_state_dict(model.state_dict())
 
 

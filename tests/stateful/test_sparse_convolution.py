@@ -11,7 +11,7 @@ from torch import nn
 from regrow.stateful import Adam, SparseConv2d, dense_state_dict, sparsify, to_dense_layers, to_sparse_layers
 from tests.helpers import assert_same, snapshot
 from tests.stateful.test_pickles import assert_names_are_public
-from tests.stateful.test_sparse_linear import TRAINABLE, every_algorithm
+from tests.stateful.test_sparse_linear import TRAINABLE, Largest, every_algorithm
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 WINDOWS = [
@@ -74,6 +74,20 @@ def test_forward_backward_and_the_way_back_match_dense(window, batched):
     to_dense_layers(sparse)
     assert (repr(sparse), vars(sparse).keys()) == (repr(dense), vars(dense).keys())
     assert_same(sparse(x), dense(x))
+
+
+@pytest.mark.parametrize("window", WINDOWS[1:5], ids=str)
+def test_a_dense_gradient_larger_than_the_images_is_made_in_rows(window):
+    dense, x = nn.Conv2d(40, 50, **window).double(), torch.randn(1, 40, 4, 3, dtype=torch.float64)
+    up = torch.randn_like(dense(x))
+    (expected,) = torch.autograd.grad(dense(x), dense.weight, up)
+    to_sparse_layers(dense, example=x, force=True)
+    with Largest() as largest:
+        rows = dense._gradient_rows(x, up)
+        x.zero_(), up.zero_()
+        tile = rows(3, 9)
+    torch.testing.assert_close(tile, expected.flatten(1)[3:9])
+    assert largest.entries < expected.numel() / 4
 
 
 def test_the_constructor_takes_coo_and_refuses_what_torch_would():
