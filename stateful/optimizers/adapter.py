@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...pure.optimizers.rule import Rule, initial_state
+from ...pure.optimizers.rule import Rule, State, initial_state
 from ...pure.scalars import as_float, is_zero
 from ..capture import refuse_graph_capture
 from ..files.old_pickles import without_caches
-from ..tensors import follow, placed_like
+from ..tensors import placed_like
 from .backends import make_backends
 from .backends.batch import Jobs, make_batches
 from .backends.direct import step_directly
@@ -49,27 +49,27 @@ class RuleOptimizer(Optimizer):
 
     def preinitialize(self) -> None:
         for group in self.param_groups:
-            options = self._state_options(group)
-            for param in group["params"]:
-                self._complete_state(param, group, options)
+            self._complete_states(group["params"], group)
 
     def _state_options(self, group: Mapping[str, Any]) -> list[Any]:
         """What decides which state there is. Of a fraction such as a momentum, only whether it is zero."""
         values = self.rule.for_init(group).values()
         return [value != 0 if isinstance(value, float) else isinstance(value, Tensor) or value for value in values]
 
-    def _complete_state(self, param: Tensor, group: Mapping[str, Any], options: list[Any]) -> dict[str, Any]:
-        """Return the parameter's state, after adding what it lacks, as when a scheduler has turned momentum on."""
-        state, known = self.state[param], self._state_keys.get(id(param))
-        if known is None or known[0] != options or not state.keys() >= known[1]:
-            initial = initial_state(self.rule, param.detach(), group)
-            for key, value in initial.items():
-                if key not in state:
-                    state[key] = (
-                        pack(value, self._kept.packed_at.get(id(param))) if key in self.rule.sparsified else value
-                    )
-            self._state_keys[id(param)] = options, frozenset(initial)
-        return state
+    def _complete_states(self, params: list[Tensor], group: Mapping[str, Any]) -> list[State]:
+        """Return each parameter's state, after adding what it lacks, as when a scheduler has turned momentum on."""
+        options, states = self._state_options(group), list(map(self.state.__getitem__, params))
+        for param, state, known in zip(params, states, map(self._state_keys.get, map(id, params)), strict=True):
+            if known is None or known[0] != options or not state.keys() >= known[1]:
+                initial, packed_at = (
+                    initial_state(self.rule, param.detach(), group),
+                    self._kept.packed_at.get(id(param)),
+                )
+                for key, value in initial.items():
+                    if key not in state:
+                        state[key] = pack(value, packed_at) if key in self.rule.sparsified else value
+                self._state_keys[id(param)] = options, frozenset(initial)
+        return states
 
     def state_names_to_sparsify(self) -> list[str]:
         held = {name for state in self.state.values() for name in state}
@@ -84,24 +84,27 @@ class RuleOptimizer(Optimizer):
         compiling = torch.compiler.is_compiling()
         work = self._prepare(compiling)
         with torch.no_grad():
-            for hyperparameters, jobs in work:
-                if compiling:
+            if compiling:
+                for hyperparameters, jobs in work:
                     for job in jobs.rows():
                         step_directly(self.rule, hyperparameters, job)
-                    continue
-                for batch in make_batches(self.rule, hyperparameters, jobs):
-                    next(backend for backend in self._backends if backend.supports(batch)).run(batch)
+                return loss
+            calls = []  # all are checked before the first is made
+            for batch in (batch for group in work for batch in make_batches(self.rule, *group)):
+                calls += next(backend for backend in self._backends if backend.supports(batch)).prepare(batch)
+            for call in calls:
+                call()
         return loss
 
     @torch.compiler.disable
     def _prepare(self, compiling: bool) -> list[tuple[dict[str, Any], Jobs]]:
-        """Make every check. Return each group's hyperparameters, and a job for each parameter with a gradient."""
+        """Return each group's hyperparameters, and a job for each parameter with a gradient."""
         refuse_graph_capture(f"{type(self).__name__}.step")
         for backend in self._backends:
             backend.begin_step()
         work, masks, packed_at = [], self._kept.masks, self._kept.packed_at
         for group in self.param_groups:
-            options, params, grads, states = self._state_options(group), [], [], []
+            params, grads = [], []
             for param in group["params"]:
                 if (grad := param.grad) is None:
                     continue
@@ -111,10 +114,10 @@ class RuleOptimizer(Optimizer):
                     grad = placed_like(grad, param).to(param.dtype)
                 params.append(param)
                 grads.append(grad)
-                states.append(self._complete_state(param, group, options))
-            keys = list(map(id, params))
+            states, keys = self._complete_states(params, group), list(map(id, params))
             jobs = Jobs(params, grads, states, list(map(masks.get, keys)), list(map(packed_at.get, keys)))
-            _fit_moments(self.rule, jobs)
+            if compiling:
+                jobs.fit_moments(self.rule)
             chosen = self.rule.for_update({key: group[key] for key in self._keys})
             work.append(({key: _coefficient(value, compiling) for key, value in chosen.items()}, jobs))
         return work
@@ -185,20 +188,6 @@ def indices_of(optimizer: RuleOptimizer) -> list[Tensor]:
 def hyperparameter_names(optimizer: RuleOptimizer) -> tuple[str, ...]:
     """The keys of a group that go to the rule. Schedulers and ``torch.optim`` add others."""
     return optimizer._keys
-
-
-def _fit_moments(rule: Rule, jobs: Jobs) -> None:
-    """Refuse moments of a wrong shape, and move them after a model that has gone to another dtype or device."""
-    for param, state, packed_at in zip(jobs.params, jobs.states, jobs.packed_at, strict=True):
-        shape, moment = (param if packed_at is None else packed_at).shape, None
-        for name in filter(state.__contains__, rule.sparsified):
-            moment = state[name]
-            if moment.shape != shape and rule.elementwise:
-                raise ValueError(f"The {name!r} of a parameter has shape {tuple(moment.shape)}, not {tuple(shape)}.")
-        if moment is not None and (
-            moment.dtype is not param.dtype or (not (moment.is_cpu and param.is_cpu) and moment.device != param.device)
-        ):
-            follow(param, state)
 
 
 def _coefficient(value: Any, compiling: bool) -> Any:

@@ -49,7 +49,7 @@ def forms(name, shapes, sparsity):
 
     def hooks(optimizer=optimizer):
         for param in hooked:
-            for hook in param._post_accumulate_grad_hooks.values():
+            for hook in (param._post_accumulate_grad_hooks or {}).values():
                 hook(param)
 
     steps = [

@@ -105,7 +105,7 @@ def test_autograd_notices_masking():
 
 @pytest.mark.parametrize("kernels", ["compiled", "portable"])
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("corrupt", [lambda x: x[1:], lambda x: torch.cat([x, x]), lambda x: x.reshape(1, -1)])
+@pytest.mark.parametrize("corrupt", [lambda x: x[1:], lambda x: torch.cat([x, x]), lambda x: x.new_zeros(())])
 def test_a_moment_of_a_wrong_shape_is_refused_before_anything_changes(kernels, storage, corrupt, monkeypatch):
     monkeypatch.setenv("REGROW_KERNELS", kernels)
     model, optimizer = build(STORAGES[storage])

@@ -4,10 +4,11 @@ Making a NumPy array of each would take longer than the work on a small one. An 
 comes from :func:`memory_of`, and the caller keeps the tensors alive until the kernel has returned.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
-from itertools import compress, count, repeat
-from operator import not_
+from itertools import compress, count
+from operator import attrgetter, not_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ INTEGERS = {1: np.int8(0), 2: np.int16(0), 4: np.int32(0), 8: np.int64(0)}
 """By its size in bytes, a value that tells a kernel how wide an entry is."""
 
 _PLAIN = {Tensor, torch.nn.Parameter}
+_DTYPE, _IS_CPU = attrgetter("dtype"), attrgetter("is_cpu")
 _GRAIN = 1 << 15  # entries that are worth a thread
 _ALL = 1 << 62
 
@@ -74,12 +76,20 @@ def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
 
 def memory_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Memory:
     """Kernels take the tensors that have an address, and no gaps between their entries."""
-    addresses = list(map(address_of, tensors, repeat(dtype)))
+    addresses = _all_addresses(tensors, dtype) or [address_of(tensor, dtype) for tensor in tensors]
     strides: list[tuple[int, ...] | None] = [None] * len(tensors)
     for index in compress(count(), map(not_, map(Tensor.is_contiguous, tensors))):
         strides[index] = tensors[index].stride()
         addresses[index] *= _is_permuted(tensors[index].shape, strides[index])
     return Memory(addresses, list(map(Tensor.numel, tensors)), strides)
+
+
+def _all_addresses(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[int] | None:
+    """:func:`address_of` for the usual case that every tensor has one, without a loop in Python."""
+    if set(map(type, tensors)) <= _PLAIN and set(map(_DTYPE, tensors)) == {dtype} and all(map(_IS_CPU, tensors)):
+        with contextlib.suppress(RuntimeError):
+            return list(map(Tensor.data_ptr, tensors))
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

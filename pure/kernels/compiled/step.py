@@ -1,8 +1,9 @@
 """An optimizer's step in one pass over weights, gradients and moments, around a loop from ``formula.py``."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,45 +33,43 @@ _GATHERED = 32  # kept entries at a time: so few that memory is fetched while th
 _AHEAD = 64  # kept entries that are prefetched
 
 
-def step_(loop: Loop, operands: Sequence[Sequence[Tensor]], masks: Sequence[Tensor] | None) -> list[int]:
-    """Step ``[params, grads, *moments]`` in place, by a loop for the first parameter's dtype.
+class Step(NamedTuple):
+    """``run`` steps all parameters in place, except those at the indices ``left``, which the kernel cannot take."""
 
-    Return the indices of the parameters that the kernel cannot take.
-    """
+    run: Callable[[], None]
+    left: list[int]
+
+
+def prepare_step(loop: Loop, operands: Sequence[Sequence[Tensor]], masks: Sequence[Tensor] | None) -> Step:
+    """Check ``[params, grads, *moments]``, for a loop of the first parameter's dtype. Nothing changes yet."""
     dtype = operands[0][0].dtype
     params, *others = (memory_of(tensors, dtype) for tensors in operands)
     addresses = [params.addresses, *(other.where_like(params) for other in others)]
     if masks is None:
-        columns, left = make_table(params.sizes, addresses, [0] * len(params.sizes))
+        table, left = make_table(params.sizes, addresses, [0] * len(params.sizes))
     else:
-        columns, left = make_table(params.sizes, [*addresses, memory_of(masks, torch.bool).where_like(params)])
-    _note_writes(operands)
-    _step(columns, grain_for(columns, dtype.itemsize), *loop, dtype.itemsize)
-    return left
+        table, left = make_table(params.sizes, [*addresses, memory_of(masks, torch.bool).where_like(params)])
+    launch = partial(_step, table, grain_for(table, dtype.itemsize), *loop, dtype.itemsize)
+    return Step(partial(_run, launch, operands, masks), left)
 
 
-def step_packed_(loop: Loop, operands: Sequence[Sequence[Tensor]], positions: Sequence[Tensor]) -> list[int]:
-    """Like :func:`step_`, for moments that stand for the rising flat ``positions`` alone."""
+def prepare_packed_step(loop: Loop, operands: Sequence[Sequence[Tensor]], positions: Sequence[Tensor]) -> Step:
+    """Like :func:`prepare_step`, for moments that stand for the rising flat ``positions`` alone."""
     dtype = operands[0][0].dtype
     params, grads, *moments = (memory_of(tensors, dtype) for tensors in operands)
-    kept = memory_of(positions, torch.int32)
-    contiguous = params._replace(strides=[None] * len(params.sizes))
-    addresses = [
-        params.where_like(contiguous),
-        grads.where_like(contiguous),
-        *(one.where_like(kept) for one in moments),
-    ]
-    columns, left = make_table(params.sizes, [*addresses, kept.addresses], kept.sizes)
-    _note_writes(operands)
-    grain, like = grain_for(columns, dtype.itemsize), INTEGERS[dtype.itemsize]
-    if not _step_packed(columns, grain, *loop, like):
+    kept, contiguous = memory_of(positions, torch.int32), params._replace(strides=[None] * len(positions))
+    addresses = [one.where_like(contiguous) for one in (params, grads)] + [one.where_like(kept) for one in moments]
+    table, left = make_table(params.sizes, [*addresses, kept.addresses], kept.sizes)
+    if not _positions_fit(table):
         raise ValueError("The positions of packed moments must rise, and lie within their parameter.")
-    return left
+    launch = partial(_step_packed, table, grain_for(table, dtype.itemsize), *loop, INTEGERS[dtype.itemsize])
+    return Step(partial(_run, launch, operands, positions), left)
 
 
-def _note_writes(operands: Sequence[Sequence[Tensor]]) -> None:
-    """Before the kernel, so that no interrupt comes between a write and its note."""
+def _run(launch: Callable[[], None], operands: Sequence[Sequence[Tensor]], kept_alive: object) -> None:
+    """Versions are raised first, so that no interrupt comes between a write and that."""
     torch.autograd.graph.increment_version(list(chain(operands[0], *operands[2:])))
+    launch()
 
 
 @part
@@ -140,14 +139,17 @@ def _step_packed_range(start: int, stop: int, table: np.ndarray, loop: int, numb
 
 
 @kernel
-def _step_packed(table: np.ndarray, grain: int, loop: int, numbers: np.ndarray, like: Any) -> bool:
-    """Return false, with nothing changed, if some positions are corrupt."""
+def _step_packed(table: np.ndarray, grain: int, loop: int, numbers: np.ndarray, like: Any) -> None:
+    in_parallel(_step_packed_range, total_of(table), grain, (table, loop, numbers, like))
+
+
+@kernel
+def _positions_fit(table: np.ndarray) -> bool:
+    corrupt = False
     for row in range(table.shape[1]):
         positions = array_at(table[_POSITIONS, row], table[_KEPT, row], np.int32(0))
-        corrupt = (positions[0] < 0) | (positions[-1] >= table[SIZE, row]) if len(positions) else False
+        if len(positions):
+            corrupt |= (positions[0] < 0) | (positions[-1] >= table[SIZE, row])
         for index in range(len(positions) - 1):
             corrupt |= positions[index] >= positions[index + 1]
-        if corrupt:
-            return False
-    in_parallel(_step_packed_range, total_of(table), grain, (table, loop, numbers, like))
-    return True
+    return not corrupt

@@ -9,7 +9,7 @@ from torch import Tensor
 from ....pure.torch_private import foreach
 from ...tensors import bits, local, tiles
 from ..kept import pack, unpack
-from .batch import Batch, Job, StepBackend
+from .batch import Batch, Job, TorchBackend
 from .recording import GRAD, PARAM, Program
 
 Row: TypeAlias = Sequence[Tensor]
@@ -17,7 +17,7 @@ Row: TypeAlias = Sequence[Tensor]
 _LIST_ENTRIES = 1 << 25  # of the parameters that are stepped at once; it bounds the memory of the intermediates
 
 
-class AcceleratorBackend(StepBackend):
+class AcceleratorBackend(TorchBackend):
     """Takes whatever is not on the CPU."""
 
     def supports(self, batch: Batch) -> bool:

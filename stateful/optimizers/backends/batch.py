@@ -3,15 +3,15 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ....pure.optimizers.rule import Rule, State
 from ....pure.torch_private import foreach
-from ...tensors import local
+from ...tensors import follow, local
 from .recording import Program, record
 
 
@@ -44,6 +44,19 @@ class Jobs(NamedTuple):
             return self
         columns: list[list[Any]] = [[column[index] for index in indices] for column in self]
         return Jobs(*columns)
+
+    def fit_moments(self, rule: Rule) -> None:
+        """Refuse moments of a wrong shape, and move them after a model that has gone to another dtype or device."""
+        for param, state, packed_at in zip(self.params, self.states, self.packed_at, strict=True):
+            shape, moment = (param if packed_at is None else packed_at).shape, None
+            for name in filter(state.__contains__, rule.sparsified):
+                moment = state[name]
+                if moment.shape != shape and rule.elementwise:
+                    raise ValueError(
+                        f"The {name!r} of a parameter has shape {tuple(moment.shape)}, not {tuple(shape)}."
+                    )
+            if moment is not None and (moment.dtype is not param.dtype or moment.device != param.device):
+                follow(param, state)
 
 
 class Batch:
@@ -101,11 +114,14 @@ class StepBackend(ABC):
 
     @abstractmethod
     def supports(self, batch: Batch) -> bool:
-        """Whether :meth:`run` takes ``batch``."""
+        """Whether :meth:`prepare` takes ``batch``."""
 
     @abstractmethod
-    def run(self, batch: Batch) -> None:
-        """Step each job. Afterwards its pruned weights and moments are zero, and its gradient is unchanged."""
+    def prepare(self, batch: Batch) -> list[Callable[[], None]]:
+        """Check the jobs, and return the calls that step them.
+
+        After those, pruned weights and moments are zero, and the gradients are unchanged.
+        """
 
     def begin_step(self) -> None:  # noqa: B027
         """A new step starts, so caches that the last one did not use may go."""
@@ -113,3 +129,15 @@ class StepBackend(ABC):
     def cached_indices(self) -> list[Tensor]:
         """What the caches hold for single parameters, for the report."""
         return []
+
+
+class TorchBackend(StepBackend):
+    """A back end that works in torch's own operations."""
+
+    def prepare(self, batch: Batch) -> list[Callable[[], None]]:
+        batch.jobs.fit_moments(batch.rule)
+        return [partial(self.run, batch)]
+
+    @abstractmethod
+    def run(self, batch: Batch) -> None:
+        """Step each job."""

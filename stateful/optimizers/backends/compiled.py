@@ -1,6 +1,6 @@
 """Compile a recorded rule into one loop, which reads each weight, gradient and moment once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from .batch import Batch, Jobs, StepBackend
 
 if TYPE_CHECKING:
     from ....pure.kernels.compiled.formula import Loop
+    from ....pure.kernels.compiled.step import Step
 
 
 class CompiledBackend(StepBackend):
@@ -21,19 +22,18 @@ class CompiledBackend(StepBackend):
     def supports(self, batch: Batch) -> bool:
         return self._fallback.supports(batch) and can_run_compiled()
 
-    def run(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch) -> list[Callable[[], None]]:
+        """What the kernels take needs no other check."""
         if (loop := _compile(batch)) is None:
-            self._fallback.run(batch)
-            return
-        jobs = batch.jobs
+            return self._fallback.prepare(batch)
         kinds: list[list[int]] = [[], [], []]
         dense, masked, packed = kinds
-        for index, (mask, packed_at) in enumerate(zip(jobs.masks, jobs.packed_at, strict=True)):
+        for index, (mask, packed_at) in enumerate(zip(batch.jobs.masks, batch.jobs.packed_at, strict=True)):
             (dense if mask is None else masked if packed_at is None else packed).append(index)
-        left = [some[index] for some in kinds if some for index in _step(loop, jobs.only(some), batch.moments)]
-        if left:
-            self._fallback.run(batch.only(sorted(left)))
-        batch.store_rankless()
+        steps = [(some, _prepare(loop, batch.jobs.only(some), batch.moments)) for some in kinds if some]
+        left = sorted(some[index] for some, step in steps for index in step.left)
+        portable = self._fallback.prepare(batch.only(left)) if left else []
+        return [*(step.run for _, step in steps), *portable, batch.store_rankless]
 
 
 def _compile(batch: Batch) -> "Loop | None":
@@ -45,14 +45,14 @@ def _compile(batch: Batch) -> "Loop | None":
     return compile_loop(batch.jobs.params[0].dtype, 2 + len(batch.moments), program.operations, program.results)
 
 
-def _step(loop: "Loop", jobs: Jobs, moments: Sequence[str]) -> Sequence[int]:
-    """Step jobs that are all dense, all masked or all packed. Return the indices of those that are left."""
-    from ....pure.kernels.compiled.step import step_, step_packed_
+def _prepare(loop: "Loop", jobs: Jobs, moments: Sequence[str]) -> "Step":
+    """The jobs are all dense, all masked or all packed."""
+    from ....pure.kernels.compiled.step import prepare_packed_step, prepare_step
 
     operands = [jobs.params, jobs.grads, *([state[name] for state in jobs.states] for name in moments)]
     masks: list[Any] = jobs.masks
     if set(map(type, jobs.params)) != {nn.Parameter}:
         *operands, masks = (list(map(local, tensors)) for tensors in (*operands, masks))
     if jobs.packed_at[0] is not None:
-        return step_packed_(loop, operands, cast(list[Tensor], jobs.packed_at))
-    return step_(loop, operands, None if masks[0] is None else masks)
+        return prepare_packed_step(loop, operands, cast(list[Tensor], jobs.packed_at))
+    return prepare_step(loop, operands, None if masks[0] is None else masks)

@@ -8,10 +8,10 @@ from torch import Tensor
 from ....pure import apply_mask
 from ....pure.optimizers.rule import Rule, State, apply_rule
 from ..kept import pack, unpack
-from .batch import Batch, Job, StepBackend
+from .batch import Batch, Job, TorchBackend
 
 
-class DirectBackend(StepBackend):
+class DirectBackend(TorchBackend):
     """Supports every rule, and allocates every intermediate."""
 
     def supports(self, batch: Batch) -> bool:

@@ -17,7 +17,7 @@ from ....pure.torch_private import version_of
 from ...tensors import SMALL, bits, local, tile_size, tiles
 from ...writes import commit
 from ..kept import kept_positions
-from .batch import Batch, StepBackend
+from .batch import Batch, TorchBackend
 from .joining import Joiner
 from .recording import PARAM, Program
 
@@ -26,7 +26,7 @@ Row: TypeAlias = list[Tensor]
 _GATHER_BELOW_DENSITY = 0.21  # from here down, gathering and scattering beats a pass over every weight
 
 
-class PortableBackend(StepBackend):
+class PortableBackend(TorchBackend):
     """Small tensors are stepped together, large ones tile by tile, and above 79% sparsity only their kept entries."""
 
     def __init__(self) -> None:
