@@ -31,8 +31,9 @@ FAULTS = {
         f"{BACKENDS}/joining.py", "GRAD + 1, len(columns) - 1", "GRAD + 1, len(columns) - 2", "test_oracle"),
     "RigL grows by the masked gradient": (
         "stateful/weights/masked.py", "if copy and grad is not None", "if False", "test_oracle"),
-    "a sparse layer's random scores repeat in each tile": (
-        "pure/masks/compressed.py", "self.name, start * inputs))", "self.name, 0))", "test_oracle"),
+    "a sparse layer grows a weight that it keeps": (
+        "pure/masks/random_growth.py", "found[~is_kept(found, kept)]", "found[~is_kept(found, kept[1:])]",
+        "test_oracle"),
     "only the first group updates": (
         "stateful/sparsity/run.py", "update_masks(due, ", "update_masks(due[:1], ", "test_oracle"),
     "a frozen layer is rewired": (

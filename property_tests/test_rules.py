@@ -25,11 +25,14 @@ IN_PLACE = [
     lambda a, b, c, k: torch.maximum(a, b),
     lambda a, b, c, k: torch.neg(a),
     lambda a, b, c, k: (a.abs() + 1).rsqrt(),
+    lambda a, b, c, k: a.clamp(-k, k),
+    lambda a, b, c, k: k - a,
+    lambda a, b, c, k: k / (a**2 + 1),
     lambda a, b, c, k: a,
 ]
 POINTWISE = [
-    lambda a, b, c, k: a.clamp(-k, k),
-    lambda a, b, c, k: k - a,
+    lambda a, b, c, k: a.tanh(),
+    lambda a, b, c, k: a.clamp(None, k),
     lambda a, b, c, k: torch.where(a > 0, b, c),
     lambda a, b, c, k: torch.add(a, other=b),
     lambda a, b, c, k: torch.full_like(a, k),

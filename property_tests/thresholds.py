@@ -16,6 +16,8 @@ CHOICES = {
     "_BATCH_TILE": [None, 4],
     "_LONG_ROW": [None, 16],
     "_BLOCK": [None, 64],
+    "COMPILED_FROM": [None, 0],
+    "_TILED_FROM": [None, 0],
 }
 KERNELS = st.sampled_from([None, "portable"])
 thresholds = st.fixed_dictionaries(

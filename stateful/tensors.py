@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ..pure.kernels.choice import uses_compiled
+from ..pure.masks.sorting import INTEGER_OF_SIZE
 from ..pure.torch_private import is_dispatch_mode_active
 
 TILE = 1 << 19
 """Entries that one thread works on at a time: enough to hide the cost of a call, few enough to stay in the cache."""
 SMALL = TILE // 8
 """Up to this many entries, the cost of a call counts for more than a pass over memory."""
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -97,13 +96,15 @@ def tiles(tensors: Sequence[Tensor], size: int) -> list[tuple[Tensor, ...]]:
 
 def bits(tensor: Tensor) -> Tensor:
     """View a real tensor as integers. Their product with 0 or 1 is an exact mask: fast as ``mul_``, yet clears NaN."""
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place. The CPU reads the mask once for all of them."""
     if type(mask) is Tensor and mask.is_cpu and mask.numel() <= SMALL and all(map(_is_real_on_cpu, tensors)):
-        factor = mask.to(_INTEGERS[tensors[0].element_size()]) if len(tensors) > 1 else mask  # converted once for all
+        factor = (
+            mask.to(INTEGER_OF_SIZE[tensors[0].element_size()]) if len(tensors) > 1 else mask
+        )  # converted once for all
         for tensor in tensors:
             bits(tensor).mul_(factor)
         return

@@ -66,6 +66,10 @@ OPERATIONS = {
     "addcdiv": lambda x, y: torch.addcdiv(x, y, x, value=0.3),
     "rsqrt": lambda x, y: x.abs().rsqrt() + y.neg().reciprocal(),
     "sign": lambda x, y: x.sign(),
+    "clamp": lambda x, y: x.clamp(-0.3, 0.4) + torch.clip(y, min=0.1) + x.clamp_max(max=0.2),
+    "clamp by a tensor": torch.clamp_min,
+    "square": lambda x, y: x**2 + y.square() + torch.pow(x, 2.0),
+    "a number first": lambda x, y: (0.3 - x) + 0.7 / y,
     "sqrt": lambda x, y: x.sqrt(),
 }
 

@@ -219,10 +219,15 @@ def clipped_update(param, grad, state, lr):
     return param - lr * grad.clamp(-0.5, 0.5) / (1 + param * param), {"a": grad, "b": param}
 
 
-@pytest.mark.parametrize("update", [swap_update, clipped_update])
-def test_a_users_rule_gives_the_same_in_place(update):
+def rewritten_update(param, grad, state, lr):
+    return param - lr / (grad**2 + 1), {"a": 0.3 - grad.clip(max=0.1), "b": (0.7 - param).square()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("update", [swap_update, clipped_update, rewritten_update])
+def test_a_users_rule_gives_the_same_in_place(update, dtype):
     rule = pure.Rule(lambda param: {"a": torch.ones_like(param), "b": torch.zeros_like(param)}, update, ("a", "b"))
-    param = torch.nn.Parameter(torch.randn(200, 300))
+    param = torch.nn.Parameter(torch.randn(200, 300, dtype=dtype))
     expected, state = param.detach().clone(), rule.init(param.detach())
     optimizer = RuleOptimizer([param], rule, lr=0.1)
     for _ in range(3):

@@ -1,7 +1,7 @@
 """Hand many tensors to one call of a kernel, as a table of their addresses.
 
 Making a NumPy array of each would take longer than the work on a small one. An address has no bounds, so every one
-comes from :func:`memory_of`, and the caller keeps the tensors alive until the kernel has returned.
+comes from :func:`address_of` or :func:`memory_of`, and the caller keeps the tensors alive until the kernel has returned.
 """
 
 import contextlib
@@ -151,7 +151,7 @@ def array_at(typing: Any, address: Any, size: Any, like: Any) -> Any:
 
 @intrinsic
 def scratch(typing: Any, size: Any, like: Any) -> Any:
-    """A short array on the stack, of the type of ``like``. ``np.empty`` takes half a second to compile."""
+    """A short array on the stack, of the type of ``like``."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         first = builder.alloca(context.get_data_type(like), values[0])

@@ -120,6 +120,8 @@ _OPERATIONS: dict[str, Callable[..., _Lanes]] = {
     "div": lambda x, other: x / other,
     "maximum": functools.partial(_extreme, ">"),
     "minimum": functools.partial(_extreme, "<"),
+    "clamp_min": lambda x, min: _extreme(">", x, min),
+    "clamp_max": lambda x, max: _extreme("<", x, max),
     "lerp": _lerp,
     "addcmul": lambda x, y, z, value=1: _add_product(x, y * value, z),
     "addcdiv": lambda x, y, z, value=1: x + y * value / z,
@@ -130,7 +132,7 @@ _OPERATIONS: dict[str, Callable[..., _Lanes]] = {
     "abs": lambda x: x.intrinsic("fabs"),
     "sign": lambda x: x.choose(">", 0, 1, x.choose("<", 0, -1, 0)),
 }
-_KEYWORDS = {"other", "alpha", "value", "weight"}
+_KEYWORDS = {"other", "alpha", "value", "weight", "min", "max"}
 _libraries: list[Any] = []  # they own the machine code
 
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ....pure.optimizers.rule import Rule, State
 from ....pure.torch_private import foreach
 
-_BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
+_BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", "clamp_min", "clamp_max")
 _REPLAYABLE = {
     name: (foreach(name), foreach(f"{name}_"))
     for name in (*_BINARY, "lerp", "addcmul", "addcdiv", "sqrt", "rsqrt", "reciprocal", "neg", "abs", "sign")
@@ -25,6 +25,27 @@ _REPLAYABLE = {
 _QUESTIONS = {"same_shape", "dtype", "device", "is_cpu", "requires_grad", "is_floating_point", "is_complex"}
 _UNTAGGED = {"to", "float", "double", "detach", "zeros_like", "ones_like", "full_like", "rdiv", "rtruediv", "truediv"}
 PARAM, GRAD = 0, 1
+
+
+def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    x = x if min is None else x.clamp_min(min)
+    return x if max is None else x.clamp_max(max)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor | None:
+    return x * x if exponent == 2 else x.sqrt() if exponent == 0.5 else None
+
+
+# Calls on one tensor and some numbers, written in replayable operations; None where that is not possible. They give the
+# same bits, except in half precision.
+_REWRITTEN: dict[str, Callable[..., Tensor | None]] = {
+    "square": lambda x: x * x,
+    "pow": _power,
+    "clamp": _clamp,
+    "clip": _clamp,
+    "__rsub__": lambda x, other: x.neg() + other,
+    "__rdiv__": lambda x, other: x.reciprocal() * other,
+}
 
 
 class Operation(NamedTuple):
@@ -71,6 +92,10 @@ class _Recorder(TorchFunctionMode):
         if operands and name in _REPLAYABLE and numbers_only and not alpha_on_number:
             self.operations.append(Operation(name, operands, constants, kwargs))
             return self._numbered(func(*args, **kwargs))
+        if len(operands) == 1 and name in _REWRITTEN and numbers_only and args[0].dtype.itemsize >= 4:
+            with self:
+                if (rewritten := _REWRITTEN[name](*args, **kwargs)) is not None:
+                    return rewritten
         arguments = [one for arg in (*args, *kwargs.values()) for one in (arg if type(arg) in (list, tuple) else [arg])]
         others = [arg for arg in arguments if id(arg) not in self.numbers]
         if len(others) == len(arguments):
