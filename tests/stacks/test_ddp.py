@@ -214,7 +214,7 @@ def with_positions_that_are_never_shared():
     to_sparse_layers(model, 0.7, force=True)
     optimizer = sparsify(model, Adam(model.parameters()), 0.7)
     join_group()
-    with pytest.raises(RuntimeError, match="'0.weight' is a SparseLinear whose positions differ"):
+    with pytest.raises(RuntimeError, match="'0.weight' is a sparse layer whose positions differ"):
         train(DistributedDataParallel(model, broadcast_buffers=False), optimizer, 1)
 
 

@@ -102,6 +102,16 @@ def test_nor_does_it_on_the_step_that_rigl_records():
     assert largest.entries < 256 * 256 // 10
 
 
+def test_t5_converts_and_builds_no_dense_weight():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=8, d_model=32, d_kv=4, d_ff=256, num_layers=1, num_heads=2)
+    model, ids = transformers.T5ForConditionalGeneration(config), torch.ones(1, 2, dtype=torch.long)
+    assert not to_sparse_layers(model, 0.9, example=(ids, None, ids), force=True).masked
+    with Largest() as largest:
+        model(ids, decoder_input_ids=ids).logits.sum().backward()
+    assert largest.entries < 32 * 256
+
+
 def assigned(weight):
     param = nn.Parameter(torch.empty(0))
     param.data = weight

@@ -145,6 +145,18 @@ def test_resume_copy_and_pickle(layers):
 
 
 @every_kind
+def test_save_pretrained_gets_dense_weights_that_load_again(layers):
+    model, fresh = (build(layers, 0.5, seed=seed)[0] for seed in (0, 1))
+
+    def save_pretrained():
+        return model.state_dict()
+
+    assert_same(save_pretrained(), dense_state_dict(model))
+    fresh.load_state_dict(save_pretrained())
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+@every_kind
 def test_it_compiles_whole_and_runs_under_autocast(layers):
     torch._dynamo.reset()
     model, x = build(layers, 0.5)[0].float(), images(0).float()
