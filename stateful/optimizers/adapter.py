@@ -61,10 +61,8 @@ class RuleOptimizer(Optimizer):
         options, states = self._state_options(group), list(map(self.state.__getitem__, params))
         for param, state, known in zip(params, states, map(self._state_keys.get, map(id, params)), strict=True):
             if known is None or known[0] != options or not state.keys() >= known[1]:
-                initial, packed_at = (
-                    initial_state(self.rule, param.detach(), group),
-                    self._kept.packed_at.get(id(param)),
-                )
+                initial = initial_state(self.rule, param.detach(), group)
+                packed_at = self._kept.packed_at.get(id(param))
                 for key, value in initial.items():
                     if key not in state:
                         state[key] = pack(value, packed_at) if key in self.rule.sparsified else value

@@ -1,7 +1,7 @@
 """Hand many tensors to one call of a kernel, as a table of their addresses.
 
 Making a NumPy array of each would take longer than the work on a small one. An address has no bounds, so every one
-comes from :func:`address_of` or :func:`memory_of`, and the caller keeps the tensors alive until the kernel has returned.
+comes from :func:`address_of` or :func:`memory_of`, and the caller keeps the tensors alive while the kernel runs.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Turn a list of torch's elementwise operations into one vectorized loop.
 
-The loop is written as LLVM IR, which compiles in hundredths of a second. Each operation rounds where torch's CPU kernel
+The loop is written as LLVM IR, which compiles in a tenth of a second. Each operation rounds where torch's CPU kernel
 does, and nothing is left for the compiler to fuse or reorder, so an entry's result is the same wherever it lies.
 """
 

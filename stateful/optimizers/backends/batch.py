@@ -92,10 +92,7 @@ class Batch:
 def make_batches(rule: Rule, hyperparameters: Mapping[str, Any], jobs: Jobs) -> list[Batch]:
     """Sort the jobs of one parameter group into batches."""
     params, states = jobs.params, jobs.states
-    traits: list[list[Any]] = [
-        [param.dtype for param in params],
-        [param.is_cpu or param.device for param in params],
-    ]
+    traits: list[list[Any]] = [[param.dtype for param in params], [param.is_cpu or param.device for param in params]]
     if rule.elementwise:  # only a recording needs the values, which may be on a device
         traits.append(list(map(tuple, states)))
         for key in set().union(*set(traits[-1])).difference(rule.sparsified):
