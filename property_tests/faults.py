@@ -32,8 +32,7 @@ FAULTS = {
     "RigL grows by the masked gradient": (
         "stateful/weights/masked.py", "if copy and grad is not None", "if False", "test_oracle"),
     "a sparse layer grows a weight that it keeps": (
-        "pure/masks/random_growth.py", "found[~is_kept(found, kept)]", "found[~is_kept(found, kept[1:])]",
-        "test_oracle"),
+        "pure/masks/random_growth.py", "~is_kept(found, kept)", "~is_kept(found, kept[1:])", "test_oracle"),
     "only the first group updates": (
         "stateful/sparsity/run.py", "update_masks(due, ", "update_masks(due[:1], ", "test_oracle"),
     "a frozen layer is rewired": (
