@@ -64,18 +64,19 @@ def spoilt(shape, dtype):
     return values.to(dtype)
 
 
-@settings(max_examples=settings().max_examples * 2)
+@pytest.mark.parametrize("storage", ["dense", "masked", "packed"])
+@settings(max_examples=settings().max_examples * 2 // 3)
 @given(
     st.sampled_from(OPTIMIZERS),
     st.lists(st.tuples(shapes, st.sampled_from(LAYOUTS), st.sampled_from([None, None, *LAYOUTS])), max_size=3),
     st.sampled_from([torch.float32, torch.float64]),
-    st.sampled_from([0.3, 0.9, 0.999, None]),
-    st.booleans(),
+    st.sampled_from([0.9, 0.3, 0.999]),
     threads,
     seeds,
 )
-def test_a_step(choice, tensors, dtype, sparsity, packed, threads, seed):
+def test_a_step(storage, choice, tensors, dtype, sparsity, threads, seed):
     cls, options = choice
+    packed = storage == "packed" and issubclass(cls, stateful.Optimizer)
     tensors = [([19, 23], "contiguous", None), *tensors]
 
     def train():
@@ -84,8 +85,8 @@ def test_a_step(choice, tensors, dtype, sparsity, packed, threads, seed):
         model = nn.ParameterList(guarded(torch.randn(shape, dtype=dtype), own, buffers) for shape, own, _ in tensors)
         optimizer = inner = cls(model.parameters(), **options)
         masks = {}
-        if sparsity is not None:
-            config = {"sparsity": sparsity, "seed": 0, "packed": packed and isinstance(inner, stateful.Optimizer)}
+        if storage != "dense":
+            config = {"sparsity": sparsity, "seed": seed, "packed": packed}
             optimizer = stateful.sparsify(model, inner, config)
             masks = optimizer.masks()
         for step in range(3):
