@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 __all__ = [
     "HANDLES_GRAD_SCALING",
     "as_plain_tensors",
+    "buffers_by_name",
     "coo_parts",
     "foreach",
     "is_batched",
@@ -61,6 +62,11 @@ def version_of(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return -1
+
+
+def buffers_by_name(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own buffers. Reading one as an attribute first raises an error, which takes microseconds."""
+    return module._buffers
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...pure.kernels.layout import SparseLayout, check_layout, layout_positions, sparse_layout
 from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
+from ...pure.torch_private import buffers_by_name
 from .. import registry
 from ..files.old_pickles import without_caches
 from ..files.sparse_entries import PARTS, read_sparse
@@ -102,7 +103,8 @@ class SparseLayer(nn.Module, ABC):
         return buffers_of(positions, self.weight_shape)
 
     def _layout(self) -> SparseLayout:
-        return SparseLayout(self.row_starts, self.columns, self.column_starts, self.rows, self.by_column)
+        buffers = buffers_by_name(self)
+        return SparseLayout(*[buffers[name] for name in SparseLayout._fields])
 
     def forward(self, x: Tensor) -> Tensor:
         values = self.values
