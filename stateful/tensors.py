@@ -102,8 +102,8 @@ def bits(tensor: Tensor) -> Tensor:
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place. The CPU reads the mask once for all of them."""
     if type(mask) is Tensor and mask.is_cpu and mask.numel() <= SMALL and all(map(_is_real_on_cpu, tensors)):
-        integer = INTEGER_OF_SIZE[tensors[0].element_size()]
-        factor = mask.to(integer) if len(tensors) > 1 else mask  # converted once for all
+        # Converted once for all of them.
+        factor = mask.to(INTEGER_OF_SIZE[tensors[0].element_size()]) if len(tensors) > 1 else mask
         for tensor in tensors:
             bits(tensor).mul_(factor)
         return

@@ -9,7 +9,7 @@ import torch
 from regrow import pure, stateful
 from regrow.stateful import SGD, Adagrad, Adam, Lamb, Lion, Optimizer, RuleOptimizer, make_optimizer
 from regrow.stateful.tensors import TILE
-from tests.helpers import assert_same, through_file
+from tests.helpers import CONFIGS, assert_invariant, assert_same, build, through_file, train
 
 OPTIONS = {
     "SGD": [{"momentum": 0.9}, {"momentum": 0.8, "dampening": 0.3}, {"momentum": 0.9, "nesterov": True}],
@@ -138,6 +138,13 @@ def test_momentum_that_a_scheduler_turns_on():
         optimizer.param_groups[0]["momentum"] = 0.9
     step_both(ours, theirs, optimizers, 3)
     torch.testing.assert_close(ours, theirs)
+
+
+def test_masks_change_under_an_optimizer_without_moments():
+    model, optimizer = build(CONFIGS["set"], SGD)
+    train(model, optimizer, 3)
+    assert optimizer.sparsity_optimizer.updates == 1
+    assert_invariant(model, optimizer)
 
 
 def test_a_closure_may_call_backward():
