@@ -36,7 +36,7 @@ def sparse_layout(positions: Tensor, outputs: int, inputs: int) -> SparseLayout:
 
 
 def _starts(sorted_indices: Tensor, size: int) -> Tensor:
-    wanted = torch.arange(size + 1, dtype=sorted_indices.dtype, device=sorted_indices.device)
+    wanted = sorted_indices.new_ones(size + 1).cumsum(0, dtype=sorted_indices.dtype) - 1  # batched, under vmap
     return torch.searchsorted(sorted_indices, wanted, out_int32=True)
 
 

@@ -33,7 +33,7 @@ class Hash(NamedTuple):
 
     def scores(self, index: Tensor) -> Tensor:
         """Each index's hash, without its last bit."""
-        return (mix((index * self.stride + self.key) & _WORD) >> 1).int()
+        return mix((index * self.stride + self.key) & _WORD) >> 1
 
     def inverse(self, hashed: Tensor) -> Tensor:
         """The index below ``PERIOD`` that has each hash."""

@@ -41,7 +41,7 @@ def best_by_noise(kept: Tensor, count: int, size: int, hashes: list[Hash]) -> Te
         found, high = where_true(found, ~is_kept(found, kept)), low
     blocks = found.tensor_split(torch.searchsorted(found, torch.arange(1, len(hashes)) * PERIOD))
     pairs = zip(hashes, blocks, strict=True)
-    scores = torch.cat([one.scores(tile & (PERIOD - 1)) for one, block in pairs for tile in block.split(_TILE)])
+    scores = torch.cat([one.scores(tile & (PERIOD - 1)).int() for one, block in pairs for tile in block.split(_TILE)])
     return where_true(found, keep_best(scores, count))
 
 

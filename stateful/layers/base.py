@@ -22,7 +22,7 @@ from .kept_entries import kept_entries
 from .lazy_weight import dense_weight
 from .loading import covering_positions
 
-SAVED_BUFFERS = PARTS[1:]
+SAVED_BUFFERS = ("row_starts", "columns")
 
 
 class _LoadError(ValueError, RuntimeError):
@@ -146,7 +146,7 @@ class SparseLayer(nn.Module, ABC):
         super().__setstate__(without_caches(state))
         registry.claim("layer", self.values, self)
         if not hasattr(self, "dense_shape"):  # regrow 0.1 had none
-            self.register_buffer("dense_shape", torch.tensor(self.weight_shape, device=self.values.device))
+            self.register_buffer("dense_shape", torch.tensor(self.weight_shape, device=self.values.device), False)
         if self.values.is_cpu and not _is_called_from("_legacy_load"):  # torch's old format fills its tensors last
             check_layout(self._layout())
             self._saved_positions({}, "")  # which must fit the weight's shape and the values
@@ -155,13 +155,13 @@ class SparseLayer(nn.Module, ABC):
         """``values`` and the positions. For ``save_pretrained``, whose files a dense model loads, ``weight``."""
         state_dict, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if _is_called_from("save_pretrained"):  # which has no hook, and may belong to any outer model
-            del state_dict[f"{prefix}values"], state_dict[f"{prefix}dense_shape"]
+            del state_dict[f"{prefix}values"]
             state_dict[f"{prefix}weight"] = self.weight.detach()
             if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
                 for name, _ in self.named_buffers(recurse=False):
                     state_dict.pop(prefix + name, None)
-        elif not self._saves_shape():
-            del state_dict[f"{prefix}dense_shape"]
+        elif self._saves_shape():
+            state_dict[f"{prefix}dense_shape"] = self.dense_shape
         return state_dict
 
     def _saves_shape(self) -> bool:
@@ -209,7 +209,7 @@ class SparseLayer(nn.Module, ABC):
         # With assign=True the saved tensors become the buffers, which must be int32.
         keys = f"{prefix}row_starts", f"{prefix}columns"
         indices = {key: state_dict[key].int() for key in keys if key in state_dict}
-        state_dict = {f"{prefix}dense_shape": self.dense_shape, **state_dict, **indices}
+        state_dict = {key: value for key, value in state_dict.items() if key != f"{prefix}dense_shape"} | indices
         load: Callable[..., None] = super()._load_from_state_dict
         commit([partial(load, state_dict, prefix, *args), *prepare_move(self, positions)])
 

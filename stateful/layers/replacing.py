@@ -49,7 +49,7 @@ def to_dense_layers(model: nn.Module) -> None:
         if isinstance(layer, SparseLayer):
             stop_recording(layer)
             params = {"weight": nn.Parameter(layer.weight.detach(), layer.values.requires_grad), "bias": layer.bias}
-            gone = ["values", "was_dense", *SparseLayout._fields, *SAVED_BUFFERS]
+            gone = ["values", "was_dense", *SparseLayout._fields, "dense_shape"]
             gone += _CONV1D_ATTRIBUTES if layer.transposed else ()
             attributes = layer.dense_attributes()
             commit([partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, attributes)])
