@@ -51,7 +51,7 @@ def test_the_loops_agree_with_torch(kernels):
         rising, queries = (torch.randint(2000, (count,)).unique() + 2**40 for count in (size, 500))
         assert torch.equal(positions.ranks(rising, queries).long(), torch.searchsorted(rising, queries))
     start = 2**33 - 500
-    expected = Hash.for_layer(-(2**62), 2**32 + 1, "é").scores(torch.arange(start, start + 1001) % PERIOD)
+    expected = Hash.for_layer(-(2**62), 2**32 + 1, "é").scores(torch.arange(start, start + 1001) % PERIOD).int()
     assert torch.equal(noise(expected, -(2**62), 2**32 + 1, "é", start), expected)
 
 
