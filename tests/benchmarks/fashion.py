@@ -34,10 +34,18 @@ def config(algorithm, sparsity, steps):
     return settings
 
 
+def shuffled(data, generator):
+    order = torch.randperm(len(data[0]), generator=generator)
+    return order[: len(order) // BATCH * BATCH].view(-1, BATCH)
+
+
 def epoch(model, optimizer, scheduler, data, generator):
+    train(model, optimizer, scheduler, data, shuffled(data, generator))
+
+
+def train(model, optimizer, scheduler, data, batches):
     images, labels = data
-    order = torch.randperm(len(images), generator=generator)
-    for batch in order[: len(order) // BATCH * BATCH].split(BATCH):
+    for batch in batches:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
         optimizer.step()

@@ -68,15 +68,15 @@ def linear():
 
 @torch.no_grad()
 def few_rows():
-    def twenty(layer, x):
-        for _ in range(20):
+    def hundred(layer, x):
+        for _ in range(100):
             layer(x)
 
     head("768 → 3072 at 90%, forward", *COLUMNS)
     for rows in (1, 4, 16):
         x = torch.randn(rows, 768)
-        contenders = {name: partial(twenty, layer, x) for name, layer in linear_layers(x, 0.9).items()}
-        compare(f"{rows} row{'s' * (rows > 1)}", contenders, calls=20)
+        contenders = {name: partial(hundred, layer, x) for name, layer in linear_layers(x, 0.9).items()}
+        compare(f"{rows} row{'s' * (rows > 1)}", contenders, rounds=7, calls=100)
 
 
 def convolution():

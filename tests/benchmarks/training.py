@@ -25,12 +25,11 @@ class Run:
         else:
             self.optimizer = torch.optim.Adam(self.model.parameters(), fused=True)
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
-        self.generator = torch.Generator().manual_seed(0)
         self.seconds = time.perf_counter() - began
 
-    def epoch(self, data):
+    def train(self, data, batches):
         began = time.perf_counter()
-        fashion.epoch(self.model, self.optimizer, self.scheduler, data, self.generator)
+        fashion.train(self.model, self.optimizer, self.scheduler, data, batches)
         self.seconds += time.perf_counter() - began
 
     def held_bytes(self):
@@ -47,11 +46,13 @@ if __name__ == "__main__":
     epochs = int(sys.argv[1]) if sys.argv[1:] else 3
     train, test = fashion.load()
     for name in RUNS:  # the first steps pay for imports, and for compiling
-        Run(name, 200).epoch([tensor[: 101 * fashion.BATCH if "Sparse" in name else fashion.BATCH] for tensor in train])
+        Run(name, 200).train(train, fashion.shuffled(train, None)[: 101 if "Sparse" in name else 1])
     runs = {name: Run(name, epochs * (len(train[0]) // fashion.BATCH)) for name in RUNS}
+    generator = torch.Generator().manual_seed(0)
     for _ in range(epochs):
-        for run in runs.values():
-            run.epoch(train)
+        for batches in fashion.shuffled(train, generator).split(50):  # short turns, since the machine's speed drifts
+            for run in runs.values():
+                run.train(train, batches)
     dense = runs[RUNS[0]]
     head(f"{epochs} epochs", "Seconds", "Speed-up", "Memory held", "Accuracy")
     for name, run in runs.items():
