@@ -41,7 +41,7 @@ FAULTS = {
         "stateful/sparsity/saved.py", "count=self.step, seed=self.seed,", "count=self.step,", "test_runs"),
     "a write to pruned moments stays": (
         f"{BACKENDS}/portable.py", "tensor[span].zero_()", "tensors[0][span].mul_(tensor is not tensors[0])",
-        "test_runs::TestAccidents"),
+        "test_runs::test_a_write_to_pruned_entries_is_undone_where_only_kept_ones_are_stepped"),
     "an interrupt cuts an update short": (
         "stateful/writes.py", "if failed_at == done and isinstance(error, Exception):", "if done > 1:",
         "test_runs::TestAccidents"),

@@ -217,3 +217,20 @@ class Accidents(RuleBasedStateMachine):
 
 TestAccidents = Accidents.TestCase
 TestAccidents.settings = settings(max_examples=settings().max_examples * 2, stateful_step_count=10)
+
+
+@pytest.mark.parametrize("kernels", [None, "portable"])
+@settings(max_examples=settings().max_examples // 6)
+@given(data=st.data(), drawn=thresholds)
+def test_a_write_to_pruned_entries_is_undone_where_only_kept_ones_are_stepped(kernels, data, drawn):
+    """The state machine seldom draws this route."""
+    with using(drawn | {"REGROW_KERNELS": kernels, "SMALL": 0, "_GATHER_BELOW_DENSITY": 1.0}):
+        run = Run(data.draw(setups("Adam", storage="masked")))
+
+        def write():
+            for tensor, mask in run.masked_tensors():
+                tensor.data.masked_fill_(~mask, 1.0)
+
+        run.train(1)
+        run.train(2, after_backward=write)
+        run.assert_unbroken()
