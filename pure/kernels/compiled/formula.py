@@ -17,10 +17,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from .addresses import LOOP
+from .vectors import splat
 
 _FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 _VECTOR_BYTES = 32
-_INDEX, _LANE = ir.IntType(64), ir.IntType(32)
+_INDEX = ir.IntType(64)
 
 
 Operation: TypeAlias = tuple[str, tuple[int, ...], tuple[float, ...], Mapping[str, float]]
@@ -203,11 +204,8 @@ def _emit_entries(
     def place(array: ir.Value) -> ir.Value:
         return builder.bitcast(builder.gep(array, [index]), ir.VectorType(array.type.pointee, lanes).as_pointer())
 
-    def splat(number: ir.Value) -> _Lanes:
-        first = builder.insert_element(vector(None), number, _LANE(0))
-        return _Lanes(builder, builder.shuffle_vector(first, first, ir.VectorType(_LANE, lanes)(None)))
-
-    values, unread = [_Lanes(builder, builder.load(place(array), align=1)) for array in inputs], map(splat, numbers)
+    values = [_Lanes(builder, builder.load(place(array), align=1)) for array in inputs]
+    unread = (_Lanes(builder, splat(builder, number, lanes)) for number in numbers)
     for name, operands, positional, keywords in formula.calls:
         arguments = [*(values[operand] for operand in operands), *itertools.islice(unread, positional)]
         values.append(_OPERATIONS[name](*arguments, **{keyword: next(unread) for keyword in keywords}))

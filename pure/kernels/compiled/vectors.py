@@ -44,7 +44,8 @@ def _shuffle(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any
     return builder.shuffle_vector(first, second, ir.VectorType(_LANE, len(order))(list(order)))
 
 
-def _splat(builder: Any, value: Any, length: int) -> Any:
+def splat(builder: Any, value: Any, length: int) -> Any:
+    """Emit the instructions for a vector of ``length`` copies of ``value``."""
     one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _LANE(0))
     return _shuffle(builder, one, one, [0] * length)
 
@@ -71,7 +72,7 @@ def _total(builder: Any, vector: Any) -> Any:
 def filled(typing: Any, value: Any, width: Any) -> Any:
     """A vector of ``value``. ``width`` is a tuple, so that it is known when compiling: one item for each ``SIDE``."""
     vector = _Vector(value, SIDE * len(width))
-    return vector(value, width), lambda context, builder, _, args: _splat(builder, args[0], vector.length)
+    return vector(value, width), lambda context, builder, _, args: splat(builder, args[0], vector.length)
 
 
 @intrinsic
@@ -122,7 +123,7 @@ def all_below(typing: Any, vector: Any, limit: Any) -> Any:
     """Whether every entry of a vector of uint32 is below ``limit``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        beyond = builder.icmp_unsigned(">=", args[0], _splat(builder, args[1], vector.length))
+        beyond = builder.icmp_unsigned(">=", args[0], splat(builder, args[1], vector.length))
         return cgutils.is_null(builder, builder.bitcast(beyond, ir.IntType(vector.length)))
 
     return types.boolean(vector, types.uint32), generate
@@ -134,7 +135,7 @@ def leading(typing: Any, vector: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = ir.VectorType(_LANE, vector.length)(list(range(vector.length)))
-        kept = builder.icmp_signed("<", lanes, _splat(builder, args[1], vector.length))
+        kept = builder.icmp_signed("<", lanes, splat(builder, args[1], vector.length))
         return builder.select(kept, args[0], args[0].type(None))
 
     return vector(vector, types.int32), generate
