@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...pure.masks.make import check_mask
+from ...pure.masks.positions import as_positions
 from ...pure.torch_private import coo_parts
 
 MOST_INDEXED = torch.iinfo(torch.int32).max
@@ -20,7 +21,7 @@ def kept_entries(weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         return _stored_entries(weight if weight.is_sparse else _checked(weight).to_sparse_coo())
     mask = weight != 0 if mask is None else mask
     check_mask(mask, weight, "weight")
-    positions = mask.reshape(-1).nonzero().squeeze(1)
+    positions = as_positions(mask)
     return positions, weight.take(positions)
 
 

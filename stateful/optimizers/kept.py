@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ...pure.masks.compressed import carry_over, scatter_flat
+from ...pure.masks.positions import as_positions
 from ..writes import Write
 
 
 def kept_positions(mask: Tensor) -> Tensor:
     """The rising flat positions of what ``mask`` keeps, in int32 where that is enough."""
-    positions = mask.reshape(-1).nonzero().squeeze(1)
+    positions = as_positions(mask)
     return positions.int() if mask.numel() <= torch.iinfo(torch.int32).max else positions
 
 
