@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...pure import Algorithm, Channels, Pattern, Unstructured
-from ...pure.validation import listed, regrows_channels, warn_of_regrown_channels
+from ...pure.validation import listed
 from ...pure.warning import warn
 from .info import ParameterInfo
 
@@ -15,7 +15,6 @@ def warn_of_doubtful_weights(chosen: Sequence[tuple[ParameterInfo, Pattern, Algo
             f"The pattern 'channels' prunes whole outputs of {listed(names)}, which seems to be the output layer: "
             f"those classes or targets get only their bias. Leave it dense with exclude={names}."
         )
-    warn_of_regrown_channels([info.name for info, pattern, how in chosen if regrows_channels(pattern, how)])
     if guessed := [info for info, pattern, _ in chosen if info.guessed and pattern != Unstructured()]:
         warn(
             f"Nothing says which dimensions of {listed([info.name for info in guessed])} are inputs, so the pattern "

@@ -229,17 +229,6 @@ def test_channels_on_the_output_layer_warns():
     Static(tied, 0.5, pattern="channels")
 
 
-@pytest.mark.parametrize("algorithm", ["set", "rigl"])
-def test_regrowing_channels_warns(algorithm):
-    settings = {"pattern": "channels", "exclude": "4.weight"}
-    model = mlp(sizes=(8, 16, 16, 4))
-    sparsify(model, Adam(model.parameters()), {**CONFIGS["gmp"], **settings})
-    config = {**CONFIGS[algorithm], **settings, "init_method": "topk"}
-    message = the_warning(lambda: train(model, sparsify(model, Adam(model.parameters()), config), 4))
-    assert "'0.weight', '2.weight'" in message
-    assert "GMP" in message
-
-
 def test_a_filter_that_names_a_weight_outside_the_optimizer():
     model = mlp()
     for config in ({"param_filter": "2.w*"}, {"param_filter": lambda name, _: name == "2.weight"}, {"exclude": "0.*"}):
