@@ -28,13 +28,15 @@ INPUTS = {
     kind=st.sampled_from(list(INPUTS)),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16]),
     has_ties=st.booleans(),
+    zeros=st.sampled_from([0, 0, 0.6, 1]),
     sparsity=fractions,
     seed=seeds,
 )
-def test_count_and_pattern_are_exact(solver, shape, groups, pattern, kind, dtype, has_ties, sparsity, seed):
+def test_count_and_pattern_are_exact(solver, shape, groups, pattern, kind, dtype, has_ties, zeros, sparsity, seed):
     generator = torch.Generator().manual_seed(seed)
     weight = torch.randn(shape, generator=generator)
     weight = (weight.sign() * 60000 if has_ties else weight).to(dtype)
+    weight[torch.rand(shape, generator=generator) < zeros] = 0
     inputs = INPUTS[kind](torch.randn(30, groups * weight[0].numel(), generator=generator))
     sparsity = sparsity if pattern.sparsity is None else pattern.sparsity
 
@@ -46,5 +48,5 @@ def test_count_and_pattern_are_exact(solver, shape, groups, pattern, kind, dtype
     assert (arranged.all(-1).sum(-1) == units - rounded(sparsity, units)).all()
     assert pruned.dtype == dtype
     assert pruned.isfinite().all()
-    assert not pruned[~mask].any()
+    assert not pruned[~mask | (weight == 0)].any()
     assert torch.equal(pruned, weight) or not mask.all()

@@ -29,9 +29,10 @@ def prune_admm(
         U += V - Z
         V = (W H + Z - U) (H + I)⁻¹
 
-    Each of the first fifteen rounds chooses the mask anew by ``abs(V + U)``, at the sparsity times ``(round / 15)³``.
-    A round prunes only weights that the pattern would also prune at the full sparsity. The result is
-    ``mask * (V + U)``, scaled back. :func:`~regrow.stateful.prune` applies this to a whole model.
+    Each of the first fifteen rounds chooses the mask anew by ``abs(V + U)``, at the sparsity times
+    ``1 - (1 - round / 15)³``. A round prunes only weights that the pattern would also prune at the full sparsity. The
+    result is ``mask * (V + U)``, scaled back. Weights that are zero are pruned first, and stay zero.
+    :func:`~regrow.stateful.prune` applies this to a whole model.
 
     Args:
         weight: The trained weight, ``(outputs, inputs, *kernel)``, or stored as a :class:`~regrow.pure.Transposed` or
@@ -69,10 +70,11 @@ def _admm(problem: Problem) -> Solution:
     inverse = inverse_factor.mT @ inverse_factor
     del factor, inverse_factor
     dense = total = problem.matrices * scale  # W, and V + U
+    nonzero = problem.matrices != 0
     for number in range(1, _ROUNDS + 1):
         if number <= _CHOOSING_ROUNDS:
-            mask = _partly_pruned(problem, total.abs(), (number / _CHOOSING_ROUNDS) ** 3)
-        dual = torch.where(mask, 0, total)
+            mask = _partly_pruned(problem, total.abs() * nonzero, 1 - (1 - number / _CHOOSING_ROUNDS) ** 3)
+        dual = torch.where(mask & nonzero, 0, total)
         # Z is total - dual, and W H (H + I)⁻¹ is W - W (H + I)⁻¹.
         change = (total - 2 * dual - dense) @ inverse + dual
         total = dense + change

@@ -14,6 +14,7 @@ from ..masks.make import apply_mask
 from ..masks.patterns import NOfM, OnAxes, Pattern, Transposed, Unstructured
 from ..masks.selection import batch_first, kept_at
 from ..scalars import Scalar, is_readable
+from .precision import without_autocast
 from .problem import Problem, diagonal_of
 
 Solution: TypeAlias = tuple[Tensor, Tensor]
@@ -31,7 +32,8 @@ def as_operator(name: str, solver: Callable[[Problem], Solution]) -> Callable[..
     operator = getattr(torch.ops.regrow, name).default
 
     def run(matrices: Tensor, statistics: Tensor, *rest: Any) -> Solution:
-        solved, mask = solver(Problem(matrices, _normalized(statistics).to(matrices.dtype), *rest))
+        with without_autocast(matrices.device):
+            solved, mask = solver(Problem(matrices, _normalized(statistics).to(matrices.dtype), *rest))
         return solved.clone(memory_format=torch.contiguous_format), mask.contiguous()
 
     def fake(matrices: Tensor, *_: Any) -> Solution:
@@ -88,7 +90,7 @@ def solve(
     )
     solved, mask = (restore(tensor.reshape(parts.shape)).contiguous() for tensor in solution)
     fits = solved.abs() <= torch.finfo(weight.dtype).max  # a correction that the dtype cannot hold is left out
-    return apply_mask(torch.where(fits, solved.to(weight.dtype), weight), mask), mask
+    return apply_mask(torch.where(fits & (weight != 0), solved.to(weight.dtype), weight), mask), mask
 
 
 def _normalized(statistics: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..masks.patterns import Pattern
 from ..masks.selection import keep_best
@@ -26,7 +27,8 @@ def prune_sparsegpt(
         W[i] -= W[i, j] * U[j] / U[j, j]    for each pruned weight (i, j), column by column
 
     The mask is chosen from the corrected weights, for 128 columns at a time or for each run of N:M. Under any other
-    pattern it is chosen once, at the start. :func:`~regrow.stateful.prune` applies this to a whole model.
+    pattern it is chosen once, at the start. Weights that are zero are pruned first, and stay zero.
+    :func:`~regrow.stateful.prune` applies this to a whole model.
 
     Args:
         weight: The trained weight, ``(outputs, inputs, *kernel)``, or stored as a :class:`~regrow.pure.Transposed` or
@@ -68,18 +70,18 @@ def _sparsegpt(problem: Problem) -> Solution:
 
     is_adaptive = problem.run or problem.positions is None
     chosen = None if is_adaptive else problem.best((solved.abs() * importance)[..., undo])[..., order]
-    run = problem.run or _BLOCK
+    run, nonzero = problem.run or _BLOCK, solved != 0
+    kept_before = _kept_before_each_column(nonzero, problem.kept)
 
     def choose(block: Tensor, start: int) -> Tensor:
         """The mask of the run that begins with ``block``, whose first column is column ``start``."""
         stop = min(start + run, width)
         if chosen is not None:
             return chosen[..., start:stop]
-        score = block[..., : stop - start].abs() * importance[..., start:stop]
+        score = block[..., : stop - start].abs() * importance[..., start:stop] * nonzero[..., start:stop]
         if problem.run:
             return keep_best(score, problem.kept)
-        count = problem.kept * stop // width - problem.kept * start // width
-        return keep_best(score.flatten(), count).reshape(score.shape)
+        return keep_best(score.flatten(), kept_before[stop] - kept_before[start]).reshape(score.shape)
 
     size, masks = max(_BLOCK // run, 1) * run, []
     for start in range(0, width, size):
@@ -89,11 +91,20 @@ def _sparsegpt(problem: Problem) -> Solution:
         for index, column in enumerate(range(start, stop)):
             if column % run == 0:
                 masks.append(choose(block[:, index:].mT, column))
-            errors[:, index] = torch.where(masks[-1][..., column % run], 0, block[:, index])
+                staying = masks[-1] & nonzero[..., column : column + run]
+            errors[:, index] = torch.where(staying[..., column % run], 0, block[:, index])
             block[:, index:].addcmul_(factor[:, column, column:stop, None], errors[:, None, index], value=-1)
         solved[..., start:stop] = block.mT
         solved[..., stop:] -= errors.mT @ factor[:, start:stop, stop:]
     return solved[..., undo], torch.cat(masks, -1)[..., undo]
+
+
+def _kept_before_each_column(nonzero: Tensor, kept: Tensor) -> Tensor:
+    """Spread the count evenly over the nonzero weights, and what is left of it over the zeros."""
+    per_column = nonzero.sum((0, 1))
+    nonzeros, zeros = functional.pad(torch.stack([per_column, nonzero[..., 0].numel() - per_column]).cumsum(1), [1, 0])
+    first = torch.minimum(kept, nonzeros[-1])
+    return first * nonzeros // nonzeros[-1].clamp(min=1) + (kept - first) * zeros // zeros[-1].clamp(min=1)
 
 
 def _inverse_factor(statistics: Tensor) -> Tensor:

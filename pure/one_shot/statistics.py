@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .precision import without_autocast
+
 Sizes: TypeAlias = int | Sequence[int]
 
 
@@ -23,8 +25,8 @@ def input_statistics(inputs: Tensor, groups: int = 1, diagonal: bool = False) ->
         diagonal: Return only the diagonal, as one row. That is enough for :func:`~regrow.pure.prune_wanda`.
 
     Returns:
-        ``(n, n)`` for ``n`` features in a group, or ``(1, n)`` for the diagonal, in float32 or wider. With several
-        groups, a first dimension indexes them.
+        ``(n, n)`` for ``n`` features in a group, or ``(1, n)`` for the diagonal, in float32 or wider, also under
+        autocast. With several groups, a first dimension indexes them.
 
     Example:
         >>> from regrow.pure import input_statistics
@@ -35,7 +37,8 @@ def input_statistics(inputs: Tensor, groups: int = 1, diagonal: bool = False) ->
         raise ValueError(f"The features of inputs of shape {tuple(inputs.shape)} do not divide into {groups} groups.")
     rows = inputs.detach().to(torch.promote_types(inputs.dtype, torch.float32))
     rows = rows.reshape(inputs.shape[:-1].numel(), groups, inputs.shape[-1] // groups).transpose(0, 1).squeeze(0)
-    return rows.square().sum(-2, keepdim=True) if diagonal else rows.mT @ rows
+    with without_autocast(rows.device):
+        return rows.square().sum(-2, keepdim=True) if diagonal else rows.mT @ rows
 
 
 def convolution_inputs(

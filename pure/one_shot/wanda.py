@@ -21,7 +21,8 @@ def prune_wanda(
         abs(W) * sqrt(diag H)
 
     Without a pattern, each output row is ranked separately and keeps the same number of weights. If the layer's count
-    does not divide evenly, the rows with the best next weight keep one more. The kept weights are not changed.
+    does not divide evenly, the rows with the best next weight keep one more. What a row cannot use of its count, since
+    its other weights are zero, goes to the best weights of the other rows. The kept weights are not changed.
     :func:`~regrow.stateful.prune` applies this to a whole model.
 
     Args:
@@ -61,7 +62,9 @@ def _wanda(problem: Problem) -> Solution:
     mask = keep_best(score, problem.kept // rows)
     next_best = keep_best(score, 1, ~mask)
     one_more = keep_best(score.flatten(), problem.kept % rows, next_best.flatten())
-    return problem.matrices, mask | one_more.reshape(mask.shape)
+    chosen = (mask.flatten() | one_more) & (problem.matrices != 0).flatten()
+    chosen |= keep_best(score.flatten(), problem.kept - chosen.sum(), ~chosen)
+    return problem.matrices, chosen.reshape(mask.shape)
 
 
 _OPERATOR = as_operator("wanda", _wanda)

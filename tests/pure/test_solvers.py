@@ -63,7 +63,7 @@ def test_admm_follows_its_formula(pattern):
             score = (x + u).abs()
             if pattern:
                 score[~smallest(score.view(-1, 4), 2).view_as(score)] = torch.inf
-            mask = ~smallest(score.flatten(), round(48 * (number / 15) ** 3)).view_as(score)
+            mask = ~smallest(score.flatten(), round(48 * (1 - (1 - number / 15) ** 3))).view_as(score)
         z = mask * (x + u)
         u = u + x - z
         x = (dense @ statistics + z - u) @ torch.linalg.inv(statistics + identity)
@@ -93,6 +93,31 @@ def test_dead_inputs_go_first_and_no_inputs_leave_magnitude(solver):
     pruned, mask = solver(weight, torch.zeros(16, 16), None, pure.NOfM(2, 4))
     assert torch.equal(mask, pure.make_mask_n_of_m(weight.abs(), 2, 4))
     torch.testing.assert_close(pruned, weight * mask, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_zeros_go_first_and_stay_zero_however_unevenly_they_lie(solver):
+    weight, inputs = layer(4, 160)
+    weight[0], weight[:, 130:] = 0, 0  # which leaves 390 of 640
+    statistics = inputs.T @ inputs
+    pruned, mask = solver(weight, statistics, 0.5)
+    assert mask.sum() == pruned.count_nonzero() == 320
+    assert not mask[weight == 0].any()
+    for sparsity in (250 / 640, 0.1):
+        torch.testing.assert_close(solver(weight, statistics, sparsity)[0], weight)
+    for pattern in (pure.NOfM(2, 4), pure.Blocks(2, 2)):
+        assert not solver(weight, statistics, 0.5, pattern)[0][weight == 0].any()
+    assert not solver(weight * 0, statistics, 0.5)[0].any()
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_neither_statistics_nor_solutions(solver, dtype):
+    weight, inputs = (tensor.float() for tensor in layer(6, 160))
+    expected = solver(weight, pure.input_statistics(100 * inputs), 0.5)
+    with torch.autocast("cpu", dtype):
+        found = solver(weight, pure.input_statistics(100 * inputs), 0.5)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
