@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -26,10 +27,13 @@ __all__ = [
     "intercepting_calls",
     "is_batched",
     "is_dispatch_mode_active",
+    "is_forward_mode",
     "is_transformed",
+    "is_zero_tensor",
     "on_data_assignment",
     "outside_transforms",
     "state_dict_hooks",
+    "suggest_memory_format",
     "takes_hooks",
     "tensor_without_data",
     "tree_flatten",
@@ -38,6 +42,7 @@ __all__ = [
     "tree_unflatten",
     "version_of",
     "without_function_modes",
+    "without_negation",
 ]
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,7 +53,22 @@ HANDLES_GRAD_SCALING = "_step_supports_amp_scaling"
 
 def is_transformed(tensor: Tensor) -> bool:
     """Whether a ``torch.func`` transform or forward-mode autograd is following ``tensor``."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch.autograd.forward_ad._current_level >= 0
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_forward_mode()
+
+
+def is_forward_mode() -> bool:
+    """Whether this is inside ``torch.func.jvp``, ``jacfwd`` or a ``dual_level``."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is all zero and has no memory, as the gradient of ``sgn`` is. It cannot be written to."""
+    return tensor._is_zerotensor()
+
+
+def without_negation(tensor: Tensor) -> Tensor:
+    """A view of what is in the memory of ``tensor``, which torch may negate each time that it reads it."""
+    return torch._neg_view(tensor) if tensor.is_neg() else tensor
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..pure.kernels.choice import uses_compiled
 from ..pure.masks.sorting import INTEGER_OF_SIZE
-from ..pure.torch_private import is_dispatch_mode_active
+from ..pure.torch_private import is_dispatch_mode_active, is_zero_tensor, without_negation
 
 TILE = 1 << 19
 """Entries that one thread works on at a time: enough to hide the cost of a call, few enough to stay in the cache."""
@@ -96,7 +96,10 @@ def tiles(tensors: Sequence[Tensor], size: int) -> list[tuple[Tensor, ...]]:
 
 def bits(tensor: Tensor) -> Tensor:
     """View a real tensor as integers. Their product with 0 or 1 is an exact mask: fast as ``mul_``, yet clears NaN."""
-    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
+    dtype = INTEGER_OF_SIZE[tensor.element_size()]
+    if is_zero_tensor(tensor):  # it has no memory, and needs no mask
+        return torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
+    return without_negation(tensor).view(dtype)
 
 
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
@@ -110,6 +113,8 @@ def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     shared, together = local(mask), []
     for tensor in tensors:
         own, values = local_mask_for(tensor, mask), local(tensor).detach()
+        if values.is_conj():
+            values = values.conj()  # the same memory, without torch's lazy conjugation
         for part in map(bits, torch.view_as_real(values).unbind(-1) if values.is_complex() else [values]):
             if own is shared and own.is_cpu:
                 together.append(part)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import is_dispatch_mode_active, is_transformed
+from ..torch_private import is_dispatch_mode_active, is_forward_mode, is_transformed, suggest_memory_format
 from . import portable
 from .choice import PLAIN_TYPES, uses_compiled
 from .layout import SparseLayout, check_layout
@@ -36,6 +36,8 @@ def sparse_product(
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but the layout has {outputs} outputs.")
     if bias is not None and bias.dtype != values.dtype:
         bias = bias.to(values.dtype)
+    if is_forward_mode():  # in which torch takes the derivative of a custom operator to be zero
+        return portable.dense_product(x, values, bias, layout, transposed, window)
     if _is_watched(x, values):
         if torch.jit.is_tracing():
             _refuse_onnx()
@@ -71,9 +73,9 @@ def _outputs(layout: Sequence[Tensor], transposed: bool) -> int:
 
 
 def _empty(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Images come out with their channels last if those of ``x`` are."""
-    if len(shape) == 4 and x.stride(1) == 1 and x.shape[1] > 1:
-        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    """Images come out in the memory format that torch's convolution chooses for ``x``."""
+    if len(shape) == 4 and x.stride(1) <= x.stride(3):  # other images are seen to be channels first without the call
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
     return x.new_empty(shape)
 
 
@@ -159,6 +161,8 @@ def _sizes(*tensors: Tensor) -> list[tuple[torch.Size, torch.dtype]]:
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """Those of ``x``, ``values`` and the bias. The operator, unlike its function, refuses a second derivative."""
+    if is_forward_mode():
+        raise NotImplementedError("For a forward-mode derivative, run a sparse layer's forward pass in that mode too.")
     x, values, *layout = ctx.saved_tensors
     if ctx.sizes != _sizes(x, values, *layout):  # autograd does not notice an assignment to .data
         raise ValueError("The input, weights or layout of a sparse layer changed in shape or dtype before backward.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .layout import CORRUPT, SparseLayout, is_in_range
+from .layout import CORRUPT, SparseLayout, is_in_range, layout_positions
 from .window import axes_of
 
 _BATCH_TILE = 128
@@ -70,6 +70,20 @@ def backward(
             grad_x[images] = _folded(windows, grad_x[images].shape, window)
         if grad_values is not None:
             _add_sampled_product(grad_values, rows, _unfolded(x[images], window), layout)
+
+
+def dense_product(
+    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Sequence[int] | None
+) -> Tensor:
+    """The forward pass through the dense weight, of which torch knows every derivative."""
+    outputs, inputs = len(layout.row_starts) - 1, len(layout.column_starts) - 1
+    positions = layout_positions(layout.row_starts, layout.columns, inputs)
+    weight = values.new_zeros(outputs * inputs).scatter(0, positions, values).view(outputs, inputs)
+    if window is None:
+        return functional.linear(x, weight.T if transposed else weight, bias)
+    kernel, stride, dilation, (top, left), (bottom, right) = zip(*axes_of(window), strict=True)
+    padded = functional.pad(x, (left, right, top, bottom))
+    return functional.conv2d(padded, weight.view(outputs, -1, *kernel), bias, stride, 0, dilation)
 
 
 def _matrix(values: Tensor, layout: SparseLayout, transposed: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,7 +18,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from ...torch_private import is_zero_tensor
 from ..choice import PLAIN_TYPES
 from .jit import part
 
@@ -67,11 +69,26 @@ class Table(NamedTuple):
 
 
 def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
-    """Where a plain tensor of ``dtype`` starts in the CPU's memory; for any other, 0."""
+    """Where a plain tensor of ``dtype`` starts in the CPU's memory; for any other, 0.
+
+    A tensor that torch negates lazily is not plain. A lazy conjugate is: only masking takes complex tensors.
+    """
+    if type(tensor) not in PLAIN_TYPES or tensor.dtype is not dtype or not tensor.is_cpu or tensor.is_neg():
+        return 0
     try:
-        return tensor.data_ptr() if type(tensor) in PLAIN_TYPES and tensor.dtype is dtype and tensor.is_cpu else 0
+        return tensor.data_ptr()
     except RuntimeError:  # it has no memory of its own, as within torch.func
         return 0
+
+
+def array_of(tensor: Tensor) -> Any:
+    """The values as a contiguous array, in the tensor's own memory where that holds them so.
+
+    ``tensor.numpy()`` would forbid for good that the tensor is resized, so it is called on an alias.
+    """
+    if tensor.is_neg() or is_zero_tensor(tensor):
+        tensor = tensor.clone()
+    return from_dlpack(to_dlpack(tensor.contiguous())).numpy()
 
 
 def memory_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Memory:
@@ -86,7 +103,7 @@ def memory_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Memory:
 
 def _all_addresses(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[int] | None:
     """:func:`address_of` for the usual case that every tensor has one, without a loop in Python."""
-    are_plain = PLAIN_TYPES.issuperset(map(type, tensors))
+    are_plain = PLAIN_TYPES.issuperset(map(type, tensors)) and not any(map(Tensor.is_neg, tensors))
     if are_plain and set(map(_DTYPE, tensors)) == {dtype} and all(map(_IS_CPU, tensors)):
         with contextlib.suppress(RuntimeError):
             return list(map(Tensor.data_ptr, tensors))

@@ -1,26 +1,29 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled."""
 
-import zlib
+import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import config
+from numba.core.registry import CPUDispatcher
 
-# Numba notices a change only in a kernel's own file, so the name in the cache stands for this whole folder.
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+from .cache import KernelCache
+
 # Kernels allocate nothing, and so do without Numba's reference counts, which are slow to compile and to run.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
+class _Kernel(CPUDispatcher):
+    def enable_caching(self) -> None:
+        with contextlib.suppress(RuntimeError):  # none of Numba's cache folders can be written to
+            self._cache = KernelCache(self.py_func)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls, and keep it on disk if any of Numba's cache folders can be written to."""
-    function.__qualname__ += f"_{_SOURCES:08x}{'_checked' if config.BOUNDSCHECK else ''}"
-    try:
-        return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
-    except RuntimeError:
-        return numba.njit(function, nogil=True, **_OPTIONS)
+    """Compile a function that Python calls, and keep it on disk if that is possible."""
+    compiled = _Kernel(function, targetoptions={"nopython": True, "nogil": True, **_OPTIONS})
+    compiled.enable_caching()
+    return compiled
 
 
 def part(function: Callable[..., Any]) -> Any:

@@ -17,10 +17,11 @@ from .. import portable
 from ..layout import CORRUPT, SparseLayout
 from ..window import Axis, axes_of
 from . import few_rows
+from .addresses import array_of
 from .products import Pass, Scratch, run_pass
 from .schedule import Cuts, Reading, empty_schedule, fill_schedule, make_cuts
 from .tiles import Placement, tile_size
-from .tiling import best_tiling
+from .tiling import arange, best_tiling
 from .vectors import SIDE
 
 _CHUNK_BYTES = 256  # eight registers of AVX2, which keep its two multiply-add units busy
@@ -39,11 +40,11 @@ def forward(
     window: Sequence[int] | None,
 ) -> None:
     """Fill ``out``."""
-    weights = _array(values)
+    weights = array_of(values)
     none = weights[:0]
-    addends = none if bias is None else _array(bias)
+    addends = none if bias is None else array_of(bias)
     if window is None and x.shape[0] <= few_rows.MOST_ROWS:
-        if not few_rows.multiply(out.numpy(), _array(x), *_rows(layout), weights, addends, transposed):
+        if not few_rows.multiply(array_of(out), array_of(x), *_rows(layout), weights, addends, transposed):
             raise ValueError(CORRUPT)
         return
     plan = _plan(False, x, out, len(weights), transposed, window)
@@ -63,7 +64,7 @@ def backward(
     window: Sequence[int] | None,
 ) -> None:
     """Fill those ``grads`` that are wanted: of ``x``, of ``values`` and of the bias."""
-    weights = _array(values)
+    weights = array_of(values)
     none = weights[:0]
     plan = _plan(True, x, grad, len(weights), transposed, window)
     if plan is None:
@@ -71,7 +72,7 @@ def backward(
     source, source_last = _images(grad)
     target, target_last = (none, False) if grads[0] is None else _images(grads[0])
     inputs, inputs_last = (none, False) if grads[1] is None else _images(x)
-    grad_values, grad_bias = (none if one is None else one.numpy() for one in grads[1:])
+    grad_values, grad_bias = (none if one is None else array_of(one) for one in grads[1:])
     work = Pass(source, target, inputs, source_last, target_last, inputs_last, none, grad_values, grad_bias)
     _run(plan, work, weights, layout)
 
@@ -112,12 +113,12 @@ def _make_plan(
     _, _, phases, size = tiling.inputs
     if max(inputs * phases, outputs) * size >= _LARGEST_TILE:
         return None
-    into = Placement(batch, tiling.images, np.arange(inputs) * phases * size, tiling.inputs)
-    out_of = Placement(batch, tiling.images, np.arange(outputs) * size, tiling.outputs)
+    into = Placement(batch, tiling.images, arange(inputs) * phases * size, tiling.inputs)
+    out_of = Placement(batch, tiling.images, arange(outputs) * size, tiling.outputs)
     source, target = (out_of, into) if backward else (into, out_of)
     channels, taps, none = len(target.channel_places), tiling.tap_phases, np.empty(0, np.int64)
     if backward != transposed:  # the columns are the targets
-        planes = np.arange(channels)[:, None] * phases + taps
+        planes = arange(channels)[:, None] * phases + taps
         reading = Reading(source.channel_places, np.tile(-tiling.tap_shifts, channels), planes.ravel())
     else:
         reading = Reading(none, (source.channel_places[:, None] + taps * size + tiling.tap_shifts).ravel(), none)
@@ -138,17 +139,13 @@ def _run(plan: _Plan, work: Pass, values: Any, layout: SparseLayout) -> None:
     run_pass(work, plan.source, plan.target, plan.cuts, schedule, Scratch(source, target, x, sums), plan.width)
 
 
-def _array(tensor: Tensor) -> Any:
-    return tensor.contiguous().numpy(force=True)
-
-
 def _rows(layout: SparseLayout) -> tuple[Any, Any]:
     """Read as unsigned, a negative index is too large, so one comparison checks it."""
-    return _array(layout.row_starts).view(np.uint32), _array(layout.columns).view(np.uint32)
+    return layout.row_starts.contiguous().numpy().view(np.uint32), layout.columns.contiguous().numpy().view(np.uint32)
 
 
 def _images(tensor: Tensor) -> tuple[Any, bool]:
     """A batch as a flat array, and whether its channels come last."""
     if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
-        return _array(tensor.permute(0, 2, 3, 1)).ravel(), True
-    return _array(tensor).ravel(), tensor.dim() == 2
+        return array_of(tensor.permute(0, 2, 3, 1)).ravel(), True
+    return array_of(tensor).ravel(), tensor.dim() == 2

@@ -12,7 +12,7 @@ import numpy as np
 
 from .jit import kernel, part
 from .threads import in_parallel
-from .tiling import Indices
+from .tiling import Indices, arange
 from .vectors import SIDE
 
 _SEGMENT = 18  # weights; shorter segments lose more to mispredicted branches than the cache gives
@@ -66,9 +66,9 @@ class Schedule(NamedTuple):
 
 def make_cuts(reading: Reading, channels: int, phases: int, kept: int, threads: int) -> Cuts:
     """For ``channels`` targets of ``phases`` planes. Each thread gets as many parts."""
-    blocks = np.arange(max(round(kept / (channels * phases * _SEGMENT)), 1))
+    blocks = arange(max(round(kept / (channels * phases * _SEGMENT)), 1))
     count = -(-channels // (_PART * threads)) * threads
-    parts = np.minimum(-(-np.arange(count + 1) * channels // (count * SIDE)) * SIDE, channels)
+    parts = np.minimum(-(-arange(count + 1) * channels // (count * SIDE)) * SIDE, channels)
     if len(reading.column_planes):  # either way, the weights of neighbouring rows get neighbouring segments
         segments = (parts[:-1, None] + blocks * channels) * phases
     else:

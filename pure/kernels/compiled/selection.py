@@ -8,6 +8,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from ...masks.hashing import Hash, mix
+from .addresses import array_of
 from .jit import kernel, part
 
 _LOW_BITS = numpy.uint64(0x7F7F7F7F7F7F7F7F)
@@ -30,7 +31,7 @@ def _ranks(rising: Any, queries: Any, out: Any) -> None:
 def ranks(rising: Tensor, queries: Tensor) -> Tensor:
     """``torch.searchsorted`` for queries that rise too, in int32."""
     out = torch.empty(len(queries), dtype=torch.int32, device="cpu")
-    _ranks(rising.contiguous().numpy(), queries.contiguous().numpy(), out.numpy())
+    _ranks(array_of(rising), array_of(queries), array_of(out))
     return out
 
 
@@ -55,10 +56,10 @@ def _true_indices(flags: Any, words: Any, out: Any) -> None:
 
 def true_indices(flags: Tensor) -> Tensor:
     """``nonzero`` for a bool vector."""
-    raw = numpy.require(flags.view(torch.uint8).numpy(), requirements="C")
+    raw = array_of(flags.view(torch.uint8))
     words = numpy.require(raw[: len(raw) // 64 * 64].view("<u8"), requirements="A")
     out = torch.empty(int(numpy.count_nonzero(raw.view(numpy.bool_))), dtype=torch.int64, device="cpu")
-    _true_indices(raw, words, out.numpy())
+    _true_indices(raw, words, array_of(out))
     return out
 
 
@@ -69,5 +70,5 @@ def _scores(key: int, stride: int, start: int, out: Any) -> None:
 
 
 def fill_with_scores(out: Tensor, words: Hash, start: int) -> None:
-    """Write :meth:`Hash.scores` of the indices from ``start`` on to an int32 vector."""
-    _scores(int(words.key), int(words.stride), start, out.numpy())
+    """Write :meth:`Hash.scores` of the indices from ``start`` on to a contiguous int32 vector."""
+    _scores(int(words.key), int(words.stride), start, array_of(out))

@@ -4,6 +4,7 @@ Numba's ``prange`` would start a second pool, whose idle threads spin against to
 process. This way ``torch.set_num_threads`` holds, and a ``DataLoader``'s workers run on one thread as torch does.
 """
 
+import contextlib
 import ctypes
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ _PARALLEL_FOR = ir.FunctionType(ir.IntType(32), [_INDEX, _INDEX, _INDEX, _ADDRES
 def _torch_parallel_for() -> int:
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         if (path := Path(torch.__file__).parent / "lib" / name).exists():
-            return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
-    raise ImportError("torch's library torch_cpu is not in the folder 'lib' of its package")
+            with contextlib.suppress(AttributeError):
+                return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
+    raise ImportError("the folder 'lib' of this torch has no library torch_cpu with torch_parallel_for")
 
 
 binding.add_symbol(_SYMBOL, _torch_parallel_for())

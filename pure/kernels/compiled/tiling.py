@@ -20,6 +20,11 @@ Indices = NDArray[np.int64]
 _CACHE_LINE = 16  # in float32 entries
 
 
+def arange(count: int) -> Indices:
+    """``np.arange`` in int64, which is not its default on Windows with NumPy 1."""
+    return np.arange(count, dtype=np.int64)
+
+
 class Planes(NamedTuple):
     """How one tensor lies in a tile. A channel has ``phases`` planes of ``size`` entries.
 
@@ -59,7 +64,7 @@ def best_tiling(batch: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk
 def _tiling(images: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk: int) -> Tiling:
     height, width = axes
     outputs = [axis.output_size(size) for axis, size in zip(axes, image, strict=True)]
-    taps = [np.arange(axis.kernel) * axis.dilation - axis.before for axis in axes]
+    taps = [arange(axis.kernel) * axis.dilation - axis.before for axis in axes]
     steps = taps[1] // width.stride
     pitch = int(max(-(-image[1] // width.stride) - min(steps.min(), 0), outputs[1] + max(steps.max(), 0)))
 
@@ -69,9 +74,9 @@ def _tiling(images: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk: i
         return phases.ravel(), places.ravel() * images
 
     tap_phases, tap_shifts = split(*taps)
-    pixel_phases, input_places = split(np.arange(image[0]), np.arange(image[1]))
+    pixel_phases, input_places = split(arange(image[0]), arange(image[1]))
     margin = int(np.abs(tap_shifts).max())
-    output_places = (np.arange(outputs[0])[:, None] * pitch + np.arange(outputs[1])).ravel() * images + margin
+    output_places = (arange(outputs[0])[:, None] * pitch + arange(outputs[1])).ravel() * images + margin
     input_places += margin
     input_chunks, output_chunks = _chunks(input_places, chunk), _chunks(output_places, chunk)
     size = int(max(input_chunks[-1], output_chunks[-1])) + chunk + margin
@@ -79,8 +84,9 @@ def _tiling(images: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk: i
         size = (-(-size // _CACHE_LINE) | 1) * _CACHE_LINE
 
     read, tap_phases = np.unique(tap_phases, return_inverse=True)
-    # The pixels that no tap reads share one last phase, where their gradient stays zero.
-    pixel_phases = np.where(np.isin(pixel_phases, read), np.searchsorted(read, pixel_phases), len(read))
+    # The pixels that no window covers share one last phase. Their gradient stays zero there, and a NaN reaches no sum.
+    rows, columns = (np.isin(arange(image[i]), arange(outputs[i])[:, None] * axes[i].stride + taps[i]) for i in (0, 1))
+    pixel_phases = np.where(np.outer(rows, columns).ravel(), np.searchsorted(read, pixel_phases), len(read))
     phases = max(len(read), int(pixel_phases.max()) + 1)
     inputs = Planes(input_places + pixel_phases * size, input_chunks, phases, size)
     return Tiling(images, inputs, Planes(output_places, output_chunks, 1, size), tap_phases, tap_shifts)
