@@ -1,10 +1,12 @@
 """What every layer that stores only its kept weights has in common."""
 
+import copy
 import inspect
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +14,21 @@ from torch import Tensor, nn
 from ...pure.kernels.layout import SparseLayout, check_layout, layout_positions, sparse_layout
 from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
+from ...pure.masks.positions import as_dense_mask
 from ...pure.torch_private import buffers_by_name
 from .. import registry
 from ..files.old_pickles import without_caches
 from ..files.sparse_entries import PARTS, read_sparse
 from ..writes import Write, commit
+from .averaging import CopyWatch
 from .gradient_record import GradientRecord, rows_of_dense
 from .kept_entries import kept_entries
 from .lazy_weight import dense_weight
 from .loading import covering_positions
+from .read_only import ReadOnly
 
 SAVED_BUFFERS = ("row_starts", "columns")
+NOT_COPIED = ("gradient_record", "copy_watch", "watched_copies")
 
 
 class _LoadError(ValueError, RuntimeError):
@@ -39,6 +45,8 @@ class SparseLayer(nn.Module, ABC):
         dense_class: the ordinary layer that it stands for.
         transposed: whether the weight is ``(inputs, outputs)``, as in Transformers' ``Conv1D``.
         was_dense: whether it was made from a dense weight, so that files may hold it in that form.
+        copy_watch: in a deep copy, what notices that it is averaged across a mask update.
+        watched_copies: the ``copy_watch`` of each deep copy of this layer.
     """
 
     values: nn.Parameter
@@ -53,6 +61,8 @@ class SparseLayer(nn.Module, ABC):
     transposed: bool = False
     was_dense: bool = True
     gradient_record: GradientRecord | None = None
+    copy_watch: CopyWatch | None = None
+    watched_copies: Iterable[CopyWatch] = ()
 
     def __init__(self, weight: Tensor, mask: Tensor | None, bias: Tensor | None, dimensions: int) -> None:
         super().__init__()
@@ -138,15 +148,22 @@ class SparseLayer(nn.Module, ABC):
             )
         if x.dtype != values.dtype and torch.is_autocast_enabled("cpu"):
             x = x.to(values.dtype)
+        if self.copy_watch is not None:
+            self._refuse_average()
         layout = self._layout()
         if self.gradient_record is None:
             return self._product(x, values, layout)
         rows_of = partial(self._gradient_rows, x.detach())
         return self.gradient_record.watch(values, lambda used: self._product(x, used, layout).clone(), rows_of)
 
+    def _refuse_average(self) -> None:
+        if self.copy_watch is not None and not torch.compiler.is_compiling():
+            self.copy_watch.check_before_use()
+
     @property
     def weight(self) -> Tensor:
-        """A dense copy of the weight, which is built when its values are first used. Writing to it changes nothing."""
+        """A read-only dense copy of the weight, which is built when its values are first used."""
+        self._refuse_average()
         to_dense = partial(dense_weight, row_starts=self.row_starts, columns=self.columns, shape=self.weight_shape)
         if self.gradient_record is None:
             return to_dense(self.values)
@@ -154,8 +171,11 @@ class SparseLayer(nn.Module, ABC):
 
     @property
     def mask(self) -> Tensor:
-        """A dense copy of the mask."""
-        return scatter_flat(torch.ones_like(self.values, dtype=torch.bool), self.positions(), self.weight_shape)
+        """A read-only dense copy of the mask."""
+        if torch.compiler.is_compiling():
+            return as_dense_mask(self.positions(), self.weight_shape)
+        with torch.inference_mode(False):
+            return as_dense_mask(self.positions(), self.weight_shape).as_subclass(ReadOnly)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Add a parameter, as ``nn.Module`` does, and note which layer ``values`` belongs to.
@@ -169,7 +189,16 @@ class SparseLayer(nn.Module, ABC):
             registry.claim("layer", param, self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "gradient_record"}
+        self._refuse_average()
+        return {key: value for key, value in super().__getstate__().items() if key not in NOT_COPIED}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(SparseLayer.__getstate__(self), memo))  # a parametrized class has its own
+        if "values" in dict(twin.named_parameters(recurse=False)):
+            twin.copy_watch = CopyWatch(twin.values, twin.columns, self.columns)
+            vars(self).setdefault("watched_copies", weakref.WeakSet()).add(twin.copy_watch)
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(without_caches(state))
@@ -191,10 +220,11 @@ class SparseLayer(nn.Module, ABC):
             ``values``, ``bias``, ``row_starts`` and ``columns``, and for most layers ``dense_shape``. Inside a method
             called ``save_pretrained`` it has the dense ``weight`` instead, so that an ordinary model loads the file.
         """
+        self._refuse_average()
         state_dict, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if _is_called_from("save_pretrained"):  # which has no hook, and may belong to any outer model
             del state_dict[f"{prefix}values"]
-            state_dict[f"{prefix}weight"] = self.weight.detach()
+            state_dict[f"{prefix}weight"] = plain_weight(self)
             if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
                 for name, _ in self.named_buffers(recurse=False):
                     state_dict.pop(prefix + name, None)
@@ -251,7 +281,7 @@ class SparseLayer(nn.Module, ABC):
         indices = {key: state_dict[key].int() for key in keys if key in state_dict}
         state_dict = {key: value for key, value in state_dict.items() if key != f"{prefix}dense_shape"} | indices
         load: Callable[..., None] = super()._load_from_state_dict
-        commit([partial(load, state_dict, prefix, *args), *prepare_move(self, positions)])
+        commit([partial(load, state_dict, prefix, *args), *_new_positions(self, positions)])
 
     def extra_repr(self) -> str:
         """Describe the layer, for ``print(model)``.
@@ -268,6 +298,12 @@ def buffers_of(positions: Tensor, shape: torch.Size) -> dict[str, Tensor]:
     return {**layout._asdict(), "dense_shape": torch.tensor(shape, device=positions.device)}
 
 
+def plain_weight(layer: SparseLayer) -> Tensor:
+    """A dense copy of the weight that is the caller's own."""
+    layer._refuse_average()
+    return scatter_flat(layer.values.detach(), layer.positions(), layer.weight_shape).detach()
+
+
 def _is_called_from(function: str) -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != function:
@@ -276,12 +312,21 @@ def _is_called_from(function: str) -> bool:
 
 
 def prepare_move(layer: SparseLayer, positions: Tensor) -> list[Write]:
-    """Give ``layer`` as many other positions, in place, since DDP and compiled graphs hold on to its buffers."""
+    """The writes of a mask update, which gives ``layer`` as many other positions."""
+    if layer.watched_copies and not torch.equal(positions, layer.positions()):
+        for watch in layer.watched_copies:
+            watch.check_before_update()
+    return _new_positions(layer, positions)
+
+
+def _new_positions(layer: SparseLayer, positions: Tensor) -> list[Write]:
+    """The buffers change in place, since DDP and compiled graphs hold on to them."""
 
     def store(name: str, indices: Tensor) -> None:
         layer.get_buffer(name).copy_(indices)
 
-    return [partial(store, name, indices) for name, indices in layer.buffers_for(positions).items()]
+    writes: list[Write] = [partial(store, name, indices) for name, indices in layer.buffers_for(positions).items()]
+    return writes + [watch.note_new_positions for watch in (*layer.watched_copies, layer.copy_watch) if watch]
 
 
 def layer_of(param: Tensor) -> SparseLayer | None:

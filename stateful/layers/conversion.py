@@ -1,25 +1,29 @@
 """Prune a model, and choose which of its layers become sparse layers."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...pure.kernels.choice import uses_compiled
 from ...pure.kernels.cost import Use, is_faster_than_dense
 from ...pure.kernels.operators import is_supported
 from ...pure.validation import a_type
-from ..checks import check_flag, check_integer
+from ..checks import as_seed, check_flag, check_integer
 from ..model.catalog import Catalog
 from ..model.example import Usage, observe
 from ..model.info import ParameterInfo
-from ..sparsity.config import make_sparsity_optimizer, parse_config
-from ..sparsity.optimizer import run_of
+from ..replicas import Replicas
+from ..sparsity.config import parse_config, select_by_configs
+from ..sparsity.run import Run
 from ..sparsity.spec import GroupSpec
+from ..sparsity.start import make_groups, start_groups
 from ..tensors import is_sharded
 from ..weights import SparseWeight
 from ..writes import commit
-from .replacing import prepare_sparse, sparse_class
+from .replacing import prepare_sparse, sparse_class, why_not_replaceable
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def _why_no_kernel(info: ParameterInfo) -> str | None:
         return "it is sharded"
     if not is_supported(info.param):
         return f"the kernel takes float32 or float64 on the CPU, not {info.param.dtype} on {info.param.device}"
-    return None
+    return why_not_replaceable(module)
 
 
 def _why_masked(weight: SparseWeight, spec: GroupSpec, usage: Usage | None, force: bool) -> str | None:
@@ -109,8 +113,8 @@ def to_sparse_layers(
 
     Args:
         model: The module to prune and convert, in place.
-        config: A config of :func:`~regrow.stateful.sparsify`, whose first mask is random by default. For a model that
-            is pruned already, leave it out: the weights' zeros are then the masks.
+        config: A config of :func:`~regrow.stateful.sparsify`, which by default keeps the largest weights. For a
+            model that is pruned already, leave it out: the weights' zeros are then the masks.
         example: A batch of inputs, a tuple of the model's arguments, or a dict of its keywords. It is run once, to
             see the size of each layer's input. Without it only ``nn.Linear`` layers convert.
         batch_size: Without an example, how many rows a layer is taken to see at a time.
@@ -120,7 +124,7 @@ def to_sparse_layers(
         A :class:`~regrow.stateful.Conversion`, which says what became of each pruned weight.
 
     Raises:
-        ValueError: If the config is wrong or does not fit the model.
+        ValueError: If the config is wrong or does not fit the model. The model is then unchanged.
 
     Example:
         >>> from regrow.stateful import sparsify, to_sparse_layers
@@ -136,16 +140,25 @@ def to_sparse_layers(
     configs, shared = parse_config({"init_method": "from_zeros"} if config is None else config)
     catalog = Catalog.of(model)
     usages = _usages(model, catalog, example, batch_size)
-    run = run_of(make_sparsity_optimizer(catalog, list(catalog.infos.values()), configs, shared))
-    weights = {weight: group.spec for group in run.groups for weight in group.weights}
-    reasons = {one.name: _why_masked(one, spec, usages.get(one.info.module), force) for one, spec in weights.items()}
-    by_rank = [reasons] if example is None else run.replicas.gather(reasons)  # each rank may have another example
-    masked = {name: reason for reasons in by_rank for name, reason in reasons.items() if reason}
-    converted = [weight for weight in weights if weight.name not in masked]
-    for weight in converted:
-        if weight.info.layer is None:
+    uses_compiled()  # the cost model asks only after pruning, when it is too late to refuse REGROW_KERNELS
+    replicas = Replicas(shared.get("process_group"))
+    run = Run(replicas, replicas.gather(as_seed(shared.get("seed")))[0])
+    groups = make_groups(run, select_by_configs(catalog, list(catalog.infos.values()), configs))
+    weights = {weight: group.spec for group in groups for weight in group.weights}
+    masked: dict[str, str] = {}
+
+    def choose() -> None:
+        own = {one.name: _why_masked(one, spec, usages.get(one.info.module), force) for one, spec in weights.items()}
+        by_rank = [own] if example is None else replicas.gather(own)  # each rank may have another example
+        masked.update({name: reason for reasons in by_rank for name, reason in reasons.items() if reason})
+
+    def convert(weight: SparseWeight) -> None:
+        if weight.name in masked:
+            weight.before_step()  # latent weights stay in the model, for sparsify to start from
+        elif sparse_class(weight.info.module) is not None:
             commit([prepare_sparse(weight.info.module, weight.mask)])
-    for weight in weights:  # latent weights stay in the model, for sparsify to start from
-        weight.before_step()
+
+    start_groups(run, groups, [choose, *(partial(convert, weight) for weight in weights)])
+    converted = [weight for weight in weights if weight.name not in masked]
     convolutions = [weight.name for weight in converted if len(weight.shape) == 4]
     return Conversion(tuple(weight.name for weight in converted), masked, tuple(convolutions))

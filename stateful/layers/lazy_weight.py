@@ -1,6 +1,6 @@
 """The dense weight of a sparse layer, built only when something asks for more than its shape, dtype or device.
 
-The first such operation swaps the object for the built tensor, so that from then on it is an ordinary one.
+The first such operation swaps the object for the built tensor, which is read-only.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from ...pure.torch_private import (
     tensor_without_data,
     tree_map,
 )
+from .read_only import LikeTensor, ReadOnly
 
 _ATTRIBUTES = ("shape", "ndim", "dtype", "itemsize", "nbytes", "device", "layout", "requires_grad")
 _FLAGS = ("is_cpu", "is_cuda", "is_meta", "is_mps", "is_nested", "is_quantized", "is_sparse", "is_xpu")
@@ -35,7 +36,7 @@ READS_NO_VALUES = frozenset(
 
 
 def dense_weight(values: Tensor, row_starts: Tensor, columns: Tensor, shape: torch.Size) -> Tensor:
-    """A copy of the weight as it is now, which autograd follows. It is no view, so hooks on it outlast writes."""
+    """A read-only copy of the weight as it is now, which autograd follows."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(values) not in (nn.Parameter, Tensor)
     if is_traced or is_transformed(values):
         return scatter_flat(values, layout_positions(row_starts, columns, shape[1:].numel()), shape).clone()
@@ -45,37 +46,31 @@ def dense_weight(values: Tensor, row_starts: Tensor, columns: Tensor, shape: tor
         return _Defer.apply(values, positions, shape)
 
 
-class _LikeTensor(type(Tensor)):  # type: ignore[misc]
-    """``torch.testing.assert_close(param, weight)`` needs one to be an instance of the other's type."""
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor)
-
-
-class _LazyWeight(Tensor, metaclass=_LikeTensor):
+class _LazyWeight(Tensor, metaclass=LikeTensor):
     """It has no storage. ``build`` returns the data, the same tensor each time."""
 
     build: Callable[[], Tensor]
 
     def data_to_use(self) -> Tensor:
-        with as_plain_tensors(), torch.inference_mode(self.is_inference()):
+        with as_plain_tensors(), torch.inference_mode(False):
             return self.build()
 
     @torch.compiler.disable
-    def made_ordinary(self) -> Tensor:
-        with as_plain_tensors(), outside_transforms(), torch.inference_mode(self.is_inference()), torch.enable_grad():
-            ordinary = _Build.apply(self)
+    def built(self) -> Tensor:
+        with as_plain_tensors(), outside_transforms(), torch.inference_mode(False), torch.enable_grad():
+            built = _Build.apply(self)
+            built.__class__, built.is_weight = ReadOnly, True
             with contextlib.suppress(RuntimeError):  # an autograd.Function or a weak reference holds on to this one
-                torch.utils.swap_tensors(self, ordinary)
+                torch.utils.swap_tensors(self, built)
                 return self
-        return ordinary
+        return built
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in READS_NO_VALUES:
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
-        return _call_with(cls.made_ordinary, func, args, kwargs)
+        return _call_with(cls.built, func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -1,26 +1,46 @@
 """Turn a layer itself into its sparse or dense form, so that its hooks and every reference to it hold."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...pure.kernels.layout import SparseLayout
+from ..optimizers.base import params_of
 from ..writes import Write, commit
-from .base import SAVED_BUFFERS, SparseLayer, buffers_of, stop_recording
+from .base import NOT_COPIED, SAVED_BUFFERS, SparseLayer, buffers_of, plain_weight, stop_recording
 from .convolution import SparseConv2d
 from .kept_entries import kept_entries
 from .linear import SparseLinear
 
-_REPLACED = "_replaced_by_regrow"
+_REPLACED: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
 _CONV1D_ATTRIBUTES = ("in_features", "out_features", "transposed", "dense_class")
+_SPARSE_ATTRIBUTES = ("values", "was_dense", *SparseLayout._fields, "dense_shape", *NOT_COPIED)
 
 
 def was_replaced(param: Tensor) -> bool:
     """Whether a conversion has taken ``param`` out of its layer."""
-    return getattr(param, _REPLACED, False)
+    return id(param) in _REPLACED
+
+
+@cache  # it is never removed: torch iterates over its global hooks without a lock
+def _check_every_step() -> None:
+    register_optimizer_step_pre_hook(_refuse_replaced_weights)
+
+
+@torch.compiler.disable
+def _refuse_replaced_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """An optimizer from before a conversion would go on to train the biases alone."""
+    if _REPLACED and any(was_replaced(one) and one.requires_grad and one.grad is None for one in params_of(optimizer)):
+        raise RuntimeError(
+            "This optimizer holds weights that to_sparse_layers or to_dense_layers has replaced, and would not train "
+            "their layers: make it after converting."
+        )
 
 
 def sparse_class(module: nn.Module | None) -> type[SparseLayer] | None:
@@ -29,6 +49,16 @@ def sparse_class(module: nn.Module | None) -> type[SparseLayer] | None:
     if cls is nn.Linear or (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D"):
         return SparseLinear
     return SparseConv2d if cls is nn.Conv2d else None
+
+
+def why_not_replaceable(module: Any) -> str | None:
+    """What has been added to ``module`` that its sparse form could not hold, if anything."""
+    for name in (*_SPARSE_ATTRIBUTES, "mask", "positions"):
+        if hasattr(module, name):
+            return f"its layer has an attribute {name!r}, which a sparse layer needs for itself"
+    if module.bias is not None and not isinstance(module.bias, nn.Parameter):
+        return "its layer's bias is not a parameter"
+    return None
 
 
 def prepare_sparse(module: Any, mask: Tensor) -> Write:
@@ -59,14 +89,14 @@ def to_dense_layers(model: nn.Module) -> None:
         >>> model[0]
         Linear(in_features=3, out_features=3, bias=False)
     """
+    writes: list[Write] = []
     for layer in model.modules():
         if isinstance(layer, SparseLayer):
-            stop_recording(layer)
-            params = {"weight": nn.Parameter(layer.weight.detach(), layer.values.requires_grad), "bias": layer.bias}
-            gone = ["values", "was_dense", *SparseLayout._fields, "dense_shape"]
-            gone += _CONV1D_ATTRIBUTES if layer.transposed else ()
-            attributes = layer.dense_attributes()
-            commit([partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, attributes)])
+            params = {"weight": nn.Parameter(plain_weight(layer), layer.values.requires_grad), "bias": layer.bias}
+            gone = [*_SPARSE_ATTRIBUTES, *(_CONV1D_ATTRIBUTES if layer.transposed else ())]
+            dense = partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, layer.dense_attributes())
+            writes += [partial(stop_recording, layer), dense]
+    commit(writes)
 
 
 def _become(
@@ -78,7 +108,8 @@ def _become(
     buffers: Mapping[str, Tensor],
     attributes: Mapping[str, Any],
 ) -> None:
-    setattr(old_weight, _REPLACED, True)
+    _check_every_step()
+    _REPLACED[id(old_weight)], old_weight.grad = old_weight, None
     layer.__class__ = nn.Module  # which has no properties in the way of the names
     for name in (*gone, *params):  # the bias too, so that it comes after the weight again
         if hasattr(layer, name):
@@ -116,5 +147,5 @@ def dense_state_dict(model: nn.Module) -> dict[str, Tensor]:
         if path not in layers or leaf in ("weight", "bias"):
             dense[key] = value
         elif leaf == "values":
-            dense[f"{path}{dot}weight"] = layers[path].weight.detach()
+            dense[f"{path}{dot}weight"] = plain_weight(layers[path])
     return dense

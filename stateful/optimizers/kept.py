@@ -54,7 +54,9 @@ class KeptEntries:
         else:  # from packed to packed, a moment is never whole
             move = carry_over(old.to(new.device), new)
             moved = [move(values.to(new.device)).to(values.device) for values in held]
-        writes: list[Write] = [partial(values.set_, after) for values, after in zip(held, moved, strict=True)]
+        writes: list[Write] = []
+        for values, after in zip(held, moved, strict=True):
+            writes.append(partial(values.set_, -after if values.is_neg() else after))  # set_ keeps a lazy negation
         if new is None:
             return [*writes, partial(self.packed_at.pop, id(param), None)]
         return [*writes, partial(self.packed_at.update, {id(param): new})]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import regrow.pure
 from regrow.pure import SparseLayout, sparse_conv2d, sparse_layout, sparse_linear
@@ -111,6 +112,79 @@ def test_a_convolution_keeps_the_memory_format_and_matches_its_fake(kernels, for
     assert sparse_conv2d(x, values, layout, 2).is_contiguous(memory_format=form)
     arguments = (x, values, None, list(layout), False, [2, 1, 1, 0, 0] * 2)
     torch.library.opcheck(torch.ops.regrow.sparse_linear, arguments, test_utils=["test_schema", "test_faketensor"])
+
+
+IMAGES = {
+    "one from NumPy": lambda: torch.ones(5, 6, 3).permute(2, 0, 1)[None],
+    "unbatched": lambda: torch.ones(5, 6, 3).permute(2, 0, 1),
+    "a batch from NumPy": lambda: torch.ones(1, 5, 6, 3).permute(0, 3, 1, 2),
+    "every other channel": lambda: torch.ones(2, 5, 6, 6).permute(0, 3, 1, 2)[:, ::2],
+    "turned": lambda: torch.ones(2, 5, 6, 3).permute(0, 3, 2, 1),
+    "grey as colour": lambda: torch.ones(2, 1, 5, 6).expand(-1, 3, -1, -1),
+}
+
+
+@pytest.mark.parametrize("images", IMAGES.values(), ids=IMAGES)
+def test_a_convolutions_output_has_the_strides_of_torchs(kernels, images):
+    expected = torch.conv2d(images(), torch.ones(8, 3, 2, 2))
+    assert sparse_conv2d(images(), *weights(), 2).stride()[-3:] == expected.stride()[-3:]
+
+
+def dense(values):
+    return torch.zeros(96).scatter(0, POSITIONS, values).view(8, 12)
+
+
+@pytest.mark.parametrize(("stride", "dilation", "size"), [(2, 1, 5), (3, 1, 7), (3, 2, 8), (1, 3, 4)])
+def test_a_pixel_that_no_window_covers_reaches_no_gradient(kernels, stride, dilation, size):
+    x, (values, layout) = torch.randn(2, 3, size, size, requires_grad=True), weights()
+    out = torch.conv2d(x, dense(values).view(8, 3, 2, 2), None, stride, 0, dilation)
+    expected = torch.autograd.grad(out.sum(), [x, values])
+    (covered,) = torch.autograd.grad(torch.conv2d(x, torch.ones(1, 3, 2, 2), None, stride, 0, dilation).sum(), x)
+    x = x.detach().masked_fill(covered == 0, torch.nan).requires_grad_()
+    assert x.isnan().any()
+    found = sparse_conv2d(x, values, layout, 2, None, stride, 0, dilation)
+    torch.testing.assert_close((found, torch.autograd.grad(found.sum(), [x, values])), (out, expected))
+
+
+def test_forward_mode_derivatives_are_the_dense_layers():
+    layout = weights()[1]
+
+    def sparse(x, values, bias):
+        images = sparse_conv2d(x, values, layout, 2, bias, stride=(1, 2), padding=(1, 0))
+        return sparse_linear(sparse_linear(images.flatten()[:12], values, layout, bias), values, layout, **back)
+
+    def ordinary(x, values, bias):
+        images = torch.conv2d(x, dense(values).view(8, 3, 2, 2), bias, (1, 2), (1, 0))
+        return (dense(values) @ images.flatten()[:12] + bias) @ dense(values)
+
+    back, inputs = {"transposed": True}, (torch.randn(3, 3, 4), torch.randn(len(POSITIONS)), torch.randn(8))
+    torch.testing.assert_close(*(torch.func.jacfwd(one, (0, 1, 2))(*inputs) for one in (sparse, ordinary)))
+    torch.testing.assert_close(*(torch.func.hessian(one, 1)(*inputs) for one in (sparse, ordinary)))
+    with forward_ad.dual_level():
+        duals = *inputs[:2], forward_ad.make_dual(inputs[2], torch.ones(8))
+        torch.testing.assert_close(*(forward_ad.unpack_dual(one(*duals)).tangent for one in (sparse, ordinary)))
+
+
+def test_forward_mode_over_the_backward_pass_alone_is_refused():
+    out = PRODUCTS["one row"](*weights())
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward pass in that mode too"):
+        out.backward(forward_ad.make_dual(torch.ones(1, 8), torch.ones(1, 8)))
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_every_tensor_around_a_product_can_grow_afterwards(kernels, rows):
+    x, bias, grad = torch.ones(rows, 12, requires_grad=True), torch.ones(8, requires_grad=True), torch.ones(rows, 8)
+    values, layout = weights()
+    out = sparse_linear(x, values, layout, bias)
+    for tensor in (x, values, bias, out, grad, *torch.autograd.grad(out, [x, values, bias], grad)):
+        assert tensor.untyped_storage().resizable()
+
+
+def test_a_product_reads_lazy_tensors_by_their_values(kernels):
+    x, (values, layout) = torch.randn(70, 12), weights()
+    out = sparse_linear(torch._neg_view(x), values, layout)
+    torch.testing.assert_close(out, -x @ dense(values).T)
+    assert not torch.autograd.grad(out.sgn().sum(), values)[0].any()
 
 
 def test_a_second_derivative_is_refused_and_not_taken_as_zero(kernels):

@@ -100,6 +100,43 @@ def test_autograd_notices_what_a_step_writes(storage):
         loss.backward()
 
 
+def lazily_negated(tensor):
+    return torch._neg_view(-tensor)
+
+
+@pytest.mark.parametrize("kernels", ["compiled", "portable"])
+@pytest.mark.parametrize("packed", [False, True, None], ids=["masked", "packed", "torch's"])
+@pytest.mark.parametrize("lazy", ["weight", "gradient", "moment", "zero gradient"])
+def test_a_step_reads_lazy_tensors_by_their_values(lazy, packed, kernels, monkeypatch):
+    def run(negated, zeros):
+        torch.manual_seed(0)
+        model = nn.Linear(6, 5)
+        if lazy == "weight":
+            model.weight = nn.Parameter(negated(model.weight.detach()))
+        inner = (torch.optim if packed is None else stateful).Adam(model.parameters(), lr=0.1)
+        config = {"algorithm": "rigl", "sparsity": 0.5, "update": {"freq": 2}, "packed": bool(packed)}
+        optimizer = sparsify(model, inner, config)
+        for step in range(3):
+            for param in model.parameters():
+                grad = torch.randn(param.shape)
+                param.grad = {"gradient": negated(grad), "zero gradient": zeros(grad.shape)}.get(lazy, grad)
+                if lazy == "moment" and step:
+                    inner.state[param]["exp_avg"] = negated(inner.state[param]["exp_avg"].resolve_neg())
+            optimizer.step()
+        return [param.detach().resolve_neg() for param in model.parameters()]
+
+    monkeypatch.setenv("REGROW_KERNELS", kernels)
+    torch.testing.assert_close(run(lazily_negated, torch._efficientzerotensor), run(torch.clone, torch.zeros))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_a_lazy_conjugate_is_masked(dtype):
+    for mask_it in (tensors.mask_one_, lambda values, mask: tensors.mask_([values], mask)):
+        values = torch.tensor([1 + 2j, 3 + 4j], dtype=dtype).conj()
+        mask_it(values, torch.tensor([True, False]))
+        assert values.resolve_conj().tolist() == [1 - 2j, 0]
+
+
 def test_autograd_notices_masking():
     first, second, mask = torch.ones(3), torch.ones(3), torch.tensor([True, False, True])
     tensors.mask_one_(first, mask)

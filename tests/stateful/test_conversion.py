@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from regrow.stateful import SparseConv2d, SparseLinear, to_sparse_layers
-from tests.helpers import assert_same, inputs_at, through_file, train
+from regrow.stateful import SGD, SparseConv2d, SparseLinear, dense_state_dict, to_dense_layers, to_sparse_layers
+from tests.helpers import assert_same, inputs_at, mlp, through_file, train
+from tests.interrupts import interrupted
 from tests.stateful.test_sparse_linear import TRAINABLE, Largest, converted
 
 
@@ -60,6 +61,64 @@ def test_a_failing_example_changes_nothing():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         to_sparse_layers(model, 0.5, example=(torch.ones(3, 2, 5, 5), 2.0))
     assert_same(state_of(model), before)
+
+
+def test_an_unknown_kind_of_kernels_is_refused_before_pruning(monkeypatch):
+    monkeypatch.setenv("REGROW_KERNELS", "fast")
+    model = mlp()
+    with pytest.raises(ValueError, match="REGROW_KERNELS"):
+        to_sparse_layers(model, 0.5)
+    assert_same(model.state_dict(), mlp().state_dict())
+
+
+def test_an_interrupted_conversion_is_whole_or_not_begun():
+    def convert(model):
+        return lambda: to_sparse_layers(model, {"sparsity": 0.5, "seed": 0}, force=True)
+
+    convert(mlp())()  # the first call of a process passes more places
+    places = interrupted(convert(whole := mlp()))
+    outcomes = set()
+    for at in range(1, places, places // 40):
+        interrupted(convert(model := mlp()), at)
+        outcomes.add(is_converted := isinstance(model[0], SparseLinear))
+        assert_same(model.state_dict(), (whole if is_converted else mlp()).state_dict())
+    assert outcomes == {False, True}
+
+
+def test_a_layer_with_additions_that_a_sparse_layer_cannot_hold_stays_masked():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    model[1].rows = 4
+    model[2].register_buffer("mask", torch.ones(4))
+    del model[3].bias
+    model[3].bias = torch.ones(4)
+    chosen = to_sparse_layers(model, 0.5, force=True)
+    assert chosen.converted == ("0.weight",)
+    assert all(
+        word in reason for word, reason in zip(["'rows'", "'mask'", "bias"], chosen.masked.values(), strict=True)
+    )
+
+
+@pytest.mark.parametrize("make", [torch.optim.Adam, SGD])
+def test_an_optimizer_from_before_a_conversion_refuses_to_step(make):
+    model = mlp()
+    for convert in (lambda: to_sparse_layers(model, 0.5, force=True), lambda: to_dense_layers(model)):
+        early = make(model.parameters())
+        train(model, early, 1)
+        convert()
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(RuntimeError, match="make it after converting"):
+            early.step()
+        assert_same(model.state_dict(), before)
+    train(model, make(model.parameters()), 1)
+
+
+def test_an_optimizer_from_before_may_hold_frozen_weights():
+    model = mlp()
+    model[0].weight.requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    to_sparse_layers(model[0], 0.5, force=True)
+    train(model, optimizer, 1)
+    assert not torch.equal(model[2].weight, mlp()[2].weight)
 
 
 def test_a_convolution_needs_an_example_and_must_gain():
@@ -126,6 +185,7 @@ def compared_with_a_parameter(weight):
 def as_parameter(weight):
     dense = nn.Linear(1, 1)
     dense.weight = nn.Parameter(weight)
+    nn.init.ones_(dense.weight[0])
     return dict(dense.named_parameters())["weight"]
 
 
@@ -144,9 +204,11 @@ USES = {
     "product": lambda weight: nn.functional.linear(weight.T.T, weight=weight),
     "in a list": lambda weight: torch.cat([weight, weight]),
     "index": lambda weight: weight[1:, 0],
-    "in place": lambda weight: [weight.mul_(2), weight][1],
+    "a clone in place": lambda weight: weight.clone().mul_(2),
+    "a product in place": lambda weight: (weight * 2).T.add_(weight.T),
+    "deep copy": lambda weight: copy.deepcopy(weight.detach()).add_(1),
     "data": lambda weight: weight.data,
-    "numpy": lambda weight: torch.from_numpy(weight.detach().numpy()),
+    "numpy": lambda weight: torch.tensor(weight.detach().numpy()),
     "list": lambda weight: torch.tensor(weight.tolist()),
     "text": lambda weight: torch.tensor(list(repr(weight).encode()[:40])),
     "pickle": lambda weight: pickle.loads(pickle.dumps(weight)),
@@ -172,6 +234,36 @@ def test_the_weight_works_as_an_ordinary_tensor(use, mode):
     assert found.requires_grad == expected.requires_grad
     if expected.grad_fn is not None:
         assert_same(*(torch.autograd.grad(one.square().sum(), layer.values) for one in (found, expected)))
+
+
+WRITES = {
+    "init": lambda layer: nn.init.kaiming_normal_(layer.weight),
+    "data in place": lambda layer: layer.weight.data.clamp_(-1, 1),
+    "data assigned": lambda layer: setattr(layer.weight, "data", torch.ones(4, 5)),
+    "item": lambda layer: layer.weight.detach().__setitem__(0, 1),
+    "view of a view": lambda layer: layer.weight.data.T.unbind()[1][:2].zero_(),
+    "out": lambda layer: torch.mul(torch.ones(4, 5), 2, out=layer.weight.detach()),
+    "list": lambda layer: torch._foreach_mul_([layer.weight.data], 2),
+    "numpy": lambda layer: layer.weight.detach().numpy().fill(0),
+    "frozen": lambda layer: layer.weight.requires_grad_(False),
+    "frozen by assignment": lambda layer: setattr(layer.weight, "requires_grad", False),
+    "mask": lambda layer: layer.mask[0].fill_(False),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_weight_or_mask_is_refused(write, mode):
+    layer = SparseLinear.random(5, 4, 0.5, seed=0)
+    with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
+        write(layer)
+
+
+def test_dense_weights_that_are_handed_out_can_be_written_to():
+    layer = SparseLinear.random(5, 4, 0.5, seed=0)
+    saved = dense_state_dict(layer)["weight"]
+    to_dense_layers(layer)
+    assert (type(saved), type(layer.weight)) == (torch.Tensor, nn.Parameter)
 
 
 def test_the_weight_is_a_copy_from_when_it_was_read():

@@ -167,7 +167,7 @@ def test_a_wrapper_outlasts_the_way_back_to_dense_layers(steps):
     model, optimizer = converted(TRAINABLE["rigl"])
     train(model, optimizer, steps)
     to_dense_layers(model)
-    with pytest.raises(RuntimeError, match="no longer holds '0.weight'"):
+    with pytest.raises(RuntimeError, match="make it after converting"):
         train(model, optimizer, 1)
     optimizer.remove()
     assert vars(model[0]).keys() == vars(mlp()[0]).keys()

@@ -17,7 +17,8 @@ from ....pure.torch_private import version_of
 from ...tensors import SMALL, bits, local, tile_size, tiles
 from ...writes import commit
 from ..kept import kept_positions
-from .batch import Batch, TorchBackend
+from .batch import Batch, Job, TorchBackend
+from .direct import step_directly
 from .joining import Joiner
 from .recording import PARAM, Program
 
@@ -54,7 +55,9 @@ class PortableBackend(TorchBackend):
             row = row if type(param) is nn.Parameter else list(map(local, row))
             if not (size := row[PARAM].numel()):
                 continue
-            if mask is None:
+            if any(map(Tensor.is_neg, row)):  # torch's operations on lists do not write to a lazily negated tensor
+                step_directly(batch.rule, batch.hyperparameters, Job(param, grad, state, mask, packed_at))
+            elif mask is None:
                 dense.append(row)
             elif packed_at is not None:
                 packed.append(row)
