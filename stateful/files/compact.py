@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ...pure.masks.sorting import INTEGER_OF_SIZE
 from ...pure.validation import a_type
-from ...pure.warning import warn
 from ..layers.saving import state_for_files
 from .atomic import replacing
 from .safetensors_file import import_safetensors, opened, read_tensor
@@ -40,7 +39,7 @@ _NATIVE = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_PRETRAINED_NAME = re.compile(r"(model|adapter_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors")
+_PRETRAINED_NAME = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)", re.I)
 
 
 def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
@@ -54,7 +53,8 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
         path: The file to write, such as ``model.compact.safetensors``.
 
     Raises:
-        ValueError: If an entry is not a plain tensor, but for example a quantized or sharded one.
+        ValueError: If an entry is not a plain tensor, but for example a quantized or sharded one, or if
+            ``path`` is where ``from_pretrained`` looks for a model's weights.
 
     Example:
         >>> import pathlib, tempfile
@@ -66,6 +66,11 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
         True
     """
     safetensors = import_safetensors()
+    if collides_with_pretrained(Path(path)):
+        raise ValueError(
+            f"{path} is where from_pretrained looks for weights, and it cannot read a compact file. Use another name, "
+            f"such as {Path(path).stem}.compact.safetensors."
+        )
     source = model_or_state_dict
     state = state_for_files(source) if isinstance(source, nn.Module) else source
     if not isinstance(state, Mapping):
@@ -86,11 +91,6 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
         read_sparse(state, prefix)
     head = {"version": VERSION, "sparse_layers": layers} if layers else {"version": 1}
     index = json.dumps({**head, "tensors": entries}, separators=(",", ":"))
-    if collides_with_pretrained(Path(path)):
-        warn(
-            f"{path} is where from_pretrained looks for weights. It cannot read a compact file, and would start from "
-            f"random weights. Use another name, such as {Path(path).stem}.compact.safetensors."
-        )
     with replacing(path) as file:
         file.write(safetensors.torch.save(stored, metadata={_METADATA_KEY: index}))
 
@@ -123,8 +123,13 @@ def load_compact(path: str | os.PathLike[str]) -> dict[str, Tensor]:
 
 def collides_with_pretrained(path: Path) -> bool:
     """Whether Hugging Face's ``from_pretrained`` would take the file at ``path`` for its folder's weights."""
-    has_config = any((path.parent / name).is_file() for name in ("config.json", "adapter_config.json"))
-    return has_config and _PRETRAINED_NAME.fullmatch(path.name) is not None
+    for place in (path, Path(os.path.realpath(path))):
+        if any((place.parent / name).is_file() for name in ("config.json", "adapter_config.json")):
+            # Any ordinary safetensors file there may be the model's, such as the variant model.fp16.safetensors.
+            is_ordinary = place.suffix == ".safetensors" and place.is_file() and not is_compact(place)
+            if is_ordinary or _PRETRAINED_NAME.fullmatch(place.name):
+                return True
+    return False
 
 
 def is_compact(path: Path) -> bool:

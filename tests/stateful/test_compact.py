@@ -193,3 +193,16 @@ def test_a_version_1_file_still_opens():
     expected = {"weight": weight, "tied": weight, "count": torch.tensor(7), "phase": torch.tensor([1 + 2j])}
     loaded = load_compact(VERSION_1)
     assert [(name, bits(v)) for name, v in loaded.items()] == [(name, bits(v)) for name, v in expected.items()]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="has no modes, and cannot sync a folder")
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o400])
+def test_a_replaced_file_keeps_its_mode_and_its_folder_is_synced(tmp_path, monkeypatch, mode):
+    path, synced = tmp_path / "file", []
+    path.touch()
+    path.chmod(mode)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))
+    save_compact({"w": torch.ones(2)}, path)
+    assert path.stat().st_mode & 0o777 == mode
+    assert synced[0].st_mode & 0o077 == 0  # while it was written
+    assert [one.st_ino for one in synced] == [path.stat().st_ino, tmp_path.stat().st_ino]
