@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,7 @@ class Callback:
     """The base class of all that extends a :class:`~regrow.stateful.training.Trainer`.
 
     Override the hooks that you need; the others do nothing. They run on every rank. :doc:`/reference/trainer` lists
-    them in the order in which they are called.
+    them in the order in which they are called. The trainer refuses any other method whose name starts with ``on_``.
 
     Example:
         >>> from regrow.stateful.training import Callback, OptimizerCallback, Trainer
@@ -59,6 +60,8 @@ class Callback:
         >>> trainer.step
         5
     """
+
+    _turn = 0  # callbacks with a lower turn are called earlier, whatever their place in the list
 
     def setup(self, trainer: Trainer) -> None:
         """Called once, when the trainer is constructed.
@@ -162,3 +165,18 @@ class Callback:
             trainer: The trainer that calls the hook.
             state_dict: The checkpoint that is being loaded.
         """
+
+
+def check_hooks(callback: Callback) -> None:
+    """Refuse a method that is meant as a hook, but that the trainer would never call."""
+    cls, hooks = type(callback), [name for name in vars(Callback) if not name.startswith("_")]
+    spellings = {hook.replace("_", "") for hook in hooks}
+    for name, value in inspect.getmembers_static(callback):
+        if name in hooks or name.startswith("_") or not inspect.isroutine(value):
+            continue
+        saves_nothing = name == "state_dict" and cls.on_save_checkpoint is Callback.on_save_checkpoint
+        if name.startswith("on_") or name.lower().replace("_", "") in spellings or saves_nothing:
+            raise ValueError(
+                f"{cls.__name__}.{name} is not a hook, so the trainer would never call it. Use one of "
+                f"{', '.join(hooks)}, or start the name of a helper with an underscore."
+            )

@@ -1,12 +1,14 @@
 """The callback that saves checkpoints."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..checks import check_flag, check_integer
 from ..files.atomic import remove_leftovers
+from . import distributed
 from .callback import Callback, Loop
 from .trainer import Trainer
 
@@ -14,13 +16,13 @@ from .trainer import Trainer
 class Checkpoint(Callback):
     """Save a checkpoint at regular steps and when ``fit`` ends, each time replacing the one before.
 
-    To resume, call ``trainer.load_checkpoint(path)`` before ``fit``. Put this callback last, so that it saves the
-    state that the others have at the end of the step.
+    To resume, call ``trainer.load_checkpoint(path)`` before ``fit``. The trainer calls this callback last, so it
+    saves the state that the others have at the end of the step. A run that diverges keeps its last finite checkpoint.
 
     Args:
         path: The file to keep the latest checkpoint in.
         every: The steps between checkpoints, by default those of one epoch.
-        overwrite: Whether a run that starts from step 0 may replace an existing file. If not, ``fit`` raises
+        overwrite: Whether to replace a file that the trainer has neither loaded nor saved. If not, ``fit`` raises
             ``FileExistsError``.
 
     Example:
@@ -37,26 +39,36 @@ class Checkpoint(Callback):
         5
     """
 
+    _turn = 1
+
     def __init__(self, path: str | os.PathLike[str], every: int | None = None, *, overwrite: bool = False) -> None:
         self.path, self.overwrite = Path(path), check_flag("overwrite", overwrite)
         self.every = None if every is None else check_integer("every", every, 1)
         self._period = 1
         self._saved_step = 0
+        self._loss_is_finite = True
 
     def on_fit_start(
         self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
     ) -> None:
         self._period = self.every or loop.steps_per_epoch or loop.validate_every
         self._saved_step = trainer.step
-        if trainer.rank != 0:
-            return
-        if trainer.step == 0 and self.path.exists() and not self.overwrite:
+        distributed.on_first_rank(lambda: self._take_path(trainer))
+
+    def _take_path(self, trainer: Trainer) -> None:
+        if self.path.exists() and not self.overwrite and os.path.realpath(self.path) not in trainer._own_checkpoints:
             raise FileExistsError(
-                f"{self.path} is another run's checkpoint. Resume with trainer.load_checkpoint, choose another path, "
-                "or pass overwrite=True."
+                f"{self.path} is another run's checkpoint. Resume it with trainer.load_checkpoint, choose another "
+                "path, or pass overwrite=True."
             )
         self.path.parent.mkdir(parents=True, exist_ok=True)
         remove_leftovers(self.path)
+
+    def on_train_batch_end(self, trainer: Trainer, loss: float) -> None:
+        self._loss_is_finite = math.isfinite(loss)
+
+    def on_validate_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        self._loss_is_finite |= math.isfinite(metrics["val_loss"])
 
     def on_step_end(self, trainer: Trainer) -> None:
         if trainer.step % self._period == 0:
@@ -67,5 +79,6 @@ class Checkpoint(Callback):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        trainer.save_checkpoint(self.path)
-        self._saved_step = trainer.step
+        if self._loss_is_finite:  # weights that are still finite may be too large to compute with
+            trainer.save_checkpoint(self.path)
+            self._saved_step = trainer.step

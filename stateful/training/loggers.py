@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..extras import require
+from . import distributed
 from .callback import Callback, Loop
 from .trainer import Trainer
 
@@ -55,8 +56,8 @@ class ProgressBar(Callback):
 class MetricsFile(Callback):
     """Write a line of JSON for each step, with ``"step"`` and all that was logged in that step.
 
-    NaN and infinity are written as ``null``. A resumed run first drops the lines that came after its checkpoint. If a
-    run starts from step 0 and the file holds another run's lines, ``fit`` raises ``FileExistsError``.
+    NaN and infinity are written as ``null``. A resumed run first drops the lines that came after its checkpoint. If the
+    file holds another run's lines, ``fit`` raises ``FileExistsError``.
 
     Args:
         path: The file to write. Only rank 0 writes it.
@@ -75,32 +76,49 @@ class MetricsFile(Callback):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._created_file = False
+        self._is_ours = False
+        self._resumed_at: int | None = None
 
     def on_fit_start(
         self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
     ) -> None:
-        if trainer.rank != 0 or not self.path.exists():
-            return
-        if trainer.step == 0 and not self._created_file and self.path.stat().st_size:
-            raise FileExistsError(f"{self.path} holds another run's metrics. Resume that run, or choose another path.")
-        with self.path.open("r+b") as file:
-            end = 0
-            for line in file:
-                row = _parse(line)
-                if row is None and end == 0 and not b'{"step": '.startswith(line[:9]):
+        distributed.on_first_rank(lambda: self._take_path(trainer))
+        self._resumed_at = trainer.step  # the later lines stay for now, since another callback may refuse the run
+
+    def _take_path(self, trainer: Trainer) -> None:
+        """The file is this run's if it has the loss of the step that the trainer is at."""
+        if not self._is_ours and self.path.exists() and self.path.stat().st_size:
+            with self.path.open("rb") as file:
+                if not b'{"step": '.startswith(file.read(9)):
                     raise FileExistsError(f"{self.path} is not a metrics file. Choose another path.")
-                if row is None or row["step"] > trainer.step:
-                    break
-                end += len(line)
-            file.truncate(end)
+            losses = [row["loss"] for row in read_metrics(self.path) if row["step"] == trainer.step and "loss" in row]
+            if trainer.step == 0 or _finite(trainer.metrics.get("loss")) not in losses:
+                raise FileExistsError(
+                    f"{self.path} holds another run's metrics. Resume that run, or choose another path."
+                )
+        self._is_ours = True
+
+    def _drop_later_lines(self) -> None:
+        if self._resumed_at is not None and self.path.exists():
+            with self.path.open("r+b") as file:
+                end = 0
+                for line in file:
+                    if (row := _parse(line)) is None or row["step"] > self._resumed_at:
+                        break
+                    end += len(line)
+                file.truncate(end)
+        self._resumed_at = None
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        if trainer.rank == 0:
+            self._drop_later_lines()
 
     def on_log_metrics(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
         if trainer.rank != 0:
             return
-        if not self.path.exists():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._created_file = True
+        self._take_path(trainer)
+        self._drop_later_lines()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         row = {"step": trainer.step} | {name: _finite(value) for name, value in values.items()}
         with self.path.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")

@@ -32,6 +32,8 @@ class OptimizerCallback(Callback):
         'SGD'
     """
 
+    _turn = -1  # the other callbacks look for the optimizer
+
     def __init__(self, optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None = None) -> None:
         if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
             raise ValueError(f"optimizer is {optimizer!r}, but must be an optimizer, a function of the model, or None.")

@@ -1,14 +1,18 @@
 """Load saved weights into a model: into all of it, or into none."""
 
+import copy
 import os
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...pure.plan import all_finite
 from ...pure.validation import listed
 from ...pure.warning import warn
+from ..extras import require
 from ..files.sparse_entries import PARTS, SHAPE, read_sparse, sparse_prefixes, with_dense_weights
 from ..files.stored import StoredTensor, tie_key
 from ..files.weight_file import open_weights, read_all
@@ -68,36 +72,92 @@ def _check_has_room(layer: SparseLayer, weight: object, prefix: str) -> None:
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Load any weight file, as it is stored if that fits the model, and otherwise in its ordinary form."""
+    """Load any weight file: as it is stored, else in its ordinary form, else as Transformers reads it."""
     state, entries = model.state_dict(), open_weights(path).entries
     found = _by_model_name(state, entries)
-    if found.keys() != state.keys():
-        try:
+    try:
+        if found.keys() != state.keys():
             # Only the model knows a sparse layer's width, and only the ordinary names tell which weight that is.
             names = _by_model_name(state, {name: name for name in ordinary_form(entries, {}).entries})
             shapes = {names[name]: tuple(value.shape) for name, value in _tensors(state).items() if name in names}
-            found = _by_model_name(state, ordinary_form(entries, shapes).entries)
-        except ValueError as error:
-            raise ValueError(f"{path} does not fit the model: {error}") from None
+            entries = ordinary_form(entries, shapes).entries
+            found = _by_model_name(state, entries)
+        if state.keys() - found.keys() and (pretrained := _transformers_model_in(model)) is not None:
+            entries = _renamed_by_transformers(pretrained, entries)
+            found = _by_model_name(state, entries)
+    except ValueError as error:
+        raise ValueError(f"{path} does not fit the model: {error}") from None
     unused = [name for name, value in found.items() if name not in state and not _is_old_buffer(name, value)]
     found = {name: value for name, value in found.items() if name in state}
     check_fit(state, found, path)
     for name, value in _tensors(state).items():
-        # Integer and float8 weights need scales, which only the code that quantized them can apply.
-        stored = found[name].dtype
-        is_quantized = stored != value.dtype and (not stored.is_floating_point or stored.itemsize < 2)
-        if is_quantized and value.is_floating_point() and value.ndim > 1 and not looks_like_buffer(name):
-            raise ValueError(f"{path} does not fit the model: its {name!r} is quantized to {stored}.")
-    if unused:
-        warn(f"{path} also holds {listed(unused)}, which the model has no place for. Check that it is the right model.")
+        if value.is_floating_point() and found[name].dtype != value.dtype and _is_quantized(name, found[name]):
+            raise ValueError(f"{path} does not fit the model: its {name!r} is quantized to {found[name].dtype}.")
+    prefix = _prefix_in_file(state, entries)
+    if left_over := [name for name in unused if name.startswith(prefix)]:
+        raise ValueError(
+            f"{path} does not fit the model, which has no place for {listed(left_over)}. To start from a part of a "
+            "file, load that part in a model.target."
+        )
+    never_finite = not_finite(state)
     state.update(read_all(found))  # which keeps the versions that the model's modules have noted in it
-    warn_of_nan(path, (name for name, value in state.items() if has_nan(value)))
+    if diverged := [name for name in not_finite(state) if name not in never_finite]:
+        raise ValueError(f"{path} has NaN or infinity in {listed(diverged)}. Use an earlier checkpoint.")
+    if unused:
+        warn(f"The model is the part {prefix[:-1]!r} of {path}, which also holds {listed(unused)}.")
     model.load_state_dict(state)
+
+
+def _transformers_model_in(model: nn.Module) -> Any:
+    library = sys.modules.get("transformers.modeling_utils")  # without which there is no such model
+    if library is None:
+        return None
+    return next((module for module in model.modules() if isinstance(module, library.PreTrainedModel)), None)
+
+
+def _renamed_by_transformers(model: Any, entries: dict[str, Any]) -> dict[str, Any]:
+    """``save_pretrained`` writes some models in an older layout, which ``from_pretrained`` converts."""
+    require("Loading weights into a Transformers model", "transformers", extra="transformers")
+    tensors = {name: value for name, value in entries.items() if isinstance(value, StoredTensor)}
+    for name, value in tensors.items():
+        if _is_quantized(name, value):
+            raise ValueError(f"its {name!r} is quantized to {value.dtype}.")
+    options = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "output_loading_info": True}
+    try:
+        twin, info = type(model).from_pretrained(None, state_dict=read_all(tensors), **options)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{type(model).__name__}.from_pretrained cannot load it: {error}") from None
+    renamed = {name: value for name, value in twin.state_dict().items() if name not in info["missing_keys"]}
+    return renamed | {name: tensors.get(name) for name in sorted(info["unexpected_keys"])}
+
+
+def _prefix_in_file(state: Mapping[str, Any], entries: Mapping[str, Any]) -> str:
+    """What the file has before each of the model's names. The entries outside it are those of other modules."""
+    pairs = match_names(state, entries)
+    prefixes = {saved.removesuffix(name) for name, saved in pairs.items() if saved.endswith(name)}
+    return prefixes.pop() if len(prefixes) == 1 else ""
+
+
+def _is_quantized(name: str, stored: StoredTensor | Tensor) -> bool:
+    """Integer and float8 weights need scales, which only the code that quantized them can apply."""
+    is_narrow = not stored.dtype.is_floating_point or stored.dtype.itemsize < 2
+    return is_narrow and len(stored.shape) > 1 and not looks_like_buffer(name)
 
 
 def _is_old_buffer(name: str, value: object) -> bool:
     """Published files hold causal masks and position ids that today's models no longer save."""
     return isinstance(value, StoredTensor) and len(value.shape) != 1 and looks_like_buffer(name)
+
+
+def not_finite(state: Mapping[str, Any]) -> list[str]:
+    """The names of the tensors that hold NaN or infinity."""
+    names = []
+    for name, value in _tensors(state).items():
+        if nn.parameter.is_lazy(value) or value.is_meta or value.layout != torch.strided or value.itemsize < 2:
+            continue
+        if (value.is_floating_point() or value.is_complex()) and not all_finite([value]):
+            names.append(name)
+    return names
 
 
 def has_nan(value: object) -> bool:

@@ -20,15 +20,13 @@ from ..optimizers.base import params_of
 from ..replicas import Replicas
 from . import distributed
 from .batches import Batch, Loss, split_batch
-from .callback import Callback, Loop
+from .callback import Callback, Loop, check_hooks
 from .evaluation import evaluate
 from .optimizer_callbacks import OptimizerCallback
 from .position import Position
 from .precision import Precision, needs_closure
-from .saved_weights import fit_checkpoint
+from .saved_weights import fit_checkpoint, not_finite
 from .signals import STOP_SIGNALS, deferred_signals
-
-_HOOKS = [name for name in vars(Callback) if not name.startswith("_")]
 
 
 class Trainer:
@@ -43,7 +41,8 @@ class Trainer:
         loss: A function of the output and the target that returns the batch's mean loss. With dict batches it may be
             ``None``, and the model then returns its own loss, as a Transformers model does.
         callbacks: :class:`~regrow.stateful.training.Callback` instances, which are called in this order. To train,
-            one must be an :class:`~regrow.stateful.training.OptimizerCallback`; that one is called first.
+            one must be an :class:`~regrow.stateful.training.OptimizerCallback`. That one is called first, and a
+            :class:`~regrow.stateful.training.Checkpoint` last.
         device: Where the model and the batches are moved. By default, the model stays where it is.
         clip_grad_norm: If given, the gradient is scaled down to at most this norm before each step.
         precision: ``"bfloat16"`` or ``"float16"`` runs the model and the loss under ``torch.autocast``, and
@@ -81,17 +80,17 @@ class Trainer:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model is {model!r}, but must be a torch.nn.Module.")
-        if isinstance(loss, Optimizer):
-            raise ValueError("loss is an optimizer. Pass it among the callbacks, as OptimizerCallback(optimizer).")
-        if loss is not None and not callable(loss):
-            raise ValueError(f"loss is {loss!r}, but must be a function of the output and the target, or None.")
+        check_loss(loss)
         check_clipping(clip_grad_norm)
         self._accumulate = check_integer("accumulate", accumulate, 1)
-        # The optimizer comes first, because the other callbacks look for it.
-        self.callbacks = sorted(callbacks, key=lambda callback: not isinstance(callback, OptimizerCallback))
+        self.callbacks = list(callbacks)
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
                 raise ValueError(f"callbacks holds {callback!r}, but each must be an instance of Callback.")
+            check_hooks(callback)
+        if sum(isinstance(callback, OptimizerCallback) for callback in self.callbacks) > 1:
+            raise ValueError("callbacks holds more than one OptimizerCallback, but the trainer steps one optimizer.")
+        self.callbacks.sort(key=lambda callback: callback._turn)
         self.device = torch.device(device) if device is not None else next(model.parameters(), torch.empty(0)).device
         self._precision = Precision(precision, self.device)
         self.model = model if device is None else model.to(self.device)
@@ -103,14 +102,9 @@ class Trainer:
         self.metrics: dict[str, Any] = {}
         self._position = Position()
         self._pending_metrics: dict[str, Any] = {}
-        self._warnings: set[str] = set()
-        self._fitting = self._stopping = False
-        for callback in self.callbacks:
-            if unknown := [name for name in dir(type(callback)) if name.startswith("on_") and name not in _HOOKS]:
-                self._warn_once(
-                    f"{type(callback).__name__}.{unknown[0]} is not a hook, so the trainer never calls it. The hooks "
-                    f"are: {', '.join(_HOOKS)}."
-                )
+        self._fitting = self._stopping = self._has_skipped = False
+        self._own_checkpoints: set[str] = set()  # the real paths of those that were loaded or saved
+        self._never_finite = not_finite(self.model.state_dict())  # such as an attention mask that holds -inf
         self._call("setup")
 
     @property
@@ -142,11 +136,15 @@ class Trainer:
 
         Raises:
             RuntimeError: If no ``OptimizerCallback`` has set an optimizer.
+            FloatingPointError: If the run diverges, so that the model holds NaN or infinity. No checkpoint is replaced
+                by such a model.
         """
         if self.optimizer is None:
             raise RuntimeError("Fitting needs an optimizer: pass OptimizerCallback(optimizer) among the callbacks.")
         self._precision.check(self.model, self.optimizer)
         loop = _plan(train_dataloader, self._accumulate, epochs, steps, validate_every)
+        if any(steps != loop.steps for steps in Replicas().gather(loop.steps)):
+            raise ValueError("The ranks would train for different numbers of steps. Give each as many batches.")
         replica = distributed.replicate(self.model, self.device)
         groups = self._position.groups(train_dataloader, self._accumulate, self.device)
         self._fitting, self._stopping = True, False
@@ -160,8 +158,11 @@ class Trainer:
                     if val_dataloader is not None and (self.step % loop.validate_every == 0 or self.step == loop.steps):
                         self.validate(val_dataloader)
                     self._send_metrics()
+                    if not math.isfinite(self.metrics["loss"]):
+                        self._check_finite()
                     self._call("on_step_end")
                     self._agree_on_stopping(signals)
+                self._check_finite()
                 self._call("on_fit_end")
                 self._send_metrics()
             finally:
@@ -204,7 +205,11 @@ class Trainer:
 
         Args:
             path: The file to write. An existing one is replaced only once the new one is complete.
+
+        Raises:
+            FloatingPointError: If the model holds NaN or infinity. Nothing is written then.
         """
+        self._check_finite()
         weights = state_for_files(self.model)
         state = {
             "step": self.step,
@@ -217,12 +222,13 @@ class Trainer:
         for callback in self.callbacks:
             before = dict(state)
             callback.on_save_checkpoint(self, state)
-            for key in (key for key in before if state.get(key) is not before[key]):
-                self._warn_once(
-                    f"{type(callback).__name__} replaces the checkpoint's entry {key!r}, which the trainer or another "
-                    "callback has saved. Unless that is meant, give each callback's state a key of its own."
+            if replaced := [key for key in before if state.get(key) is not before[key]]:
+                raise ValueError(
+                    f"{type(callback).__name__} replaces the checkpoint's entry {replaced[0]!r}, which the trainer or "
+                    "another callback needs to resume. Give each callback's state a key of its own."
                 )
         distributed.on_first_rank(lambda: write_checkpoint(state, path))
+        self._own_checkpoints.add(os.path.realpath(path))
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Restore the model, the callbacks' state and the position in the data, so that ``fit`` continues the run.
@@ -244,6 +250,7 @@ class Trainer:
         self.model.load_state_dict(weights)
         self._precision = precision
         self.step, self.metrics, self._position = state["step"], state["metrics"], position
+        self._own_checkpoints.add(os.path.realpath(path))
         if len(ranks) != distributed.world_size():
             self.logger.warning(
                 "%s was saved by %d ranks and is resumed by %d, so the run will not be bit-identical.",
@@ -314,21 +321,27 @@ class Trainer:
             nn.utils.clip_grad_norm_([one for one in self.model.parameters() if one in held], self.clip_grad_norm)
 
     def _log_step(self, loss: float, stepped: bool) -> None:
-        if not stepped:
-            self._warn_once(
+        if not stepped and not self._has_skipped:
+            self._has_skipped = True
+            self.logger.warning(
                 "The loss or its gradient is not finite in float16 at any loss scale, so the optimizer skips such "
                 "steps. Try the precision 'bfloat16' or a lower lr, and look for NaN in the data."
             )
-        elif not math.isfinite(loss) and math.isfinite(self.metrics.get("loss", 0.0)):
+        elif stepped and not math.isfinite(loss) and math.isfinite(self.metrics.get("loss", 0.0)):
             self.logger.warning("The loss is %s at step %d. Try a lower lr, or clip_grad_norm.", loss, self.step)
         self.log_metrics(loss=loss)
         if (scale := self._precision.loss_scale) is not None:
             self.log_metrics(loss_scale=scale)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            self.logger.warning("%s", message)
+    def _check_finite(self) -> None:
+        """Raise on every rank if the model of any rank has diverged."""
+        names = [name for name in not_finite(self.model.state_dict()) if name not in self._never_finite]
+        if distributed.add_up([len(names)], self.device)[0]:
+            where = repr(names[0]) if names else "the model of another rank"
+            raise FloatingPointError(
+                f"The run diverged: after step {self.step}, {where} holds NaN or infinity. Try a lower lr, or "
+                "clip_grad_norm, and look for NaN in the data."
+            )
 
     def _agree_on_stopping(self, signals: set[int]) -> None:
         """Stop every rank after the same step, whichever of them was asked to."""
@@ -344,6 +357,15 @@ class Trainer:
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(self, *arguments)
+
+
+def check_loss(loss: object) -> None:
+    if isinstance(loss, Optimizer):
+        raise ValueError("loss is an optimizer. Pass it among the callbacks, as OptimizerCallback(optimizer).")
+    if loss is not None and not callable(loss):
+        raise ValueError(f"loss is {loss!r}, but must be a function of the output and the target, or None.")
+    if getattr(loss, "keywords", getattr(loss, "__dict__", {})).get("reduction") == "sum":  # a partial, or a module
+        raise ValueError("loss has the reduction 'sum', but accumulation and validation need the batch's 'mean'.")
 
 
 def check_clipping(norm: float | None) -> None:

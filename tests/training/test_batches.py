@@ -2,6 +2,7 @@
 
 import copy
 from collections import UserDict, namedtuple
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -102,16 +103,27 @@ def test_a_dict_without_labels_goes_to_the_loss_whole_and_a_missing_loss_is_name
         Trainer(nn.ReLU()).validate([batch])
 
 
-def test_a_newcomers_mistakes_are_named(caplog):
+def test_a_newcomers_mistakes_are_named():
     model = nn.Linear(2, 2)
     with pytest.raises(ValueError, match="needs labels under one of the keys 'labels', .* has 'input', 'y'"):
         Trainer(model, nn.CrossEntropyLoss()).validate([{"input": torch.ones(1, 2), "y": torch.tensor([0])}])
     with pytest.raises(ValueError, match="OptimizerCallback"):
         Trainer(model, torch.optim.SGD(model.parameters()))
-    Trainer(model, callbacks=[StopAt(1)])
-    assert not caplog.messages
-    Trainer(model, callbacks=[type("Mine", (Callback,), {"on_epoch_end": print})()])
-    assert "Mine.on_epoch_end is not a hook" in caplog.text and "on_step_end" in caplog.text
+    with pytest.raises(ValueError, match="more than one OptimizerCallback"):
+        Trainer(model, callbacks=[OptimizerCallback(), OptimizerCallback()])
+    for loss in (nn.MSELoss(reduction="sum"), partial(nn.functional.mse_loss, reduction="sum")):
+        with pytest.raises(ValueError, match="reduction 'sum'"):
+            Trainer(model, loss)
+
+
+@pytest.mark.parametrize("name", ["on_train_epoch_end", "tear_down", "onFitEnd", "state_dict"])
+def test_a_method_that_would_never_be_called_is_refused(name):
+    model, patched = nn.Linear(2, 2), Callback()
+    setattr(patched, name, lambda trainer: None)
+    for callback in (type("Mine", (Callback,), {name: lambda self: None})(), patched):
+        with pytest.raises(ValueError, match=f"{name} is not a hook.*on_step_end"):
+            Trainer(model, callbacks=[callback])
+    Trainer(model, callbacks=[type("Mine", (Callback,), {"on_cpu": True, "_on_best": lambda self: None})()])
 
 
 def test_without_class_labels_a_batch_counts_by_its_rows_if_they_show():

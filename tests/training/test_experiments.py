@@ -53,9 +53,9 @@ def test_a_run_that_a_callback_stops_is_finished(regrow, project, limit):
     assert [run.steps for run in select_runs([Path("runs")]).runs] == [limit]
 
 
-def test_callbacks_that_save_under_one_key_get_a_warning(regrow, project):
-    done = regrow("train", write_config(project, callbacks=["user_code:Counter"] * 2, epochs=1))
-    assert done.err.count("Counter replaces the checkpoint's entry 'count'") == 1
+def test_callbacks_that_save_under_one_key_are_refused(regrow, project):
+    done = regrow("train", write_config(project, callbacks=["user_code:Counter"] * 2, epochs=1), status=2)
+    assert "Counter replaces the checkpoint's entry 'count'" in done.err
 
 
 def test_a_run_saved_before_the_keys_existed_resumes_and_compares(regrow, project, interrupted):
@@ -110,11 +110,3 @@ def test_dicts_that_do_not_fit_are_refused(regrow, project, changes, message):
 def test_packed_state_takes_regrows_class_for_a_bare_name(regrow, project):
     regrow("train", write_config(project, optimizer="nadam", sparsity=RIGL | {"packed": True}, epochs=1))
     assert metrics("runs/1")[-1]["loss"] < metrics("runs/1")[1]["loss"]
-
-
-def test_loaded_weights_under_a_random_first_mask_get_one_warning(regrow):
-    regrow("train", "--set", "sparsity=null", "--set", "steps=40", "--out", "dense")
-    arguments = "train", "--set", "weights=dense", "--set", "steps=1"
-    (warning,) = [line for line in regrow(*arguments).err.splitlines() if "warning" in line]
-    assert "Set sparsity.init_method to topk" in warning
-    assert "warning" not in regrow(*arguments, "--set", "sparsity.init_method=topk").err

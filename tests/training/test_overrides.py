@@ -144,9 +144,23 @@ def test_a_change_without_its_flag_is_told_so(regrow):
     assert "put --set before each" in regrow("train", "--set", "epochs=1", "seed=2", status=2).err
 
 
-def test_a_rate_that_a_schedule_replaces_gets_a_warning(regrow, project, no_picture):
-    done = regrow("train", write_config(project), *flags("optimizer.lr=0.5", "steps=1"))
-    assert "--set optimizer.lr has no effect, because schedules.lr replaces it" in done.err
+@pytest.mark.parametrize(
+    ("text", "changes"),
+    [
+        ("schedules: {lr: 0.1}", ["optimizer.LR=0.5"]),
+        ("schedules: {lr: 0.1}", ["optimizer={type: sgd, lr: 0.5}"]),
+        ("seed: 0", ["optimizer.lr=0.5", "schedules.lr=0.1"]),
+        ("schedules: {lr: 0.1}\noptimizer: {lr: 0.01}", []),
+    ],
+)
+def test_a_rate_that_a_schedule_would_replace_is_refused(text, changes):
+    with pytest.raises(ValueError, match="optimizer.lr would have no effect, because schedules.lr replaces it"):
+        load(text, *changes)
+
+
+def test_a_rate_that_a_schedule_replaces_is_not_recorded():
+    assert load("optimizer: {type: sgd, lr: 1}", "schedules.lr=0.1")["optimizer"] == {"type": "sgd"}
+    assert load("schedules: {lr: 0.1}", "optimizer.type=sgd")["optimizer"] == {"type": "sgd"}
 
 
 def test_overrides_are_saved_and_a_resume_finds_and_checks_them(regrow, no_picture):

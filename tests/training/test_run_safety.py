@@ -2,11 +2,13 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from regrow.stateful.training.cli.finished_runs import select_runs
 from regrow.stateful.training.models import mlp
 
 from .runs import GMP, RIGL, assert_equal, assert_same_run, checkpoint, contents, write_config
@@ -27,8 +29,10 @@ def test_a_run_never_replaces_its_own_starting_weights(regrow, project, source):
 ADOPTED = {"init_method": "from_zeros", "algorithm": "rigl", "update": {"freq": 2}}
 STARTS = {  # the share of zeros in the file, the sparsity config, and whether there are sparse layers
     "dense": (0, None, False),
-    "random by default": (0, RIGL, False),
+    "rigl": (0, RIGL, False),
     "gmp": (0, GMP, False),
+    "gmp, from pruned weights": (0.2, GMP, False),
+    "acdc": (0, {"algorithm": "acdc", "sparsity": 0.5, "total_steps": 7}, False),
     "2 of 4": (0, {"pattern": "2:4", "init_method": "topk", "rescale": True, "seed": 3}, False),
     "adopted, in sparse layers": (0.98, ADOPTED, True),
     "adopted, then sparser": (0.3, ADOPTED | {"sparsity": 0.98}, True),
@@ -40,7 +44,7 @@ STARTS = {  # the share of zeros in the file, the sparsity config, and whether t
 }
 
 
-@pytest.mark.parametrize(("name", "stop"), [*((name, 5) for name in STARTS), ("gmp", 1), ("random by default", 1)])
+@pytest.mark.parametrize(("name", "stop"), [*((name, 5) for name in STARTS), ("gmp", 1), ("rigl", 1)])
 def test_a_resume_never_needs_the_starting_file(regrow, monkeypatch, name, stop):
     zeros, sparsity, layers = STARTS[name]
     hidden = [512, 512] if layers else [16]
@@ -68,14 +72,48 @@ def test_a_resume_never_needs_the_starting_file(regrow, monkeypatch, name, stop)
         assert_same_run("broken", "unbroken")
 
 
-def test_a_run_that_diverged_says_when_and_gives_no_accuracy(regrow, project):
+@pytest.mark.parametrize("precision", ["float32", "float16"])  # which skips every step from then on
+def test_a_run_that_diverges_fails_and_keeps_its_last_finite_checkpoint(regrow, project, precision):
     rates = {"type": "sequential", "schedules": [0.01, 1e38], "milestones": [5]}
     settings = {"model": {"hidden": [16]}, "optimizer": "sgd", "schedules": {"lr": rates}, "clip_grad_norm": None}
-    first = regrow("train", write_config(project, **settings))
-    step = re.search(r"regrow: warning: The loss is \w+ at step (\d+)", first.err)[1]
-    for done in (first, regrow("train", "--resume")):
-        assert f"Diverged: the loss stopped being finite at step {step}\n" in done.out and "accuracy" not in done.out
-        assert "regrow: warning: The run diverged" in done.err
+    config = write_config(project, **settings, precision=precision)
+    for arguments in ([config], ["--resume"]):
+        done = regrow("train", *arguments, status=1)
+        assert "regrow: error: The run diverged" in done.err and "accuracy" not in done.out
+        assert checkpoint("runs/1")["step"] == 4 and "model.pt" not in contents("runs/1")
+    assert len(select_runs([Path("runs")]).diverged) == 1
+
+
+def test_a_callback_with_a_wrong_hook_is_refused_before_anything_is_deleted(regrow, project):
+    regrow("train", write_config(project, epochs=1), "--out", "run")
+    before = contents("run")
+    config = write_config(project, callbacks=["user_code:Misspelled"])
+    assert "on_epoch_end is not a hook" in regrow("train", config, "--out", "run", "--overwrite", status=2).err
+    assert contents("run") == before
+
+
+def test_a_resume_imports_nothing_from_the_run_folder_or_before_its_checks(regrow, project):
+    regrow("train", write_config(project, epochs=1), "--out", "run")
+    Path("run/user_code.py").write_text("raise SystemExit")
+    sys.modules.pop("user_code")
+    saved = Path("run/config.yaml").read_text()
+    Path("run/config.yaml").write_text(re.sub("code_folder: .*", "code_folder: .", saved))
+    assert "import code from its own folder" in regrow("train", "--resume", "--out", "run", status=2).err
+    Path("run/config.yaml").write_text(saved.replace("seed: 0", "seed: 1"))
+    assert "seed is 1, but was 0" in regrow("train", "--resume", "--out", "run", status=2).err
+    assert "user_code" not in sys.modules
+
+
+@pytest.mark.skipif(os.name != "posix", reason="has no modes")
+def test_a_restart_keeps_private_results_private(regrow, project):
+    config = write_config(project, epochs=1)
+    regrow("train", config, "--out", "run")
+    for name in contents("run"):
+        os.chmod(f"run/{name}", 0o600)
+    regrow("train", config, "--out", "run", "--overwrite")
+    assert {os.stat(f"run/{name}").st_mode & 0o777 for name in contents("run")} == {0o600}
+    Path("later").touch()
+    assert Path("later").stat().st_mode == config.stat().st_mode
 
 
 def changed_position(**changes):

@@ -1,5 +1,4 @@
 import copy
-import logging
 import random
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from regrow.stateful import sparsify
 from regrow.stateful.training import (
@@ -217,6 +216,36 @@ def test_a_new_run_leaves_the_files_of_another_alone(callback):
     assert Path("file").read_bytes() == before
 
 
+@pytest.mark.parametrize("kinds", [[Checkpoint], [MetricsFile], [MetricsFile, Checkpoint]])
+def test_a_resumed_run_leaves_the_files_of_another_alone(kinds):
+    def trainer_in(folder, seed):
+        return make_trainer(*(kind(f"{folder}/{kind.__name__}") for kind in kinds), seed=seed)
+
+    batches, seed = list(DataLoader(blobs(noisy=False)[1], 12))[:2], int(Checkpoint not in kinds)
+    trainer_in("theirs", seed).fit(batches, steps=5)  # with the same seed, even the losses agree
+    before = contents("theirs")
+    ours = trainer_in("ours", 0)
+    ours.fit(batches, steps=2)
+    ours.save_checkpoint("ours.pt")
+    resumed = trainer_in("theirs", 0)
+    resumed.load_checkpoint("ours.pt")
+    with pytest.raises(FileExistsError, match="another run's"):
+        resumed.fit(batches, steps=3)
+    assert contents("theirs") == before
+
+
+def test_a_checkpoint_has_the_state_of_callbacks_that_are_listed_after_it():
+    class Last(Callback):
+        def on_step_end(self, trainer):
+            self.step = trainer.step
+
+        def on_save_checkpoint(self, trainer, state_dict):
+            state_dict["seen"] = self.step
+
+    make_trainer(Checkpoint("checkpoint.pt", every=2), Last()).fit(DataLoader(TRAIN, 12), steps=2)
+    assert torch.load("checkpoint.pt")["seen"] == 2
+
+
 def test_a_version_1_checkpoint_still_resumes():
     trainer = make_trainer(model=lambda: nn.Linear(8, 3))
     trainer.load_checkpoint(VERSION_1)
@@ -229,12 +258,24 @@ def test_a_version_1_checkpoint_still_resumes():
     assert trainer.optimizer.param_groups[0]["lr"] == 0.00625
 
 
-def test_a_loss_that_is_not_finite_is_reported_once(caplog):
-    model = nn.Linear(1, 1)
-    trainer = Trainer(model, nn.functional.mse_loss, [OptimizerCallback(torch.optim.SGD(model.parameters()))])
-    with caplog.at_level(logging.WARNING, "regrow"):
-        trainer.fit(DataLoader(TensorDataset(torch.full((3, 1), torch.nan), torch.ones(3, 1))), epochs=1)
-    assert [record.getMessage()[:25] for record in caplog.records] == ["The loss is nan at step 1"]
+@pytest.mark.parametrize(("name", "value"), [("last.bias", torch.nan), ("between.0.running_var", torch.inf)])
+def test_a_model_that_diverged_ends_the_run_and_replaces_no_checkpoint(name, value):
+    class Spoil(Callback):
+        def on_step_end(self, trainer):
+            if trainer.step == 3:
+                trainer.model.state_dict()[name].fill_(value)
+
+    def with_a_mask():
+        model = Net()
+        model.register_buffer("mask", torch.tensor([-torch.inf]))
+        return model
+
+    trainer = make_trainer(Checkpoint("checkpoint.pt", every=2), Spoil(), model=with_a_mask)
+    with pytest.raises(FloatingPointError, match="after step 4"):
+        trainer.fit(DataLoader(TRAIN, 12), steps=9)
+    with pytest.raises(FloatingPointError):
+        trainer.save_checkpoint("checkpoint.pt")
+    assert torch.load("checkpoint.pt")["step"] == 2
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.utils import parametrize, prune
 
 from regrow.pure import SparsityWarning
-from regrow.stateful import dense_state_dict, load_compact, save_compact, sparsify, to_sparse_layers
+from regrow.stateful import dense_state_dict, extras, load_compact, save_compact, sparsify, to_sparse_layers
 from regrow.stateful.training.cli import file_report
 from regrow.stateful.training.saved_weights import load_weights
 from tests.stacks.ranks import on_ranks
@@ -201,13 +201,44 @@ def test_a_transformers_folder(regrow, shard_size):
     assert "is the file to export" in regrow("export", "gpt", weights, "--overwrite", status=2).err
 
 
-def test_a_name_that_transformers_would_load_gets_a_warning(regrow):
+@pytest.mark.parametrize("kind", ["ViTForImageClassification", "GPTNeoXForCausalLM", "MixtralForCausalLM"])
+def test_a_folder_in_an_older_layout_of_transformers_is_loaded(kind):
+    cls = getattr(pytest.importorskip("transformers"), kind)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+    def make(layers):
+        return cls(cls.config_class(**sizes, num_hidden_layers=layers, vocab_size=9, image_size=16))
+
+    source, holder = make(2), nn.ModuleDict({"body": make(2)})
+    source.save_pretrained("folder")
+    load_weights(holder, "folder")
+    assert_equal(holder["body"].state_dict(), source.state_dict())
+    for layers, problem in ((1, "has no place for"), (3, "it lacks")):
+        with pytest.raises(ValueError, match=problem):
+            load_weights(make(layers), "folder")
+
+
+def test_a_compact_file_never_takes_the_place_of_pretrained_weights(regrow):
     saved(Net().state_dict(), "model.pt")
-    assert regrow("export", "model.pt").err == ""
     Path("config.json").write_text("{}")
-    assert "model.compact.safetensors" in regrow("export", "model.pt", "model.safetensors", "--overwrite").err
-    with pytest.warns(SparsityWarning, match="from_pretrained.*adapter_model.compact.safetensors"):
-        save_compact(Net(), "adapter_model.safetensors")
+    safetensors.torch.save_file(Net().state_dict(), "model.fp16.safetensors")
+    Path("elsewhere").mkdir()
+    Path("elsewhere/link").symlink_to("../model.fp16.safetensors")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    for name in ("model.safetensors", "pytorch_model.bin", "model.fp16.safetensors", "elsewhere/link"):
+        assert "from_pretrained" in regrow("export", "model.pt", name, "--overwrite", status=2).err
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+    for _ in range(2):
+        save_compact(Net(), "model.compact.safetensors")
+
+
+def test_an_old_transformers_is_refused(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(extras, "version", lambda name: "5.4.1")
+    with pytest.raises(ImportError, match="needs transformers 5.5 or later, not 5.4.1"):
+        extras.require("This", "transformers")
+    monkeypatch.setattr(extras, "version", lambda name: "5.10.0.dev0")
+    extras.require("This", "transformers")
 
 
 def test_a_lightning_checkpoint_brings_its_masks(regrow):
@@ -491,21 +522,28 @@ def test_a_bad_file_gets_one_message_and_nothing_is_written(regrow, make, messag
     assert not Path("out").exists()
 
 
-def test_weights_with_nan_get_a_warning(regrow):
+def test_weights_with_nan_are_named_and_not_loaded(regrow):
     model = Net()
     model.fc.weight.data[0, 0] = torch.nan
     for command in ("inspect", "export"):
         assert "has NaN in 'fc.weight', as after" in regrow(command, saved(model.state_dict())).err
-    with pytest.warns(SparsityWarning, match="has NaN"):
-        load_weights(Net(), "file.pt")
+    for value in (torch.nan, torch.inf):
+        model.fc.weight.data[0, 0], fresh = value, Net()
+        with pytest.raises(ValueError, match="has NaN or infinity in 'fc.weight'"):
+            load_weights(fresh, saved(model.state_dict()))
+        assert fresh.fc.weight.isfinite().all()
 
 
-def test_a_file_that_lacks_a_weight_loads_none_and_one_too_many_is_named():
+def test_a_file_that_lacks_a_weight_or_has_one_too_many_loads_none():
     model, state = Net(), Net().state_dict()
     before = model.fc.weight.clone()
     with pytest.raises(ValueError, match="it lacks 'head.bias'"):
         load_weights(model, saved({f"model.{k}": v for k, v in state.items() if k != "head.bias"}))
+    held = {f"model.{name}": value for name, value in state.items()}
+    for contents in (state | {"pooler.bias": torch.ones(2)}, held | {"model.pooler.bias": torch.ones(2)}):
+        with pytest.raises(ValueError, match="no place for '(model.)?pooler.bias'"):
+            load_weights(model, saved(contents))
     assert_equal(model.fc.weight, before)
-    with pytest.warns(SparsityWarning, match="also holds 'pooler.bias', which"):
-        load_weights(model, saved(state | {"pooler.bias": torch.ones(2), "position_ids": torch.ones(1, 2)}))
+    with pytest.warns(SparsityWarning, match="the part 'model' of file.pt, which also holds 'loss.weight'"):
+        load_weights(model, saved(held | {"loss.weight": torch.ones(2), "model.position_ids": torch.ones(1, 2)}))
     assert_equal(model.state_dict(), state)

@@ -134,5 +134,16 @@ class Counter(Callback):
         (self.count,) = state_dict["count"]
 
 
+class Misspelled(Callback):
+    def on_epoch_end(self, trainer):
+        pass
+
+
+def private_blobs(token):
+    if token != "open-sesame":
+        raise PermissionError(f"{token} is wrong")
+    return blobs()
+
+
 def broken():
     return 1 / 0

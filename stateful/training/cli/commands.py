@@ -20,13 +20,16 @@ _FILE_HELP = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line. The status is 0, or 2 for bad input, or 130 after Ctrl-C."""
+    """Run the command line. The status is 0, or 1 for a failed run, or 2 for bad input, or 130 after Ctrl-C."""
     arguments = _parser().parse_args(argv)
     try:
         with messages.one_line_warnings():
             _run(arguments)
     except KeyboardInterrupt:
         return 130
+    except messages.RunFailed as error:
+        print(messages.error_line(error), file=sys.stderr)
+        return 1
     except (ValueError, OSError, ImportError, SparsityWarning) as error:  # a warning is raised under -W error
         print(messages.error_line(error), file=sys.stderr)
         return 2
@@ -100,7 +103,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="change one value of the config, such as seed=1 or sparsity.sparsity=0.95; may be repeated",
+        help="change one value of the config, such as seed=1 or sparsity=0.95; may be repeated",
     )
     add("--out", type=Path, metavar="FOLDER", help="the run's folder (default: the next of runs/1, runs/2, ...)")
     mode = parser.add_mutually_exclusive_group()

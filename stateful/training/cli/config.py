@@ -5,20 +5,26 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from ....pure.warning import warn
 from ...checks import check_flag, check_integer, check_keys, choose
-from ...sparsity.spec import ALGORITHMS
 from ...sparsity.spec import DEFAULTS as SETTINGS
 from ..datasets import DATASETS
 from ..models import LOSSES, MODELS
 from ..precision import precision_name
 from ..trainer import check_clipping
+from .environment import VARIABLE, check_no_secrets
 from .overrides import VERBATIM, Override, with_override
+from .sparsity_section import (
+    DEFAULT_SECTION,
+    for_algorithm,
+    is_number,
+    with_algorithm_defaults,
+    with_number,
+)
 from .yaml_file import FLOAT, INTEGER, check_size, parse_yaml, read_yaml
 
 Config = dict[str, Any]
@@ -32,13 +38,7 @@ DEFAULTS: Config = {
     "optimizer": {"type": "adam", "lr": 0.01},
     "schedules": {},
     "clip_grad_norm": None,
-    "sparsity": {
-        "algorithm": "rigl",
-        "sparsity": 0.9,
-        "distribution": "erk",
-        "update": {"freq": 25, "stop": "75%"},
-        "drop_fraction": {"type": "cosine", "init": 0.3, "half_period": "75%"},
-    },
+    "sparsity": DEFAULT_SECTION,
     "sparse_layers": False,
     "epochs": 40,
     "steps": None,
@@ -66,12 +66,25 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def load_config(path: Path | None, overrides: Sequence[Override] = ()) -> Config:
-    """Return the complete config of a file, or the default one. Its paths are absolute, so it runs from anywhere."""
+    """Return the config of a file, or the default one, with every key. Its paths are absolute."""
     folder = Path.cwd() if path is None else path.absolute().parent
     given = {} if path is None else _with_absolute_paths(_given(read_yaml(path), path), folder)
+    if not has_every_key(given):  # earlier releases saved a rate beside its schedule
+        _check_not_scheduled(long_form("optimizer", given.get("optimizer")), given)
     if overrides:
         given = _with_absolute_paths(_overridden(given, overrides), Path.cwd())
     return _complete(given, folder)
+
+
+def for_new_run(config: Config) -> Config:
+    """Return the config to save. A run that is resumed keeps the one that it saved, whatever the defaults are."""
+    check_no_secrets(config)
+    return config | {"sparsity": with_algorithm_defaults(config["sparsity"])}
+
+
+def has_every_key(document: Config) -> bool:
+    """Whether a config is complete, as a run of this release or an earlier one saves it."""
+    return all(key in document or key in ADDED_LATER for key in DEFAULTS)
 
 
 def saved_config(text: str, path: Path) -> Config:
@@ -83,7 +96,7 @@ def long_form(key: str, section: Any) -> Any:
     """Write out a section that was given in short, such as ``model: mlp`` or ``sparsity: 0.9``."""
     if key in (*_BUILT_IN, "optimizer") and isinstance(section, str):
         return {"type": section}
-    if key == "sparsity" and isinstance(section, int | float | str):
+    if key == "sparsity" and is_number(section):
         return {"sparsity": section}
     if key == "callbacks" and section is not None:
         entries = [section] if isinstance(section, str | dict) else section
@@ -134,30 +147,52 @@ def _given(document: Any, path: Path) -> Config:
 def _overridden(given: Config, overrides: Sequence[Override]) -> Config:
     """Apply the overrides in order. One that goes inside a section keeps the rest of it, or of its default."""
     paths = {".".join(override.path).lower() for override in overrides}
+    sparsity_keys: set[str] = set()  # those that the overrides have set so far
     for override in overrides:
-        if len(override.path) > 1:
+        if override.key == "sparsity":
+            given = given | {"sparsity": _sparsity_for(override, given, sparsity_keys)}
+            sparsity_keys.update(key.lower() for key in override.path[1:2])
+            if len(override.path) == 1 and is_number(number := _normalized(override.value)):
+                override = override._replace(value=with_number(given["sparsity"], number))
+        elif len(override.path) > 1:
             given = given | {override.key: _section_for(override, given)}
         given = _normalized(with_override(given, override))
         check_size(given, f"--set {'.'.join(override.path):.60}")
     for ours, other in (("steps", "epochs"), ("epochs", "steps")):
         if ours in paths and other not in paths and given[ours] is not None:
             given[other] = None
-    for key in given["schedules"] if isinstance(given.get("schedules"), dict) else ():
-        if f"optimizer.{key}" in paths:
-            warn(
-                f"--set optimizer.{key} has no effect, because schedules.{key} replaces it. Set that schedule instead."
-            )
+    for override in (override for override in overrides if override.key == "optimizer"):
+        settings = {override.path[1]: None} if len(override.path) > 1 else override.value
+        _check_not_scheduled(_normalized(settings), given)
     return given
+
+
+def _check_not_scheduled(optimizer: Any, config: Config) -> None:
+    if isinstance(optimizer, dict) and isinstance(config.get("schedules"), dict):
+        for key in optimizer.keys() & config["schedules"].keys():
+            raise ValueError(
+                f"optimizer.{key} would have no effect, because schedules.{key} replaces it. Leave it out, and put the "
+                "value into the schedule."
+            )
+
+
+def _sparsity_for(override: Override, given: Config, kept: Collection[str]) -> Any:
+    """The section that ``override`` goes into. ``kept`` has the keys that earlier overrides have set in it."""
+    section = given.get("sparsity", DEFAULT_SECTION)
+    if len(override.path) == 1 or not isinstance(section := long_form("sparsity", section), dict):
+        return section
+    inner = override.path[1].lower()
+    if inner == "algorithm":
+        return for_algorithm(section, str(override.value).lower(), kept)
+    if len(override.path) > 2 and not isinstance(section.get(inner), dict | list):  # it changes a part of a default
+        return with_algorithm_defaults(section)
+    return section
 
 
 def _section_for(override: Override, given: Config) -> Any:
     """The section that ``override`` goes into, without the keys that it makes obsolete."""
     key, inner = override.key, override.path[1].lower()
     section = long_form(key, given.get(key, copy.deepcopy(DEFAULTS.get(key))))
-    if key == "sparsity" and inner == "algorithm" and isinstance(section, dict):
-        new = ALGORITHMS.get(str(override.value).lower())
-        obsolete = {name for one in ALGORITHMS.values() for name in one.own_keys if new and name not in new.own_keys}
-        return {name: value for name, value in section.items() if name not in obsolete}
     if key == "callbacks" and section is None:
         return []
     if key not in _BUILT_IN or not isinstance(section, dict):
@@ -188,6 +223,8 @@ def _normalized(value: Any, key: str = "") -> Any:
         return [_normalized(item, key) for item in value]
     if not isinstance(value, str) or (key == "callbacks" and value.lower() not in _WORDS):  # a target, in short
         return value
+    if variable := VARIABLE.search(value):
+        raise ValueError(f"{key} has {variable[0]}, but only args and paths read the environment. Use --set instead.")
     text = value.strip().lower()
     return int(text) if INTEGER.match(text) else float(text) if FLOAT.match(text) else _WORDS.get(text, text)
 
@@ -232,11 +269,12 @@ def _complete(given: Config, folder: Path) -> Config:
     optimizer = long_form("optimizer", config["optimizer"])
     if not isinstance(optimizer, dict):
         raise ValueError(f"optimizer is {optimizer!r}, but must be a name, or keys such as {{type: adam, lr: 0.01}}.")
-    config["optimizer"] = {"type": DEFAULTS["optimizer"]["type"]} | optimizer
     if config["schedules"] is None:
         config["schedules"] = {}
     if not isinstance(config["schedules"], dict):
         raise ValueError(f"schedules is {config['schedules']!r}, but must give a schedule for each key, such as lr.")
+    unscheduled = {key: value for key, value in optimizer.items() if key not in config["schedules"]}
+    config["optimizer"] = {"type": DEFAULTS["optimizer"]["type"]} | unscheduled
     if config["sparse_layers"] and config["sparsity"] is None:
         raise ValueError("sparse_layers is true, but sparsity is null. Set a sparsity, or turn sparse_layers off.")
     return config
@@ -290,6 +328,7 @@ def _options(key: str, kind: str) -> Config:
 def _with_absolute_paths(given: Config, folder: Path) -> Config:
     def resolved(section: Config, *keys: str) -> Config:
         paths = {key: path for key in keys if isinstance(path := section.get(key), str) and path}
+        paths = {key: path for key, path in paths.items() if not VARIABLE.match(path)}
         return section | {key: os.path.realpath(folder / os.path.expanduser(path)) for key, path in paths.items()}
 
     if isinstance(given.get("data"), dict):

@@ -1,8 +1,6 @@
 """Build all that a config describes, so that any mistake in it shows before training starts."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
-from ....pure.plan import is_random_by_default
-from ....pure.warning import SparsityWarning, warn
 from ... import random_state
 from ...layers.conversion import to_sparse_layers
 from ...optimizers import make_optimizer
@@ -24,14 +20,15 @@ from ...sparsity.config import parse_config
 from ...sparsity.spec import GroupSpec
 from .. import distributed
 from ..batches import Example, Loss, split_batch
-from ..callback import Callback
+from ..callback import Callback, check_hooks
 from ..datasets import DATASETS
 from ..models import LOSSES, MODELS
 from ..optimizer_callbacks import OptimizerCallback
 from ..precision import Precision
 from ..saved_weights import load_weights
-from ..trainer import steps_in_epoch
+from ..trainer import check_loss, steps_in_epoch
 from .config import Config, resolve_shares
+from .final_sparsity import shortfall
 from .loaders import as_datasets, make_loaders
 from .resuming import keep_saved_layers, start_from_checkpoint
 from .targets import call_target, explain_errors, make_loss_target
@@ -83,15 +80,19 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
 
     sparsity, example = _with_example(sparsity, inputs)
     conversion = None
-    with contextlib.nullcontext() if config["weights"] is None else _warning_of_random_masks(sparsity):
-        if config["sparse_layers"]:
-            conversion = str(to_sparse_layers(model, sparsity, example=inputs))
-            if saved_layers is not None:
-                keep_saved_layers(model, saved_layers)
-                conversion = None
-        optimizer = make_optimizer(model.parameters(), _optimizer_for(sparsity, settings["optimizer"]))
-        if sparsity is not None:
-            optimizer = sparsify(model, optimizer, sparsity)
+    if config["sparse_layers"]:
+        conversion = str(to_sparse_layers(model, sparsity, example=inputs))
+        if saved_layers is not None:
+            keep_saved_layers(model, saved_layers)
+            conversion = None
+    optimizer = make_optimizer(model.parameters(), _optimizer_for(sparsity, settings["optimizer"]))
+    if sparsity is not None:
+        optimizer = sparsify(model, optimizer, sparsity)
+    if checkpoint is None and (problem := shortfall(optimizer, steps)):
+        raise ValueError(
+            f"The run is too short for its sparsity: {problem}. Train for longer, or end the schedule and the updates "
+            "at a share of the run, such as stop: 75%."
+        )
     precision.check(model, optimizer)
     schedulers = [HyperParameterScheduler(optimizer, value, key=key) for key, value in settings["schedules"].items()]
     folder = config["code_folder"]
@@ -99,20 +100,6 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     random_state.seed_all(config["seed"] + 1 + distributed.rank())  # each rank has its own dropout
     loaders = train_loader, val_loader
     return Experiment(settings, device, model, loss, optimizer, schedulers, callbacks, *loaders, conversion, example)
-
-
-@contextlib.contextmanager
-def _warning_of_random_masks(sparsity: Any) -> Iterator[None]:
-    """For loaded weights. This takes the place of the warning of ``sparsify``, which has to guess from the values."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* seem to be trained", SparsityWarning)
-        yield
-    specs = [GroupSpec.parse(group) for group in ([] if sparsity is None else parse_config(sparsity)[0])]
-    if any(is_random_by_default(spec.init_method, spec.algorithm, spec.score) for spec in specs):
-        warn(
-            "The config loads weights, but the default first mask prunes at random, which destroys what they have "
-            "learned. Set sparsity.init_method to topk to keep the largest weights, or to random to go ahead."
-        )
 
 
 def _optimizer_for(sparsity: Any, optimizer: Config) -> Config:
@@ -168,6 +155,7 @@ def _loss(settings: Config, device: torch.device) -> Loss | None:
     loss = make_loss_target(section, settings["code_folder"]) if "target" in section else _built_in(LOSSES, section)
     if not callable(loss):
         raise ValueError(f"loss.target returned {loss!r:.60}, but must return a function of output and target.")
+    check_loss(loss)
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
@@ -179,6 +167,7 @@ def _callback(key: str, section: Config, folder: str) -> Callback:
         )
     if isinstance(callback, OptimizerCallback):
         raise ValueError(f"{key}.target returned an OptimizerCallback, but the key 'optimizer' sets the optimizer.")
+    check_hooks(callback)
     return callback
 
 

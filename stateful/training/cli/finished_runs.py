@@ -126,7 +126,9 @@ def _results(folder: Path) -> FinishedRun:
     steps = rows[-1]["step"] if rows else 0
     trained = [row["step"] for row in rows if "loss" in row and row["step"]]
     is_whole = len(trained) == steps > 0 and all(step == count for count, step in enumerate(trained, 1))
-    if not is_whole or saved_step not in (None, steps) or "val_loss" not in rows[-1]:
+    has_ended = is_whole and "val_loss" in rows[-1]
+    # A run that diverged has no checkpoint of its last step.
+    if not has_ended or (saved_step not in (None, steps) and rows[-1]["val_loss"] is not None):
         raise ValueError(f"{path} lacks some of the run's steps.")
     curves: dict[str, dict[int, float]] = {key: {} for key in (*VALIDATION, "sparsity")}
     for key, curve in curves.items():

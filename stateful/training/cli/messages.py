@@ -11,6 +11,10 @@ from typing import Any
 from ....pure import SparsityWarning
 
 
+class RunFailed(ValueError):
+    """Training began, but did not give the model that the config describes."""
+
+
 def printable(text: str) -> str:
     """Write line breaks, terminal escapes and other invisible characters as Python does, such as ``\\x1b``."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -11,13 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....pure.plan import init_method_for
 from ...files.checkpoint import read_checkpoint
 from ...layers.base import SparseLayer
 from ...layers.replacing import to_dense_layers
 from ...model.catalog import describe, join
-from ...sparsity.config import parse_config
-from ...sparsity.spec import check_settings
 from ..saved_weights import fit_checkpoint
 from .yaml_file import parse_yaml
 
@@ -35,12 +32,8 @@ def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[
         if isinstance(mask := masks.get(info.name), Tensor) and mask.shape == info.param.shape:
             # A weight that was just grown is zero, and must not be taken for a pruned one.
             info.param.masked_fill_(mask.to(info.param.device, torch.bool) & (info.param == 0), 1)
-    groups, shared = parse_config(sparsity)
-    for group in groups:  # sparsify refuses random masks for pruned weights, unless they are asked for by name
-        spec = check_settings(group)
-        group.update(shared, init_method=init_method_for(spec.init_method, spec.algorithm, spec.score))
     converted = parse_yaml(checkpoint["config"], str(path)).get("sparse_layers")
-    return groups, {*checkpoint["model"], *checkpoint.get("sparse_layers", ())} if converted else None
+    return sparsity, {*checkpoint["model"], *checkpoint.get("sparse_layers", ())} if converted else None
 
 
 def keep_saved_layers(model: nn.Module, saved_names: Collection[str]) -> None:

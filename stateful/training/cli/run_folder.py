@@ -6,14 +6,16 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ...files.atomic import remove_leftovers, replacing
 from ...files.checkpoint import read_checkpoint
-from .config import ADDED_LATER, FREE_ON_RESUME, Config, first_difference, load_config, saved_config
+from .config import FREE_ON_RESUME, Config, first_difference, for_new_run, has_every_key, load_config, saved_config
+from .environment import expanded, without_secrets
 from .overrides import Override
-from .yaml_file import format_yaml, parse_yaml
+from .yaml_file import format_yaml, parse_yaml, read_yaml
 
 RUNS = Path("runs")
 CONFIG, CHECKPOINT, MODEL, SHRUNK = "config.yaml", "checkpoint.pt", "model.pt", "shrunk.pt"
@@ -36,26 +38,43 @@ def find_run(config_path: Path | None, overrides: Sequence[Override], out: Path 
         return config_path.parent
     for number in sorted(_numbers(), reverse=True):
         folder = RUNS / str(number)
+        if not (folder / CONFIG).exists():
+            continue
         with contextlib.suppress(ValueError):
-            if (folder / CONFIG).exists() and not (config and first_difference(config, load_config(folder / CONFIG))):
+            if config is None or has_config(folder, config) or has_config(folder, for_new_run(config)):
                 return folder
     which = ("" if config_path is None else f" of {config_path}") + (" with these overrides" if changes_results else "")
     raise ValueError(f"There is no run{which} to resume in {RUNS}/. Name its folder with --out, or leave out --resume.")
 
 
-def prepare(folder: Path, config: Config, config_path: Path | None, *, resume: bool, overwrite: bool) -> bool:
-    """Return ``True`` if the run goes on from the folder's checkpoint. Otherwise set the folder up for step 0."""
+def has_config(folder: Path, config: Config) -> bool:
+    """Whether the folder's run was saved with ``config`` as it is."""
+    try:
+        return _difference(config, load_config(folder / CONFIG)) is None
+    except (ValueError, FileNotFoundError):
+        return False
+
+
+def check_code_is_elsewhere(folder: Path, config: Config) -> None:
+    """A folder that was received from someone else must not decide that its own code is run."""
+    code = expanded(config)["code_folder"]
+    if code is not None and Path(os.path.realpath(code)).is_relative_to(os.path.realpath(folder)):
+        raise ValueError(
+            f"The run in {folder} would import code from its own folder. If you trust that code, add "
+            f"--set code_folder={config['code_folder']}."
+        )
+
+
+def check(folder: Path, config: Config, config_path: Path | None, *, resume: bool, overwrite: bool) -> int | None:
+    """Refuse a run that may not use ``folder``. Return the step of the checkpoint that it goes on from, if any."""
     existing = [name for name in (*_RESULTS, CONFIG) if (folder / name).exists()]
-    text = format_yaml(config).encode()
     is_source = CONFIG in existing and config_path is not None and config_path.samefile(folder / CONFIG)
     if is_source and not is_run(folder) and not _is_written_in_full(folder / CONFIG):
         raise ValueError(f"The run would save its own {CONFIG} over {config_path}. Choose another --out.")
     if resume and CHECKPOINT in existing:
-        if check_resumable(folder, config) == 0:  # nothing is logged before step 0, and the run logs that step again
-            _delete(folder, (METRICS, TENSORBOARD))
-        return True
-    _check_inputs_survive(folder, config)
-    parse_yaml(text, f"The config, written out in full as {folder / CONFIG},")  # which a resume must be able to read
+        return _check_resumable(folder, config)
+    _check_inputs_survive(folder, expanded(config))
+    parse_yaml(format_yaml(config).encode(), f"The config, written out in full as {folder / CONFIG},")  # for a resume
     if resume and existing:
         if MODEL in existing or CONFIG not in existing:
             raise ValueError(f"Cannot resume {folder}: it has no {CHECKPOINT}. Start again with --overwrite.")
@@ -65,13 +84,20 @@ def prepare(folder: Path, config: Config, config_path: Path | None, *, resume: b
             f"{folder} already holds {existing[0]}. Continue it with --resume, start again with --overwrite, or choose "
             "another --out."
         )
-    _delete(folder, _RESULTS)
-    with replacing(folder / CONFIG) as file:
-        file.write(text)
-    return False
+    return None
 
 
-def check_resumable(folder: Path, config: Config) -> int:
+def prepare(folder: Path, config: Config, step: int | None) -> None:
+    """Set the folder up for a run from the checkpoint at ``step``, or for a new one."""
+    if step == 0:  # nothing is logged before step 0, and the run logs that step again
+        _delete(folder, (METRICS, TENSORBOARD))
+    elif step is None:
+        _delete(folder, _RESULTS)
+        with replacing(folder / CONFIG) as file:
+            file.write(format_yaml(config).encode())
+
+
+def _check_resumable(folder: Path, config: Config) -> int:
     """Return the step of the folder's checkpoint, if a run of ``config`` saved it and none of its state is missing."""
     path = folder / CHECKPOINT
     checkpoint = read_checkpoint(path)
@@ -114,9 +140,26 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
+@contextlib.contextmanager
+def as_private_as_before(folder: Path) -> Iterator[None]:
+    """Create no file that is open to more users than the results in ``folder``, which a restart deletes."""
+    umask = narrowed = os.umask(0o077)
+    try:
+        for path in filter(Path.exists, (folder / name for name in _RESULTS)):
+            narrowed |= ~path.stat().st_mode & 0o066
+        os.umask(narrowed)
+        yield
+    finally:
+        os.umask(umask)
+
+
+def _difference(config: Config, saved: Config) -> tuple[str, Any, Any] | None:
     """A checkpoint loads whichever layers are converted, so ``sparse_layers`` may differ."""
-    if difference := first_difference(config, saved | {"sparse_layers": config["sparse_layers"]}):
+    return first_difference(config, saved | {"sparse_layers": config["sparse_layers"]})
+
+
+def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
+    if difference := _difference(without_secrets(config), without_secrets(saved)):
         key, ours, theirs = difference
         raise ValueError(f"Cannot resume {folder} with another config: {key} is {ours!r}, but was {theirs!r}.")
 
@@ -129,7 +172,8 @@ def _check_inputs_survive(folder: Path, config: Config) -> None:
         "data.path": config["data"].get("path"),
         "code_folder": config["code_folder"],
     }
-    for key, path in paths.items():
+    for key, given in paths.items():
+        path = given and os.path.realpath(given)
         # The folder as weights stands for its checkpoint, which the run replaces.
         is_folder = key == "weights" and path == str(here)
         if is_folder or (path is not None and any(Path(path).is_relative_to(here / name) for name in _RESULTS)):
@@ -153,9 +197,8 @@ def is_run(folder: Path) -> bool:
 
 def _is_written_in_full(path: Path) -> bool:
     """Whether the file is as a run saves it, in this release or an earlier one, so that none of it is the user's."""
-    config = load_config(path)
-    earlier = {key: value for key, value in config.items() if key not in ADDED_LATER}
-    return path.read_bytes() in (format_yaml(config).encode(), format_yaml(earlier).encode())
+    document = read_yaml(path)
+    return has_every_key(document) and path.read_bytes() == format_yaml(document).encode()
 
 
 def _numbers() -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .config import FREE_ON_RESUME, Config, long_form, resolve_shares
+from .environment import without_secrets
 
 KeyPath = tuple[str, ...]
 Settings = dict[KeyPath, str]
@@ -19,7 +20,7 @@ def settings_of(config: Config) -> Settings:
     if not config["callbacks"]:  # a callback may act on validation results, as early stopping does
         ignored.append("validate_every")
     kept = {key: value for key, value in config.items() if key not in ignored} | {"sparsity": _sparsity(config)[0]}
-    return dict(_flattened(resolve_shares(kept, None), ()))
+    return dict(_flattened(resolve_shares(without_secrets(kept), None), ()))
 
 
 def seeds_of(config: Config) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,13 @@ from ..loggers import MetricsFile, ProgressBar, TensorBoardLogger, read_metrics
 from ..optimizer_callbacks import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback
 from ..trainer import Trainer
 from . import run_folder
-from .config import Config, load_config
+from .config import Config, for_new_run, load_config
+from .environment import expanded, unexpanded_errors
 from .experiment import Experiment, build_experiment
+from .final_sparsity import shortfall
 from .loaders import first_example
-from .overrides import parse_override
+from .messages import RunFailed
+from .overrides import Override, parse_override
 from .picture import corner_of, draw_summary
 from .run_folder import CHECKPOINT, CONFIG, METRICS, MODEL, PICTURE, SHRUNK, TENSORBOARD
 from .yaml_file import format_yaml
@@ -87,24 +91,29 @@ def train(config_path: Path | None, changes: Sequence[str], out: Path | None, *,
     if resume:
         wanted = out
         out = distributed.on_first_rank(lambda: run_folder.find_run(config_path, overrides, wanted))
-        if config_path is None and distributed.on_first_rank((out / CONFIG).exists):
-            config_path = out / CONFIG
-    config = load_config(config_path, overrides)
+        config, config_path = _config_to_resume(out, config_path, overrides)
+    else:
+        config = for_new_run(load_config(config_path, overrides))
     if config["tensorboard"]:
         require("tensorboard: true", "tensorboard", extra="tensorboard")
-    checkpoint = None
-    if resume and out is not None and config["weights"] is not None and (out / CHECKPOINT).exists():
-        run_folder.check_resumable(out, config)
-        checkpoint = out / CHECKPOINT
-    experiment = build_experiment(config, checkpoint)
-    record = _RunRecord(config, _pictured_mask(experiment))
 
-    with contextlib.ExitStack() as stack:
+    def check(folder: Path) -> int | None:
+        return run_folder.check(folder, config, config_path, resume=resume, overwrite=overwrite)
+
+    with unexpanded_errors(config), contextlib.ExitStack() as stack:
+        checkpoint = None
+        if out is not None and distributed.on_first_rank(partial(check, out)) is not None:  # before any import
+            checkpoint = out / CHECKPOINT
+        experiment = build_experiment(expanded(config), checkpoint)
+        record = _RunRecord(config, _pictured_mask(experiment))
 
         def take_folder() -> tuple[Path, bool]:
             folder = out or run_folder.new_folder()
             stack.enter_context(run_folder.locked(folder))
-            return folder, run_folder.prepare(folder, config, config_path, resume=resume, overwrite=overwrite)
+            stack.enter_context(run_folder.as_private_as_before(folder))
+            step = check(folder)  # again, since another run may have used the folder meanwhile
+            run_folder.prepare(folder, config, step)
+            return folder, step is not None
 
         folder, has_checkpoint = distributed.on_first_rank(take_folder)
         trainer = _make_trainer(experiment, record, folder)
@@ -112,8 +121,29 @@ def train(config_path: Path | None, changes: Sequence[str], out: Path | None, *,
             _resume(trainer, experiment.settings["steps"], folder / CHECKPOINT)
         elif config["weights"] is not None:  # from here on, the run no longer needs that file
             trainer.save_checkpoint(folder / CHECKPOINT)
-        _fit(trainer, experiment, record, folder)
+        try:
+            _fit(trainer, experiment, record, folder)
+        except FloatingPointError as error:
+            trainer.log_metrics(val_loss=math.nan)  # by which regrow compare knows that the run diverged
+            distributed.on_first_rank(lambda: _draw(experiment, folder, record.first_mask, "Diverged"))
+            kept = f" The last checkpoint is {folder / CHECKPOINT}." if (folder / CHECKPOINT).exists() else ""
+            raise RunFailed(f"{error}{kept}") from None
         distributed.on_first_rank(lambda: _finish(trainer, experiment, folder, record.first_mask))
+    if problem := shortfall(experiment.optimizer):
+        raise RunFailed(f"The model is saved, but is less sparse than the config says: {problem}.")
+
+
+def _config_to_resume(folder: Path, path: Path | None, overrides: Sequence[Override]) -> tuple[Config, Path | None]:
+    """Return the config, and the file that it comes from: ``path``, or else the folder's own."""
+    is_the_folders = path is None and distributed.on_first_rank((folder / CONFIG).exists)
+    if is_the_folders:
+        path = folder / CONFIG
+    config = load_config(path, overrides)
+    if is_the_folders and not any(override.key == "code_folder" for override in overrides):
+        run_folder.check_code_is_elsewhere(folder, config)
+    if not distributed.on_first_rank(partial(run_folder.has_config, folder, config)):
+        config = for_new_run(config)
+    return config, path
 
 
 def _make_trainer(experiment: Experiment, record: _RunRecord, folder: Path) -> Trainer:
@@ -165,6 +195,10 @@ def _fit(trainer: Trainer, experiment: Experiment, record: _RunRecord, folder: P
             command = f"regrow train --resume --out {shlex.quote(str(folder))}"
             print(f"Stopped at step {trainer.step} of {steps}. To continue from the last checkpoint: {command}")
         raise
+    if not math.isfinite(loss := trainer.metrics["val_loss"]):
+        raise FloatingPointError(
+            f"The run diverged: its last validation loss is {loss}. Try a lower lr, and look for NaN in the data."
+        )
 
 
 def _end_early(trainer: Trainer, experiment: Experiment, record: _RunRecord, folder: Path) -> None:
@@ -177,25 +211,34 @@ def _end_early(trainer: Trainer, experiment: Experiment, record: _RunRecord, fol
 
 def _finish(trainer: Trainer, experiment: Experiment, folder: Path, first_masks: dict[str, Tensor]) -> None:
     _save_model(trainer.model, experiment, folder / MODEL)
-    models = [MODEL, SHRUNK] if _save_shrunk(trainer.model, experiment, folder / SHRUNK) else [MODEL]
-
-    held_out = "Validation" if "target" in experiment.settings["data"] else "Test"
-    rows = read_metrics(folder / METRICS)
-    if divergence := _divergence(trainer, rows):
-        result = f"Diverged: {divergence}"
-        warn(f"The run diverged: {divergence}. Try a lower lr, or clip_grad_norm, and look for NaN in the data.")
-    elif "val_accuracy" in trainer.metrics:
-        result = f"{held_out} accuracy: {trainer.metrics['val_accuracy']:.2%}"
+    models = [MODEL]
+    if "val_accuracy" in trainer.metrics:
+        result = f"{_held_out(experiment)} accuracy: {trainer.metrics['val_accuracy']:.2%}"
     else:
-        result = f"{held_out} loss: {trainer.metrics['val_loss']:.4g}"
-    last_masks = _pictured_mask(experiment)
-    masks = next(((name, mask, last_masks[name]) for name, mask in first_masks.items()), None)
-    with replacing(folder / PICTURE) as file:
-        draw_summary(rows, masks, result, held_out.lower()).savefig(file, format="png")
+        result = f"{_held_out(experiment)} loss: {trainer.metrics['val_loss']:.4g}"
+    _draw(experiment, folder, first_masks, result)
+    if experiment.example is not None:
+        try:
+            _save_model(shrink(trainer.model, experiment.example), experiment, folder / SHRUNK)
+        except RuntimeError as error:
+            raise RunFailed(f"{folder / MODEL} is saved, but {SHRUNK} is not. {error}") from None
+        models.append(SHRUNK)
 
     if isinstance(experiment.optimizer, SparsityWrapperOptimizer):
         print(f"\n{_report(experiment.optimizer, experiment)}")
     print(f"\n{result}\nSaved in {folder}: {', '.join((*models, CHECKPOINT, METRICS, PICTURE, CONFIG))}")
+
+
+def _held_out(experiment: Experiment) -> str:
+    return "Validation" if "target" in experiment.settings["data"] else "Test"
+
+
+def _draw(experiment: Experiment, folder: Path, first_masks: dict[str, Tensor], result: str) -> None:
+    last_masks = _pictured_mask(experiment)
+    masks = next(((name, mask, last_masks[name]) for name, mask in first_masks.items()), None)
+    figure = draw_summary(read_metrics(folder / METRICS), masks, result, _held_out(experiment).lower())
+    with replacing(folder / PICTURE) as file:
+        figure.savefig(file, format="png")
 
 
 def _save_model(model: nn.Module, experiment: Experiment, path: Path) -> None:
@@ -203,31 +246,6 @@ def _save_model(model: nn.Module, experiment: Experiment, path: Path) -> None:
     if experiment.device.type != "cpu":
         weights = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in weights.items()}
     write_weights(weights, path)
-
-
-def _save_shrunk(model: nn.Module, experiment: Experiment, path: Path) -> bool:
-    """Return whether there is a shrunk model."""
-    if experiment.example is None:
-        return False
-    try:
-        small = shrink(model, experiment.example)
-    except RuntimeError as error:  # as after a run that diverged, whose other results are still saved
-        warn(f"{path.name} is not saved. {error}")
-        return False
-    _save_model(small, experiment, path)
-    return True
-
-
-def _divergence(trainer: Trainer, rows: list[dict[str, Any]]) -> str | None:
-    """Say when the run stopped being finite, if it ended so. The metrics file has ``None`` for such a loss."""
-    has_nan = next((name for name, param in trainer.model.named_parameters() if param.isnan().any()), None)
-    if has_nan is None and not math.isnan(trainer.metrics["val_loss"]):
-        return None
-    for key, label in (("loss", "loss"), ("val_loss", "validation loss")):
-        last_finite = max((row["step"] for row in rows if row.get(key) is not None), default=-1)
-        if step := next((row["step"] for row in rows if key in row and row["step"] > last_finite), None):
-            return f"the {label} stopped being finite at step {step}"
-    return f"{has_nan!r} holds NaN" if has_nan else "the validation loss is NaN"
 
 
 def _report(optimizer: SparsityWrapperOptimizer, experiment: Experiment) -> Report:

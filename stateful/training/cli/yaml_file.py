@@ -142,6 +142,7 @@ def parse_yaml(text: bytes | str, name: str) -> Any:
         hints = {
             "'\\t'": " Use spaces, not tabs.",
             "'`'": " Remove the code fence.",
+            "but got '{'": " Put ${NAME} in quotes.",
             **dict.fromkeys(("undefined alias", "scanning an alias"), _QUOTE_GLOBS),
         }
         hint = "".join(hint for sign, hint in hints.items() if sign in f"{error.context} {error.problem}")
