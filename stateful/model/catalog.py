@@ -68,6 +68,12 @@ def _note_outputs(weights: dict[str, ParameterInfo]) -> None:
         info.is_output = True
 
 
+def _note_frozen_alone(weights: list[ParameterInfo]) -> None:
+    frozen = [info for info in weights if info.frozen]
+    for info in frozen:
+        info.frozen_alone = 2 * len(frozen) <= len(weights)
+
+
 def _checked_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for path, module in clean_modules(model):
         if type(module).__name__ == "FullyShardedDataParallel":
@@ -100,11 +106,14 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
             info.formerly_default &= is_matrix_outside_lookups(holder, key, info.shape)
             is_gain = _note_parametrization(info, holder, key, used_as)
             role = Role() if is_gain else taught.role_of(join(module_path, used_as), info.shape)
+            info.frozen = role is None and not param.requires_grad
             _note_role(info, role or role_in(module, used_as.partition(".")[0], info.shape))
             if info.multiplies:
                 weights[info.names[-1]] = info
     taught.check_all_used()
-    _note_outputs(weights)
+    _note_frozen_alone(list(weights.values()))
+    if [info.module for info in weights.values()] != [model]:  # one layer alone may be any part of a model
+        _note_outputs(weights)
     return list(infos.values())
 
 
@@ -163,6 +172,8 @@ def _from_items(items: Iterable[Any], first: int) -> list[ParameterInfo]:
     for name, info in by_name.items():
         _note_role(info, Role() if info in gains else role_by_name(computed_name(name, by_name), info.shape))
         info.formerly_default &= len(info.shape) > 1 and not is_lookup_or_norm_name(name)
-    weights = {name: info for name, info in by_name.items() if info.multiplies and not name.isdigit()}
+        info.frozen = isinstance(info.param, nn.Parameter) and not info.param.requires_grad
+    weights = {name: info for name, info in by_name.items() if info.multiplies}
+    _note_frozen_alone(list(weights.values()))
     _note_outputs(weights if len(weights) > 1 else {})  # one weight alone may be any part of a model
     return infos

@@ -1,6 +1,6 @@
 """Apply a run's masks to a copy of its model, such as a moving average."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ...pure.masks.positions import as_dense_mask, as_positions
+from ...pure.weight_norm import from_saved_form, to_saved_form
 from ..tensors import mask_, placed_like, whole
 from ..writes import Write, commit
 from .catalog import describe
+from .parametrizations import converted_rows
 
 
 def prune_copy(model: nn.Module | Mapping[str, Any], masks: Mapping[str, tuple[torch.Size, Tensor]]) -> None:
@@ -29,7 +31,17 @@ def prune_copy(model: nn.Module | Mapping[str, Any], masks: Mapping[str, tuple[t
             raise ValueError(f"The model has no parameter {name!r} of shape {tuple(shape)}.")
         if info.layer is None:
             mask = placed_like(as_dense_mask(kept, shape), info.param)
+            if isinstance(model, MutableMapping) and info.gain is not None:
+                keys = [key for key, value in model.items() if value is info.param]
+                writes += [partial(model.update, _pruned_rows(model, key, mask)) for key in keys]
             writes += [partial(mask_, [info.param], mask), info.make_safe_to_prune]
         elif not torch.equal(info.layer.positions(), as_positions(whole(kept)).cpu()):
             raise ValueError(f"{name!r} is a sparse layer with other positions: use to_dense_layers on the copy.")
     commit(writes)
+
+
+def _pruned_rows(state: Mapping[str, Any], key: str, mask: Tensor) -> dict[str, Tensor]:
+    """New entries for the direction ``key`` and its gain, if ``mask`` leaves a row of that normalization empty."""
+    pruned = {**state, **converted_rows(from_saved_form, state, key)}
+    pruned[key] = pruned[key].masked_fill(~mask, 0)
+    return converted_rows(to_saved_form, pruned, key)

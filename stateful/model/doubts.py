@@ -1,38 +1,35 @@
-"""Warn of settings that are legal, but almost surely wrong for this model."""
+"""Refuse weights in which a mask would not do what the config says."""
 
 from collections.abc import Sequence
 
-from ...pure import Algorithm, Channels, Pattern, Unstructured
+from ...pure import Algorithm, Blocks, Pattern, Unstructured
 from ...pure.validation import listed
-from ...pure.warning import warn
 from .info import ParameterInfo
 
 
 def warn_of_doubtful_weights(chosen: Sequence[tuple[ParameterInfo, Pattern, Algorithm | None]]) -> None:
-    """Give one warning of each kind, for all the weights that it concerns."""
-    if names := [info.name for info, pattern, _ in chosen if info.is_output and isinstance(pattern, Channels)]:
-        warn(
-            f"The pattern 'channels' prunes whole outputs of {listed(names)}, which seems to be the output layer: "
-            f"those classes or targets get only their bias. Leave it dense with exclude={names}."
+    """Raise a ``ValueError`` for the first kind of fault, which names all the weights that have it."""
+    if unknown := [info for info, pattern, _ in chosen if info.guessed and _depends_on_axes(pattern, info)]:
+        names = [info.name for info in unknown]
+        raise ValueError(
+            f"Nothing says which dimensions of {listed(names)} are inputs, so the pattern cannot be laid along them. "
+            "Pass the model itself, and give the module an attribute such as "
+            f"sparsity_axes = {{{names[0].rpartition('.')[2]!r}: regrow.pure.{unknown[0].axes}}}, or use exclude."
         )
-    if guessed := [info for info, pattern, _ in chosen if info.guessed and pattern != Unstructured()]:
-        warn(
-            f"Nothing says which dimensions of {listed([info.name for info in guessed])} are inputs, so the pattern "
-            f"may lie along the wrong ones. {guessed[0].name!r} is taken as {guessed[0].axes}. Set sparsity_axes on "
-            "the module, and pass the model itself."
-        )
-    if names := [info.name for info, *_ in chosen if not info.keeps_zeros]:
-        warn(
-            f"The parametrization of {listed(names)} ({_kinds(chosen)}) does not keep zeros: the parameter is pruned, "
-            "but the weight that the layer uses is not. Remove the parametrization, or name the parameter in exclude."
+    if chains := {info.name: info.chain for info, *_ in chosen if info.chain is not None and not info.keeps_zeros}:
+        kinds = {type(step).__name__.lstrip("_") for chain in chains.values() for step in chain.children()}
+        raise ValueError(
+            f"The parametrization of {listed(list(chains))} ({', '.join(sorted(kinds))}) does not keep zeros, so "
+            "pruning would change the layer's weight without making it sparse. Remove the parametrization, or name "
+            "the parameter in exclude."
         )
     if names := [info.name for info, *_ in chosen if info.gain is not None and info.module is None]:
-        warn(
+        raise ValueError(
             f"Weight normalization gives NaN once a row of {listed(names)} has no weight left. Pass the model, and "
             "not only its parameters, so that such a row gives zeros."
         )
 
 
-def _kinds(chosen: Sequence[tuple[ParameterInfo, Pattern, Algorithm | None]]) -> str:
-    chains = [info.chain for info, *_ in chosen if info.chain is not None and not info.keeps_zeros]
-    return ", ".join(dict.fromkeys(type(step).__name__.lstrip("_") for chain in chains for step in chain.children()))
+def _depends_on_axes(pattern: Pattern, info: ParameterInfo) -> bool:
+    is_square = isinstance(pattern, Blocks) and pattern.rows == pattern.columns and len(info.shape) == 2
+    return pattern != Unstructured() and not is_square

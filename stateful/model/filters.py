@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ...pure import Pattern
 from ...pure.masks.budgets import matches
 from ...pure.validation import listed
-from ...pure.warning import warn
 from ..checks import suggestion
+from ..pattern_config import pattern_or_units
+from ..tensors import whole
 from .info import ParameterInfo
+from .quantized import is_quantized
 
 
 def names_of(infos: Sequence[ParameterInfo]) -> str:
@@ -46,23 +49,76 @@ def check_names(settings: Mapping[str, Any], known: Sequence[ParameterInfo]) -> 
 
 
 def select(infos: Iterable[ParameterInfo], settings: Mapping[str, Any]) -> list[ParameterInfo]:
-    """Apply ``param_filter``, or the default selection, and then ``exclude``. A given mask adds to the default."""
-    param_filter, exclude, masks = (settings.get(key) for key in ("param_filter", "exclude", "init_method"))
-    given = masks if isinstance(masks, Mapping) else {}
-    if param_filter is None:
-        chosen = [info for info in infos if info.by_default or any(name in given for name in info.names)]
-    else:
-        chosen = list(filter(_matcher("param_filter", param_filter), infos))
+    """The parameters that ``settings`` make sparse. Refuse those that pruning might ruin, unless they are asked for."""
+    chosen = _selected(infos, settings)
+    if names := [info.name for info in chosen if is_quantized(info.param)]:
+        raise ValueError(
+            f"The weights of {listed(names)} are quantized or are integers, so their stored values cannot be ranked "
+            "or set to zero. Prune the model before it is quantized, or leave them as they are with exclude."
+        )
+    if names := [info.name for info in chosen if _loses_classes(info, settings)]:
+        raise ValueError(
+            f"param_filter selects the output layer {listed(names)}, from which the pattern would remove whole classes "
+            f"or targets. Leave it dense with exclude={names}, or give its full name in param_filter."
+        )
+    if names := [info.name for info in chosen if _chosen_by_default(info, settings) and info.may_be_constant]:
+        raise ValueError(
+            f"The frozen {listed(names)} may hold learned weights, or constants that pruning would ruin. Name "
+            "constants in exclude, and select learned weights with param_filter."
+        )
+    return chosen
+
+
+def _selected(infos: Iterable[ParameterInfo], settings: Mapping[str, Any]) -> list[ParameterInfo]:
+    """Apply ``exclude``, and then ``param_filter`` or the default selection. A given mask adds to the default."""
+    param_filter, exclude = settings.get("param_filter"), settings.get("exclude")
     excluded = _matcher("exclude", () if exclude is None else exclude)
-    return [info for info in chosen if not excluded(info)]
+    infos = [info for info in infos if not excluded(info)]
+    if param_filter is not None:
+        return list(filter(_matcher("param_filter", param_filter), infos))
+    return [info for info in infos if _is_named(info, settings) or (info.by_default and not _is_spared(info, settings))]
+
+
+def _is_named(info: ParameterInfo, settings: Mapping[str, Any]) -> bool:
+    """Whether ``param_filter`` has the parameter's full name, or ``init_method`` a mask for it."""
+    globs, masks = settings.get("param_filter"), settings.get("init_method")
+    named = globs if isinstance(globs, list | tuple | set | frozenset) else [globs]
+    return any(name in named or (isinstance(masks, Mapping) and name in masks) for name in info.names)
+
+
+def _may_prune(info: ParameterInfo, settings: Mapping[str, Any]) -> bool:
+    """Whether the parameter may lose weights, although the settings do not name it."""
+    only_keeps_zeros = settings.get("init_method") == "from_zeros" and settings.get("algorithm") in (None, "static")
+    return not only_keeps_zeros and not _is_named(info, settings)
+
+
+def _chosen_by_default(info: ParameterInfo, settings: Mapping[str, Any]) -> bool:
+    return settings.get("param_filter") is None and _may_prune(info, settings)
+
+
+def _loses_classes(info: ParameterInfo, settings: Mapping[str, Any]) -> bool:
+    if not info.is_output or not _may_prune(info, settings):
+        return False
+    pattern = pattern_or_units(settings.get("pattern"))
+    return isinstance(pattern, Pattern) and info.loses_classes(pattern)
+
+
+def _is_spared(info: ParameterInfo, settings: Mapping[str, Any]) -> bool:
+    """Whether the default leaves a weight dense because pruning would ruin it."""
+    return _loses_classes(info, settings) or (_may_prune(info, settings) and info.is_constant)
 
 
 def nothing_selected(settings: Mapping[str, Any], infos: Sequence[ParameterInfo]) -> ValueError:
     """The error for settings that select none of ``infos``."""
-    if settings.get("exclude") and select(infos, {**settings, "exclude": None}):
+    if settings.get("exclude") and _selected(infos, {**settings, "exclude": None}):
         return ValueError(f"exclude is {settings['exclude']!r}, which leaves no parameter of: {names_of(infos)}.")
     if settings.get("param_filter") is not None:
         return no_match("param_filter", settings["param_filter"], infos)
+    if names := [info.name for info in infos if info.by_default and _is_spared(info, settings)]:
+        return ValueError(
+            f"No parameter is left but {listed(names)}. A frozen constant stays dense, and so does an output layer "
+            "from which the pattern would remove whole classes, unless param_filter gives its full name."
+        )
     return ValueError(
         "No parameter is left that is sparse by default: only weights such as those of linear and convolutional layers "
         f"are. Choose with param_filter among: {names_of(infos)}."
@@ -70,18 +126,31 @@ def nothing_selected(settings: Mapping[str, Any], infos: Sequence[ParameterInfo]
 
 
 def check_held(config: Mapping[str, Any], held: Sequence[ParameterInfo], known: Sequence[ParameterInfo]) -> None:
-    """Refuse a config that selects only parameters outside the optimizer, and warn of one that names some in full."""
+    """Refuse a config that selects only parameters outside the optimizer, or names one that would stay dense there."""
     inside, globs = set(held), config.get("param_filter")
-    outside = select([info for info in known if info not in inside], config)
-    spelled_out = list(globs) if isinstance(globs, list | tuple | set | frozenset) else []
-    if outside and not select(held, config):
+    outside = _selected([info for info in known if info not in inside], config)
+    if outside and not _selected(held, config):
         what = "The sparsity config" if globs is None else f"param_filter is {globs!r}, which"
         raise ValueError(
             f"{what} selects only {listed([info.name for info in outside])}, outside the optimizer. Only parameters "
             "that the optimizer holds become sparse: give them to it."
         )
-    if names := [name for info in outside for name in info.names if name in spelled_out]:
-        warn(f"param_filter names {listed(names)}, which will stay dense: the optimizer must hold what becomes sparse.")
+    if names := [info.name for info in outside if _is_named(info, config) and not _is_pruned_already(info, config)]:
+        raise ValueError(
+            f"The sparsity config names {listed(names)}, outside the optimizer. Only parameters that the optimizer "
+            "holds become sparse: give them to it, or name them in exclude."
+        )
+
+
+def _is_pruned_already(info: ParameterInfo, config: Mapping[str, Any]) -> bool:
+    """Whether the weight is zero wherever its given mask says so, as after ``prune``, or no mask is asked for."""
+    masks = config.get("init_method")
+    if info.layer is not None or masks == "from_zeros":
+        return True
+    given = [masks[name] for name in info.names if isinstance(masks, Mapping) and name in masks]
+    if not given or getattr(given[0], "shape", None) != info.shape:
+        return False
+    return not ((whole(info.param) != 0).cpu() & (whole(given[0]) == 0).cpu()).any()
 
 
 def assign(configs: Sequence[Mapping[str, Any]], infos: list[ParameterInfo], strict: bool) -> list[list[ParameterInfo]]:
@@ -97,8 +166,8 @@ def assign(configs: Sequence[Mapping[str, Any]], infos: list[ParameterInfo], str
 
 
 def formerly_selected(infos: Iterable[ParameterInfo], settings: Mapping[str, Any]) -> list[ParameterInfo]:
-    """Those of ``infos`` that regrow 0.1 selected with these settings, and that are no longer sparse by default."""
+    """Those of ``infos`` that an earlier release selected with these settings, and that the default leaves dense."""
     if settings.get("param_filter") is not None:
         return []
-    former = [info for info in infos if info.formerly_default and not info.by_default]
-    return select(former, {**settings, "param_filter": "*"})
+    former = [info for info in infos if (_is_spared(info, settings) if info.by_default else info.formerly_default)]
+    return _selected(former, {**settings, "param_filter": "*"})

@@ -1,5 +1,6 @@
 """What is known of one parameter. Selection, patterns, budgets and the report all ask this."""
 
+import math
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ...pure import Axes, OnAxes, Pattern, Transposed, Unstructured
-from ...pure.weight_norm import normalized_weight
+from ...pure.unprunable import follows_a_formula, removes_outputs
+from ...pure.weight_norm import from_saved_form, normalized_weight
 from ..layers.base import SparseLayer
 from ..tensors import placed_like, whole
 from . import parametrizations
+from .quantized import is_quantized
 
 
 @dataclass(eq=False)
@@ -25,6 +28,8 @@ class ParameterInfo:
         multiplies: whether some layer multiplies its input by it, as a head does by the embedding that it is tied to.
         axes: how that layer stores it; ``guessed`` if neither the layer's type nor the user has said so.
         is_output: whether that layer seems to give the model's outputs.
+        frozen: whether it takes no gradient, and the user has not said that it is a weight.
+        frozen_alone: whether at least half of the model's weights train, although this one is frozen.
         gain: where it is the direction of a weight normalization, the gain.
         chain: where it is under another parametrization, the module that computes the weight.
         formerly_default: whether regrow 0.1 made it sparse by default, so that a checkpoint may have a mask for it.
@@ -38,6 +43,8 @@ class ParameterInfo:
     axes: Axes = field(default_factory=Axes)
     guessed: bool = False
     is_output: bool = False
+    frozen: bool = False
+    frozen_alone: bool = False
     gain: Tensor | None = None
     chain: nn.Module | None = None
     formerly_default: bool = True
@@ -69,6 +76,28 @@ class ParameterInfo:
         """Whether a zero in the parameter is a zero in the weight that the layer multiplies by."""
         return self.chain is None or parametrizations.keeps_zeros(self.chain, self.param)
 
+    @cached_property
+    def may_be_constant(self) -> bool:
+        """Whether it is frozen, and either has regular values or is a bare parameter among weights that train."""
+        if not self.frozen or self.layer is not None or self.param.is_meta or is_quantized(self.param):
+            return False
+        return (self.frozen_alone and self.guessed) or self._is_regular
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is surely a constant. With many weights to an output, it could as well be learned and rounded."""
+        return self.may_be_constant and self._is_regular and math.prod(self.axes.sizes(self.shape)[3:]) <= 64
+
+    @cached_property
+    def _is_regular(self) -> bool:
+        return follows_a_formula(whole(self.param))
+
+    def loses_classes(self, pattern: Pattern) -> bool:
+        """Whether this is an output layer, from which ``pattern`` would take whole outputs."""
+        if not self.is_output or self.layer is not None:
+            return False
+        return removes_outputs(pattern, self.axes.sizes(self.shape)[2:])
+
     def computed_weight(self, values: Tensor | None = None) -> Tensor:
         """The tensor that the layer multiplies by, if the parameter held ``values``. It may have another shape."""
         values = self.param.detach() if values is None else values
@@ -95,6 +124,13 @@ class ParameterInfo:
         """See to it that the layer computes no NaN from a row of zeros."""
         if self.gain is not None and (module := self.module) is not None:
             parametrizations.make_weight_norm_safe(module, self.param)
+
+    def restore_empty_rows(self) -> None:
+        """Bring back the empty rows of a weight normalization, if its ``state_dict`` was loaded before it had hooks."""
+        if self.gain is not None:
+            state = {"weight_g": self.gain, "weight_v": self.param}
+            for key, values in parametrizations.converted_rows(from_saved_form, state, "weight_v").items():
+                state[key].detach().copy_(values)
 
     def plain(self) -> dict[str, Any]:
         """The fields that a pickle holds."""

@@ -1,7 +1,8 @@
 """Parameters from which a layer computes its weight: weight normalization, and ``torch.nn.utils.parametrize``."""
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ...pure.weight_norm import normalized_weight
+from ...pure.weight_norm import from_saved_form, normalized_weight, to_saved_form
+from ..hooks import Hooks, hooks_of, put_hook
 from ..modes import evaluating
-from ..tensors import is_sharded
+from ..tensors import is_sharded, placed_like, whole
 
+_Conversion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _ORIGINAL = re.compile(r"(^|.*\.)parametrizations\.(\w+)\.original\d*")
 
 
@@ -42,6 +45,12 @@ class SafeWeightNorm(WeightNorm):
 
     def __init__(self, name: str, dim: int) -> None:
         super().__init__(name, dim)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled layer lacks the hooks of its ``state_dict``, so they are added again."""
+        vars(self).update(state)
+        if "state_hooks" in state:
+            _save_empty_rows_safely(state["state_hooks"], f"{self.name}_v")
 
     def compute_weight(self, module: nn.Module) -> Tensor:
         """Compute the weight from its gain and direction.
@@ -103,17 +112,52 @@ def has_weight_norm_hook(module: nn.Module, key: str) -> bool:
 
 
 def make_weight_norm_safe(module: nn.Module, direction: Tensor) -> None:
-    """Have the weight normalization of ``direction`` in ``module`` give zeros, not NaN, for a row that is all zero."""
+    """Have a row of zeros in ``direction`` give zeros and not NaN, in ``module`` and in its ``state_dict``."""
     for chain in module.modules():
         if isinstance(chain, parametrize.ParametrizationList) and getattr(chain, "original1", None) is direction:
             chain[0] = _SafeParametrization(vars(chain[0])["dim"])
-    with module.register_forward_pre_hook(lambda *_: None) as handle:  # the one public way to a module's hooks
-        hooks: Any = handle.hooks_dict_ref()
+            _save_empty_rows_safely(_state_hooks(chain), "original1")
+    hooks = hooks_of(module.register_forward_pre_hook)
     for key, hook in list(hooks.items()):
         if type(hook) in (WeightNorm, SafeWeightNorm) and getattr(module, f"{hook.name}_v") is direction:
             hooks[key] = SafeWeightNorm(hook.name, hook.dim)
+            hooks[key].state_hooks = _state_hooks(module)
+            _save_empty_rows_safely(hooks[key].state_hooks, f"{hook.name}_v")
             if not is_sharded(direction):
                 hooks[key](module, ())  # or the module would show the dense weight until its next call
+
+
+def _state_hooks(module: nn.Module) -> tuple[Hooks, Hooks]:
+    return hooks_of(module.register_state_dict_post_hook), hooks_of(module.register_load_state_dict_pre_hook)
+
+
+def _save_empty_rows_safely(hooks: tuple[Hooks, Hooks], key: str) -> None:
+    put_hook(hooks[0], key, partial(_after_saving, key))
+    put_hook(hooks[1], key, partial(_before_loading, key))
+
+
+def _after_saving(key: str, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if not isinstance(state.get(prefix + key), nn.Parameter):  # keep_vars=True asks for the parameters themselves
+        state.update(converted_rows(to_saved_form, state, prefix + key))
+
+
+def _before_loading(key: str, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    state.update(converted_rows(from_saved_form, state, prefix + key))
+
+
+def converted_rows(convert: _Conversion, state: Mapping[str, Any], name: str) -> dict[str, Tensor]:
+    """The direction ``name`` and its gain after ``convert``. Empty if they stay the same, or are no such pair."""
+    gain_key = gain_name(name) or ""
+    gain, direction = state.get(gain_key), state.get(name)
+    if not (isinstance(gain, Tensor) and isinstance(direction, Tensor) and is_gain_of(gain, direction)):
+        return {}
+    if direction.is_meta:
+        return {}
+    old_gain = whole(gain)
+    new_gain, new_direction = convert(old_gain, whole(direction))
+    if new_gain is old_gain:
+        return {}
+    return {gain_key: placed_like(new_gain, gain), name: placed_like(new_direction, direction)}
 
 
 def compute(chain: nn.Module, tensors: dict[str, Tensor]) -> Tensor:

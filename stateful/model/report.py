@@ -12,8 +12,9 @@ from torch import Tensor
 from ...pure import Axes
 from ...pure.masks.kernel import count_true
 from ...pure.validation import listed
+from ...pure.weight_norm import from_saved_form
 from ..files.stored import tie_key
-from .parametrizations import computed_name
+from .parametrizations import computed_name, converted_rows
 from .roles import role_by_name
 from .unit_report import staying_lines
 
@@ -179,6 +180,8 @@ class Report:
             zeros = (None, 0) if tensor.is_meta else count_zeros(tensor != 0, mask, tensor.numel())
             return Row.of(name, tensor.shape, tensor.element_size(), kept, target, uses, *zeros)
 
+        for name in masks:
+            tensors = {**tensors, **converted_rows(from_saved_form, tensors, name)}
         layers = [row(name, tensors[name], mask.bool()) for name, mask in masks.items()]
         seen = {tie_key(tensors[name]) for name in masks}
         dense = []

@@ -1,4 +1,4 @@
-"""What is sparse by default, along which axes, and what gets a warning."""
+"""What is sparse by default, along which axes, and what is refused."""
 
 import copy
 import pickle
@@ -10,9 +10,9 @@ from torch import nn
 
 from regrow import pure
 from regrow.pure import Axes, SparsityWarning
-from regrow.stateful import Adam, Static, sparsify, to_functional_state
+from regrow.stateful import Adam, Static, prune, sparsify, to_functional_state
 from regrow.stateful.model.catalog import describe
-from tests.helpers import CONFIGS, assert_invariant, assert_same, counts, mlp, snapshot, train
+from tests.helpers import CONFIGS, assert_invariant, assert_same, mlp, snapshot, train
 
 pytestmark = pytest.mark.filterwarnings("error::regrow.pure.SparsityWarning")
 
@@ -202,31 +202,153 @@ def test_in_features_shows_the_axes(shape, inputs):
     assert (Static(model, None, pattern="1:8").masks()["weight"].sum(inputs) == 1).all()
 
 
-def test_a_pattern_on_unknown_axes_warns():
+def test_a_pattern_on_unknown_axes_is_refused():
     Static(holding(a=(2, 8, 8), b=(8, 8)), 0.5)
-    message = the_warning(lambda: Static(holding(a=(2, 8, 8), b=(8, 8), weight=(8, 8)), None, pattern="2:4"))
-    assert "of 'a', 'b' are inputs" in message
-    assert "sparsity_axes" in message
+    Static(holding(b=(8, 8)), 0.5, pattern="2x2")  # the same along either axis
+    model = holding(a=(2, 8, 8), b=(8, 8), weight=(8, 8))
+    with pytest.raises(ValueError, match="of 'a', 'b' are inputs.*sparsity_axes = {'a': regrow.pure.Axes"):
+        Static(model, None, pattern="2:4")
+    assert model.weight.all()
 
 
-def test_a_layer_left_empty_warns_before_anything_changes():
-    model = mlp(sizes=(64, 256, 1024, 10))
-    config = {"sparsity": 0.8, "distribution": "global", "init_method": "topk"}
-    with pytest.raises(SparsityWarning, match="No weight is left in '4.weight'.*max_sparsity"):
-        sparsify(model, Adam(model.parameters()), config)
-    assert model[4].weight.all()
-    assert "'0.weight', '2.weight'" in the_warning(lambda: Static(mlp(), 0.999))
-    assert set(counts(Static(mlp(), 1.0)).values()) == {0}  # as was asked for
+class HalfRows(pure.Pattern):
+    def arrange(self, tensor):
+        return tensor.reshape(1, 2 * len(tensor), -1), lambda arranged: arranged.reshape(tensor.shape)
 
 
-def test_channels_on_the_output_layer_warns():
-    assert "exclude=['2.weight']" in the_warning(lambda: Static(mlp(), 0.5, pattern="channels"))
-    Static(mlp(), 0.5, pattern="channels", exclude="2.weight")
-    model = nn.ModuleDict({"classifier": mlp(), "body": mlp()})
-    assert "exclude=['classifier.2.weight']" in the_warning(lambda: Static(model, 0.5, pattern="channels"))
+@pytest.mark.parametrize("given", [lambda model: model, nn.Module.named_parameters, nn.Module.parameters])
+@pytest.mark.parametrize("pattern", ["channels", "1x64", "2x8", HalfRows()])
+def test_the_output_layer_keeps_its_classes(pattern, given):
+    model = mlp(sizes=(64, 64, 4))
+    Static(given(model), 0.75, pattern=pattern)
+    assert [int(model[index].weight.count_nonzero()) for index in (0, 2)] == [1024, 256]
+
+
+@pytest.mark.parametrize("pattern", [None, "2:4", "2x4", "4x1", "output_groups"])
+def test_a_fine_pattern_prunes_the_output_layer(pattern):
+    assert "2.weight" in Static(mlp(sizes=(64, 64, 4)), 0.5, pattern=pattern).masks()
+
+
+def test_which_layer_gives_the_outputs():
+    def sparse(model):
+        return list(Static(model, 0.5, pattern="channels").masks())
+
+    named = nn.ModuleDict({"classifier": mlp(), "body": mlp()})
+    assert sparse(named) == ["classifier.0.weight", "body.0.weight", "body.2.weight"]
     tied = nn.Sequential(nn.Embedding(4, 8), nn.Linear(8, 8), nn.Linear(8, 4))
     tied[2].weight = tied[0].weight
-    Static(tied, 0.5, pattern="channels")
+    assert sparse(tied) == ["1.weight"]
+    assert sparse(nn.Linear(8, 4)) == ["weight"]
+    with pytest.raises(ValueError, match="No parameter is left but '0.weight'.*full name"):
+        sparse(nn.Sequential(nn.Linear(8, 4)))
+
+
+def test_only_its_full_name_takes_classes_from_the_output_layer():
+    model, config = mlp(), {"sparsity": 0.5, "pattern": "channels"}
+    with pytest.raises(ValueError, match=r"whole classes.*exclude=\['2.weight'\]"):
+        prune(model, {**config, "param_filter": "*.weight"})
+    assert model[0].weight.all()
+    prune(model, {**config, "param_filter": ["0.w*", "2.weight"]})
+    assert model[2].weight.any(1).sum() == 2
+    assert "2.weight" in Static(model, None, pattern="channels", init_method="from_zeros").masks()
+
+
+def frozen(values):
+    layer = nn.Linear(1, 1, bias=False) if values.dim() == 2 else nn.Conv2d(1, 1, 1, bias=False)
+    layer.weight = nn.Parameter(values, requires_grad=False)
+    return layer
+
+
+BELL = torch.exp(-torch.arange(-3.0, 4).square() / 5)
+CONSTANTS = {
+    "bins": torch.linspace(0, 3, 33).view(1, 33, 1, 1),
+    "blur": BELL.outer(BELL).repeat(6, 1, 1, 1),
+    "edges": torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]]).repeat(2, 3, 1, 1),
+    "mean": torch.full((8, 1, 3, 3), 1 / 9),
+    "colours": torch.tensor([[0.299, 0.587, 0.114], [-0.147, -0.289, 0.436], [0.615, -0.515, -0.1]]),
+}
+
+
+@pytest.mark.parametrize("all_frozen", [False, True])
+def test_frozen_constants_stay_dense_and_a_frozen_backbone_does_not(all_frozen):
+    model = nn.ModuleDict({name: frozen(values.clone()) for name, values in CONSTANTS.items()})
+    model.body = mlp().requires_grad_(not all_frozen)
+    model.body[0].requires_grad_(False)
+    assert prune(model, 0.5)["param_filter"] == ["body.0.weight", "body.2.weight"]
+    assert_same({name: model[name].weight.data for name in CONSTANTS}, CONSTANTS)
+    model.sparsity_axes = {"blur.weight": Axes()}
+    assert "blur.weight" in prune(model, 0.5)["param_filter"]
+    assert prune(model, {"sparsity": 0.5, "param_filter": "bins.*"})["param_filter"] == ["bins.weight"]
+
+
+def test_frozen_weights_in_16_bits_are_no_constants_however_sparse():
+    model = mlp(sizes=(128, 128, 8), dtype=torch.bfloat16).requires_grad_(False)
+    for sparsity in (0.5, 0.9, 0.97, 0.98):
+        assert len(prune(model, sparsity)["param_filter"]) == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: frozen(torch.cos(torch.arange(65.0).outer(torch.arange(128.0)) / 128) * torch.hann_window(128)),
+        lambda: frozen(torch.randint(-1, 2, (8, 128)) * 0.03),
+        lambda: holding(features=(8, 16)).requires_grad_(False),
+    ],
+    ids=["waves", "ternary", "random projection"],
+)
+def test_a_frozen_weight_that_may_be_a_constant_is_refused(make):
+    model = nn.ModuleDict({"front": make(), "body": mlp()})
+    with pytest.raises(ValueError, match=r"The frozen 'front\.\w+' may hold"):
+        prune(model, 0.5)
+    assert model.body[0].weight.all()
+    assert len(sparsify(model, Adam(model.body.parameters()), 0.5).masks()) == 2
+    assert len(prune(model, {"sparsity": 0.5, "exclude": "front.*"})["init_method"]) == 2
+    assert len(prune(model, {"sparsity": 0.5, "param_filter": "front.*"})["init_method"]) == 1
+
+
+def test_a_checkpoint_with_masks_on_a_constant_and_the_output_layer_trains_on():
+    def start(**more):
+        model = mlp()
+        model[1].bins = frozen(torch.arange(128.0).view(8, 16))
+        return model, sparsify(model, Adam(model.parameters()), {**CONFIGS["gmp"], "pattern": "channels", **more})
+
+    model, optimizer = start(param_filter=["0.weight", "1.bins.weight", "2.weight"])
+    train(model, optimizer, 4)
+    fresh, resumed = start()
+    assert list(resumed.masks()) == ["0.weight"]
+    fresh.load_state_dict(model.state_dict())
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    for run in ((model, optimizer), (fresh, resumed)):
+        train(*run, 8, 4)
+    assert_same(snapshot(fresh, resumed), snapshot(model, optimizer))
+
+
+class Offset(torch.Tensor):
+    """Stands for ``codes + 1``, as a quantized tensor with a zero point does."""
+
+    def __new__(cls, codes):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+        tensor.codes = codes
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        assert operator is torch.ops.aten.detach.default
+        return cls(args[0].codes)
+
+
+@pytest.mark.parametrize("settings", [{}, {"param_filter": "0.weight"}])
+@pytest.mark.parametrize("kind", [torch.int8, torch.int32, torch.float8_e4m3fn, "subclass", "packed into floats"])
+def test_quantized_weights_are_refused(kind, settings):
+    model, codes = mlp(), torch.randint(1, 9, (16, 8), dtype=torch.uint8)
+    values = Offset(codes) if kind == "subclass" else codes.to(torch.bfloat16 if isinstance(kind, str) else kind)
+    model[0].weight = nn.Parameter(values, requires_grad=False)
+    if kind == "packed into floats":
+        model[0].weight.quant_state = object()
+    with pytest.raises(ValueError, match="'0.weight' are quantized"):
+        prune(model, {"sparsity": 0.5, **settings})
+    assert model[2].weight.all()
+    assert prune(model, {"sparsity": 0.5, "exclude": "0.*"})["param_filter"] == ["2.weight"]
 
 
 def test_a_filter_that_names_a_weight_outside_the_optimizer():
@@ -236,6 +358,11 @@ def test_a_filter_that_names_a_weight_outside_the_optimizer():
             sparsify(model, Adam(model[0].parameters()), {"sparsity": 0.5, **config})
     sparsify(model, Adam(model[0].parameters()), {"sparsity": 0.5, "param_filter": "*.weight"})
     config = {"sparsity": 0.5, "param_filter": ["0.weight", "2.weight"]}
-    assert "'2.weight', which will stay dense" in the_warning(
-        lambda: sparsify(model, Adam(model[0].parameters()), config)
-    )
+    with pytest.raises(ValueError, match="names '2.weight', outside the optimizer"):
+        sparsify(model, Adam(model[0].parameters()), config)
+    config = prune(mlp(), 0.5)
+    with pytest.raises(ValueError, match="names '2.weight', outside the optimizer"):
+        sparsify(model, Adam(model[0].parameters()), config)
+    model = mlp()
+    config = prune(model, 0.5)  # what is pruned already need not be trained
+    assert list(sparsify(model, Adam(model[0].parameters()), config).masks()) == ["0.weight"]

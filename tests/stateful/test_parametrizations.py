@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-from regrow.pure import SparsityWarning, make_mask_topk_sparsity
-from regrow.stateful import Adam, Static, sparsify
+from regrow.pure import make_mask_topk_sparsity
+from regrow.stateful import Adam, Report, Static, prune, sparsify
+from regrow.stateful.model.catalog import describe
 from tests.helpers import CONFIGS, assert_invariant, assert_same, mlp, snapshot, train
 from tests.stateful.test_pickles import assert_names_are_public
 
@@ -115,11 +116,88 @@ def test_a_pruned_copy_gives_no_nan(weight_norm):
 
 
 @both_forms
-def test_names_alone_leave_the_gain_dense_and_warn(weight_norm):
+def test_names_alone_are_refused(weight_norm):
     layer = weight_norm(nn.Conv1d(8, 8, 3))
-    with pytest.warns(SparsityWarning, match="NaN.*Pass the model"):
-        assert len(Static(layer.named_parameters(), 0.5).masks()) == 1
-    assert gain_of(layer).all()
+    with pytest.raises(ValueError, match="NaN.*Pass the model"):
+        Static(layer.named_parameters(), 0.5)
+    assert used_weight(layer).all()
+
+
+def with_empty_rows(weight_norm, dim=0, seed=0, **config):
+    """A convolution that has lost its first output, its first input, and the first place of its kernel."""
+    torch.manual_seed(seed)
+    layer = weight_norm(nn.Conv1d(4, 5, 3), dim=dim)
+    mask = torch.ones(5, 4, 3, dtype=torch.bool)
+    mask[0] = mask[:, 0] = mask[:, :, 0] = False
+    name = [name for name, _ in layer.named_parameters()][-1]
+    return layer, sparsify(layer, Adam(layer.parameters()), {"init_method": {name: mask}, "seed": seed, **config})
+
+
+def without_regrow(weight_norm, state, dim=0):
+    plain = weight_norm(nn.Conv1d(4, 5, 3), dim=dim)
+    plain.load_state_dict(state)
+    return used_weight(plain)
+
+
+@both_forms
+@pytest.mark.parametrize("dim", [0, 1, 2, None])
+def test_torchs_own_formula_reads_saved_empty_rows(weight_norm, dim):
+    layer, optimizer = with_empty_rows(weight_norm, dim)
+    before = [param.clone() for param in layer.parameters()]
+    state = layer.state_dict()
+    torch.testing.assert_close(without_regrow(weight_norm, state, dim), used_weight(layer))
+    assert Report.from_tensors(state, optimizer.masks()).selected.outside_mask == 0
+    assert_same(list(layer.parameters()), before)
+    assert list(map(id, layer.state_dict(keep_vars=True).values())) == list(map(id, layer.parameters()))
+
+    other, _ = with_empty_rows(weight_norm, dim, seed=1)
+    other.load_state_dict(state)
+    assert_same(list(other.parameters()), before)
+
+
+@both_forms
+def test_a_row_that_regrows_after_a_resume_has_its_gain(weight_norm):
+    config = {"algorithm": "set", "update": {"freq": 1}, "drop_fraction": 0.5}
+    runs = [with_empty_rows(weight_norm, seed=seed, **config) for seed in (0, 1)]
+    for ours, theirs in zip(*runs, strict=True):
+        theirs.load_state_dict(ours.state_dict())
+    for layer, optimizer in runs:
+        for _ in range(3):
+            optimizer.zero_grad()
+            layer(torch.arange(12.0).view(4, 3)).square().sum().backward()
+            optimizer.step()
+    assert used_weight(runs[0][0])[0].any()
+    assert_same(*(used_weight(layer) for layer, _ in runs))
+
+
+def test_copies_and_pickles_save_empty_rows_safely_too():
+    layer, _ = with_empty_rows(parametrizations.weight_norm)
+    assert without_regrow(parametrizations.weight_norm, copy.deepcopy(layer).state_dict()).isfinite().all()
+    layer, _ = with_empty_rows(nn.utils.weight_norm)
+    assert without_regrow(nn.utils.weight_norm, pickle.loads(pickle.dumps(layer)).state_dict()).isfinite().all()
+    nn.utils.remove_weight_norm(layer)
+    assert b"regrow" not in pickle.dumps(layer)
+    assert_same(layer.state_dict()["weight"], layer.weight.detach())
+
+
+@both_forms
+def test_masks_applied_to_a_state_dict_leave_it_readable(weight_norm):
+    layer, optimizer = with_empty_rows(weight_norm)
+    own, average = layer.state_dict(), weight_norm(nn.Conv1d(4, 5, 3)).state_dict()
+    optimizer.apply_masks(own)
+    optimizer.apply_masks(average)
+    assert_same(own, layer.state_dict())
+    assert torch.equal(without_regrow(weight_norm, average) != 0, used_weight(layer) != 0)
+
+
+@both_forms
+def test_empty_rows_that_were_loaded_without_regrow_come_back(weight_norm):
+    layer, _ = with_empty_rows(weight_norm)
+    plain = weight_norm(nn.Conv1d(4, 5, 3))
+    plain.load_state_dict(layer.state_dict())
+    for info in describe(plain):
+        info.restore_empty_rows()
+    assert_same(list(plain.parameters()), list(layer.parameters()))
 
 
 @pytest.mark.parametrize("wrap", [*FORMS.values(), parametrizations.spectral_norm, nn.utils.spectral_norm])
@@ -163,12 +241,11 @@ class Shifted(nn.Module):
         (lambda layer: parametrize.register_parametrization(layer, "weight", Shifted()), "Shifted"),
     ],
 )
-def test_a_parametrization_that_does_not_keep_zeros_is_named(wrap, kind):
+def test_a_parametrization_that_does_not_keep_zeros_is_refused(wrap, kind):
     model, name = mlp(), "2.parametrizations.weight.original"
     wrap(model[2])
     Static(copy.deepcopy(model), 0.5, exclude=name)
-    with pytest.warns(SparsityWarning, match=rf"'{name}' \({kind}\) does not keep zeros.*exclude"):
-        optimizer = sparsify(model, Adam(model.parameters()), {"sparsity": 0.5, "init_method": "random"})
-    train(model, optimizer, 2)
-    assert optimizer.report()[name].zeros == (model[2].weight == 0).float().mean() != 0.5
-    assert f"disagree in '{name}'" in str(optimizer.report())
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=rf"'{name}' \({kind}\) does not keep zeros.*exclude"):
+        prune(model, 0.5)
+    assert_same(model.state_dict(), before)
