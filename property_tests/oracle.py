@@ -95,9 +95,31 @@ def rewire(mask, drop_score, grow_score, target, drop_fraction):
     return staying | best(grow_score, target - int(staying.sum()), ~staying)
 
 
+def best_within(score, count, among, already, sizes, fewest):
+    """The best ``count`` of ``among``, where each layer first takes its own best, until it has its ``fewest``."""
+    parts = zip(score.split(sizes), among.split(sizes), already.split(sizes), fewest, strict=True)
+    own = torch.cat([best(part, least - int(has.sum()), flags) for part, flags, has, least in parts])
+    return own | best(score, count - int(own.sum()), among & ~own)
+
+
+def rewire_jointly(mask, drop_score, grow_score, target, drop_fraction, sizes, fewest):
+    none = torch.zeros_like(mask)
+    if grow_score is None:
+        return best_within(drop_score, target, ~none, none, sizes, fewest)
+    kept, drop_fraction = int(mask.sum()), drop_fraction if grow_score.any() else 0
+    lacking = sum(max(least - int(part.sum()), 0) for part, least in zip(mask.split(sizes), fewest, strict=True))
+    pruned = best_within(drop_score, target - lacking, mask, none, sizes, fewest)
+    staying = best(drop_score, kept - rounded(drop_fraction, kept), pruned)
+    return staying | best_within(grow_score, target - int(staying.sum()), ~staying, staying, sizes, fewest)
+
+
+def fewest_in_global(size, sparsity):
+    return max(int(0.1 * (1 - sparsity) * size), 1)
+
+
 class Oracle:
     def __init__(self, model, optimizer, configs):
-        self.optimizer, self.configs, self.step = optimizer, configs, 0
+        self.optimizer, self.configs, self.step, self.overdue = optimizer, configs, 0, set()
         self.weights = {name: param for name, param in model.named_parameters() if param.dim() > 1}
         self.masks = {name: torch.ones(weight.shape, dtype=torch.bool) for name, weight in self.weights.items()}
         self.names, self.updates, self.masks_before = [], [0] * len(configs), dict(self.masks)
@@ -130,8 +152,10 @@ class Oracle:
             joined = [
                 part and torch.cat([part[name].flatten() for name in active]) for part in (self.masks, drop, grow)
             ]
-            mask = rewire(*joined, size - rounded(sparsity, size) - resting, drop_fraction)
-            for name, part in zip(active, mask.split([self.masks[name].numel() for name in active]), strict=True):
+            sizes = [self.masks[name].numel() for name in active]
+            fewest = [fewest_in_global(one, sparsity) for one in sizes]
+            mask = rewire_jointly(*joined, size - rounded(sparsity, size) - resting, drop_fraction, sizes, fewest)
+            for name, part in zip(active, mask.split(sizes), strict=True):
                 self.masks[name] = part.reshape(self.masks[name].shape)
             return
         budget, own = None, dict.fromkeys(names, sparsity)
@@ -153,7 +177,7 @@ class Oracle:
                 else rounded(1, Fraction(budget[name], len(rows)))
             )
             for row in rows:
-                target = int(mask[row].sum()) if sparsity is None else target
+                target = int(mask[row].sum()) if sparsity is None else max(target, 1)
                 scores = [part and part[name].flatten()[row] for part in (drop, grow)]
                 mask[row] = rewire(mask[row], *scores, target, drop_fraction)
             self.masks[name] = mask.reshape(self.masks[name].shape)
@@ -183,7 +207,8 @@ class Oracle:
         self.latent |= {name: self.weights[name].clone() for name in self.latent if name in dense}
         self.prune()
         self.step += 1
-        due = [index for index, config in enumerate(self.configs) if is_due(config, self.step)]
+        due = [index for index, config in enumerate(self.configs) if is_due(config, self.step) or index in self.overdue]
+        self.overdue = set(due)
         seen = [
             (kept if self.configs[index]["algorithm"] in ("gmp", "set", "acdc") else dense)[name]
             for index in due
@@ -192,8 +217,18 @@ class Oracle:
         ]
         for index in due if all(grad.isfinite().all() for grad in seen) else ():
             self.updates[index] += 1
+            self.overdue.remove(index)
             self.update(self.configs[index], self.names[index], self.updates[index], dense)
         self.prune()
+
+    def prune_frozen(self, names, frozen, scores, sparsity):
+        """Under a global budget, frozen layers lose those of their weights that are among the smallest of all."""
+        mask, score = (torch.cat([part[name].flatten() for name in names]) for part in (self.masks, scores))
+        sizes = [self.masks[name].numel() for name in names]
+        fewest = [fewest_in_global(size, sparsity) for size in sizes]
+        mask = best_within(score, len(mask) - rounded(sparsity, len(mask)), mask, mask & False, sizes, fewest)
+        parts = zip(names, mask.split(sizes), strict=True)
+        self.masks |= {name: part.reshape(self.masks[name].shape) for name, part in parts if name in frozen}
 
     def update(self, config, names, updates, dense):
         sparsity, fraction = (value_of(config.get(key, 0), self.step, updates) for key in ("sparsity", "drop_fraction"))
@@ -204,6 +239,8 @@ class Oracle:
         frozen = [name for name in names if name not in dense and algorithm not in ("gmp", "ste", "acdc")]
         active = [name for name in names if name not in frozen]
         drop, grow = self.movement if algorithm == "movement" else sizes, {"set": random, "rigl": by_gradient}
+        if frozen and config.get("distribution") == "global":
+            self.prune_frozen(names, frozen, sizes, sparsity)
         self.select(config, names, active, drop, grow.get(algorithm), sparsity, fraction)
         if algorithm == "granet":
             self.select({**config, "distribution": "uniform"}, names, active, sizes, by_gradient, None, fraction)

@@ -117,6 +117,8 @@ def configs(draw, algorithm, pattern, constant=False):
         config["total_steps"] = draw(st.sampled_from([7, 20, 30]))
     elif algorithm != "static":
         config["update"] = {"freq": draw(st.integers(1, 3)), **draw(st.sampled_from([{}, {"stop": 5}]))}
+        if algorithm in ("set", "rigl") and config["sparsity"] == ramp and config["update"]["freq"] == 3:
+            config["update"].pop("stop", None)  # they would stop before the ramp does
     if algorithm in ("ste", "movement"):
         config["decay"] = draw(st.sampled_from([0, 0.1]))
     if algorithm in ("set", "rigl", "granet"):

@@ -1,9 +1,20 @@
-"""Scores for a first mask that does not go by the weights' sizes. Both prune existing zeros first."""
+"""The scores of first masks. Each prunes existing zeros first."""
 
 import torch
 from torch import Tensor
 
 from .algorithms import ScoreInput
+from .scalars import as_float
+
+
+def magnitude_then_noise(layer: ScoreInput) -> Tensor:
+    """Each weight's magnitude, with ties broken at random: a constant layer would otherwise keep only its first rows.
+
+    The noise raises a magnitude by less than half the distance to the next float32.
+    """
+    magnitude = as_float(layer.weight.abs())
+    noise = layer.noise().to(magnitude.device).double() * 2.0**-56
+    return magnitude + (magnitude + 1e-60) * noise
 
 
 def random_zeros_first(layer: ScoreInput) -> Tensor:

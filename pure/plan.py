@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from .algorithms import RIGL, SET, Algorithm, Score, magnitude_score
-from .initial_scores import checkerboard_zeros_first, random_zeros_first
+from .given_masks import check_sparse_enough, given_masks
+from .initial_scores import checkerboard_zeros_first, magnitude_then_noise, random_zeros_first
 from .masks.budgets import Budget, Distribution, Shares, global_budget, reads_weights, share_out
 from .masks.candidates import JointLayers, MaskedLayer, stacked
 from .masks.compressed import CompressedLayer
+from .masks.limits import Limits, global_limits_of
 from .masks.make import apply_mask
 from .masks.patterns import Pattern, Unstructured, arranged_shape
+from .masks.selection import kept_at
 from .predicates import is_freq_update_step, is_gmp_update_step
-from .rewiring import rewire, rewire_with_cap
-from .scalars import Scalar, Step, as_int, is_readable
-from .validation import as_mask, check_mask_shape, has_pattern
-from .warning import warn
+from .rewiring import rewire, rewire_jointly
+from .scalars import Scalar, Step, as_float, as_int, is_readable
 
 Layer: TypeAlias = MaskedLayer | CompressedLayer
 Kept: TypeAlias = dict[str, Tensor]
@@ -59,13 +60,6 @@ def with_score(algorithm: Algorithm | None, score: Score | None) -> Algorithm | 
     return algorithm if algorithm is None or score is None else replace(algorithm, drop=score, reads_grad=True)
 
 
-def init_method_for(given: Any, algorithm: Algorithm | None, score: Score | None = None) -> Any:
-    """By default a run starts from the best weights if it has a score of its own or prunes, else at random."""
-    if given is not None:
-        return given
-    return "topk" if score is not None or (algorithm is not None and algorithm.prunes) else "random"
-
-
 def adopts(init_method: Any) -> bool:
     """Whether the first masks are taken as they are, whatever the sparsity."""
     return isinstance(init_method, Mapping) or init_method == "from_zeros"
@@ -74,6 +68,11 @@ def adopts(init_method: Any) -> bool:
 def value_at(value: Any, step: Step) -> Any:
     """A setting that is a value, or a function of the step."""
     return value(step) if callable(value) else value
+
+
+def fraction_at(value: Any, step: Step) -> Any:
+    """:func:`value_at` for a sparsity or a drop fraction. A formula that has run out of [0, 1] is held there."""
+    return as_float(value(step)).clamp(0, 1) if callable(value) else value
 
 
 def budget_at(
@@ -86,7 +85,7 @@ def budget_at(
 ) -> Budget:
     """The budget at ``step``. Under sparsities by glob, the other layers have ``sparsity``, or else stay dense."""
     if isinstance(distribution, Mapping):
-        distribution = {glob: value_at(value, step) for glob, value in distribution.items()}
+        distribution = {glob: fraction_at(value, step) for glob, value in distribution.items()}
         sparsity = 0.0 if sparsity is None else sparsity
     if algorithm is None or algorithm.is_dense_step is None or total_steps is None:
         return Budget(sparsity, distribution, max_sparsity)
@@ -139,38 +138,67 @@ def first_masks(
 
     ``init_method`` is a name, ``None`` for the default, masks by name, or a function of a weight and its sparsity.
     """
-    method, sparsity = init_method_for(init_method, algorithm, score), budget.sparsity
-    if sparsity is not None and (algorithm is not None or not adopts(method)):
+    if budget.sparsity is not None and (algorithm is not None or not adopts(init_method)):
         _check_fixed_counts(layers, budget)
+    if adopts(init_method) or callable(init_method):
+        return _given_masks(layers, init_method, algorithm, budget)
+    if budget.keeps_all:  # only the zeros of pruned layers go, and a score that reads a gradient may have none yet
+        return _first_by_score(layers, magnitude_score, budget)
+    if init_method == "random":
+        return _first_by_score(_new_layers_as_ones(layers), random_zeros_first, budget)
+    if init_method == "checkerboard":
+        return _first_by_score(_new_layers_as_ones(layers), checkerboard_zeros_first, budget)
+    if score is not None:
+        return _first_by_score(layers, score, budget)
+    # An algorithm's state has learned nothing yet, so a score that reads it cannot rank.
+    own_score = magnitude_score if algorithm is None or algorithm.state else algorithm.drop
+    prunes = algorithm is not None and algorithm.prunes
+    if init_method == "topk" or (prunes and own_score is not magnitude_score):
+        return _first_by_score(layers, own_score, budget)
+    if prunes or not budget.is_global:
+        return _first_by_score(layers, magnitude_then_noise, budget)
+    # Fresh layers differ in scale by their sizes alone, so their magnitudes say nothing of how many each one needs.
+    at_random = _first_by_score(_new_layers_as_ones(layers), random_zeros_first, budget)
     masked = _resizable(layers)
-    if adopts(method) or callable(method):
-        meant = target_sparsities(layers, budget) if callable(method) else {}
-        return {layer.name: _given_mask(layer, method, meant.get(layer.name)) for layer in masked}
-    if budget.keeps_all:
-        return {layer.name: layer.kept for layer in masked}  # a score that reads a gradient may have none yet
-    # An algorithm's state has learned nothing yet.
-    best = score or (magnitude_score if algorithm is None or algorithm.state else algorithm.drop)
-    pruning = Algorithm({"random": random_zeros_first, "checkerboard": checkerboard_zeros_first, "topk": best}[method])
-    if sparsity is None:
-        counts = {one.name: share_out([one], Budget(implied_sparsity(one.pattern))).counts[one.name] for one in masked}
-        return _select_each(masked, pruning, counts)
-    return _select(layers, masked, pruning, budget, share_out(layers, budget))
+    counts = {layer.name: replace(layer, kept=at_random.pop(layer.name)).gathered().count() for layer in masked}
+    return _select_each(masked, Algorithm(magnitude_then_noise), counts)
 
 
-def is_random_by_default(init_method: Any, algorithm: Algorithm | None, score: Score | None = None) -> bool:
-    """Whether the first masks are random although nobody asked for that."""
-    return init_method is None and init_method_for(None, algorithm, score) == "random"
+def _first_by_score(layers: Sequence[Layer], score: Score, budget: Budget) -> Kept:
+    masked = _resizable(layers)
+    if budget.sparsity is not None:
+        return _select(layers, masked, Algorithm(score), budget, share_out(layers, budget))
+    counts = {one.name: share_out([one], Budget(implied_sparsity(one.pattern))).counts[one.name] for one in masked}
+    return _select_each(masked, Algorithm(score), counts)
 
 
-def empty_layers(layers: Sequence[Layer], masks: Kept, targets: Mapping[str, float]) -> dict[str, float]:
-    """The layers whose first ``masks`` keep nothing, each with the sparsity that it was meant to have."""
-    sized = [layer for layer in _resizable(layers) if layer.shape.numel()]
-    return {one.name: targets.get(one.name, 0.0) for one in sized if not one.whole(masks[one.name]).any()}
+def _new_layers_as_ones(layers: Sequence[Layer]) -> list[Layer]:
+    """For a score that prunes zeros first. A layer that is all zero is new, and none of its weights is pruned yet."""
+    result = []
+    for layer in layers:
+        if isinstance(layer, MaskedLayer):
+            is_new = ~layer.dense_weight().any()
+            if not is_readable(is_new) or is_new:
+                layer = replace(layer, weight=torch.where(is_new, torch.ones_like(layer.weight), layer.weight))
+        result.append(layer)
+    return result
 
 
 def is_periodic_update(algorithm: Algorithm, step: Step, freq: int, start: int, stop: int | None) -> Tensor:
     """An algorithm that prunes makes one last update at ``stop``, so that it reaches its final sparsity."""
     return (is_gmp_update_step if algorithm.prunes else is_freq_update_step)(step, freq, start, stop)
+
+
+def last_periodic_update(algorithm: Algorithm, freq: int, start: int, stop: int) -> int:
+    """The last step of :func:`is_periodic_update`, or 0 if the first masks stay."""
+    if algorithm.prunes:
+        return stop
+    return start + (stop - 1 - start) // freq * freq if start < stop else 0
+
+
+def last_phase_change(is_dense_step: Callable[[Step, Step], Tensor], total_steps: int) -> int:
+    """The last step of :func:`is_phase_change` in the run, or 0 if the first masks stay."""
+    return next((step for step in range(total_steps, 0, -1) if is_phase_change(is_dense_step, step, total_steps)), 0)
 
 
 def is_phase_change(is_dense_step: Callable[[Step, Step], Tensor], step: Step, total_steps: int) -> Tensor:
@@ -189,7 +217,7 @@ def seen_gradient(algorithm: Algorithm, grad: Tensor, mask: Tensor | None) -> Te
 
 
 def all_finite(tensors: Iterable[Tensor]) -> Tensor:
-    """Whether no tensor holds NaN or infinity. An update that sees such a gradient is skipped."""
+    """Whether no tensor holds NaN or infinity. An update that sees such a gradient waits for the next step."""
     extremes = []
     for tensor in tensors:
         if tensor.numel():
@@ -208,7 +236,7 @@ def next_masks(
     """Work out one update. Without a sparsity, each layer keeps its count.
 
     A layer that is ``frozen`` or unused cannot learn a new connection, so it is idle: it is not rewired, and only
-    follows a changing sparsity. Under a global budget it stays as it is.
+    follows a changing sparsity. Under a global budget it follows only a rising one.
     """
     return _update(layers, algorithm, budget, share_out(layers, budget), drop_fraction, frozen)
 
@@ -218,19 +246,27 @@ def next_masks_and_targets(
 ) -> tuple[Kept, dict[str, float]]:
     """:func:`next_masks`, and the :func:`target_sparsities` that go with them."""
     shares = share_out(layers, budget)
-    return _update(layers, algorithm, budget, shares, drop_fraction, frozen), _targets(layers, shares)
+    return _update(layers, algorithm, budget, shares, drop_fraction, frozen), _targets(layers, budget, shares)
 
 
 def target_sparsities(layers: Sequence[Layer], budget: Budget) -> dict[str, float]:
     """The sparsity that each layer is meant to have, if any. Under a global budget, only their total is held to it."""
-    return _targets(layers, share_out(layers, budget))
+    return _targets(layers, budget, share_out(layers, budget))
 
 
-def _targets(layers: Sequence[Layer], shares: Shares) -> dict[str, float]:
-    counts, sparsities = shares
-    if sparsities is not None:
-        return {name: min(max(float(sparsity), 0.0), 1.0) for name, sparsity in sparsities.items()}
-    return {one.name: 1 - int(counts[one.name]) / max(arranged_shape(one.shape, one.pattern)[1], 1) for one in layers}
+def _targets(layers: Sequence[Layer], budget: Budget, shares: Shares) -> dict[str, float]:
+    """A layer's own sparsity, or that of its count where a limit or a budget of counts has decided."""
+    if budget.sparsity is None:
+        return {}
+    targets = {}
+    for layer in layers:
+        count, units = int(shares.counts[layer.name]), arranged_shape(layer.shape, layer.pattern)[1]
+        own = None if shares.sparsities is None else float(shares.sparsities[layer.name])
+        if own is not None and count == kept_at(own, units):
+            targets[layer.name] = own
+        else:
+            targets[layer.name] = 1 - count / max(units, 1)
+    return targets
 
 
 def _update(
@@ -249,15 +285,32 @@ def _update(
         return needs_learning and (layer.name in frozen or (needs_grad and layer.grad is None))
 
     active, idle = [layer for layer in layers if not is_idle(layer)], [layer for layer in layers if is_idle(layer)]
+    if not budget.is_global:
+        of_idle = _select_each(idle, SET, shares.counts)
+    else:
+        of_idle = _pruned_jointly(layers, idle, budget)
+        layers = [replace(layer, kept=of_idle.get(layer.name, layer.kept)) for layer in layers]
     if algorithm.prunes_first and budget.sparsity is not None:
         pruned = _select(layers, active, Algorithm(algorithm.drop), budget, shares)
         active = [replace(layer, kept=pruned[layer.name]) for layer in active]
         kept = _select_each(active, algorithm, {}, drop_fraction)
     else:
         kept = _select(layers, active, algorithm, budget, shares, drop_fraction)
-    if not budget.is_global:
-        kept.update(_select_each(idle, SET, shares.counts))
-    return kept
+    return {**kept, **of_idle}
+
+
+def _pruned_jointly(layers: Sequence[Layer], idle: Sequence[Layer], budget: Budget) -> Kept:
+    """The masks of the ``idle`` ones of ``layers``, if the smallest weights of all go until the budget is met."""
+    if not idle:
+        return {}
+    joint = JointLayers(tuple(_resizable(layers)))
+    joint = joint.select_within(_global_limits(joint, budget), magnitude_score, global_budget(layers, budget), "kept")
+    masks = {layer.name: layer.kept for layer in joint.layers}
+    return {layer.name: masks[layer.name] for layer in idle}
+
+
+def _global_limits(joint: JointLayers, budget: Budget) -> list[Limits]:
+    return [global_limits_of(layer, budget.capped(), budget.max_sparsity) for layer in joint.layers]
 
 
 def _resizable(layers: Sequence[Layer]) -> list[MaskedLayer]:
@@ -292,10 +345,7 @@ def _select(
     joint, total = JointLayers(tuple(ranked.values())), global_budget(layers, budget)
     if unchanged := [layer.kept_weights() for layer in layers if layer.name not in ranked]:
         total = total - stacked(unchanged).sum(0)
-    if budget.max_sparsity is None:
-        joint = rewire(joint, algorithm, total, drop_fraction)
-    else:
-        joint = rewire_with_cap(joint, algorithm, total, drop_fraction, budget.max_sparsity)
+    joint = rewire_jointly(joint, algorithm, total, drop_fraction, _global_limits(joint, budget))
     return {layer.name: layer.kept for layer in joint.layers}
 
 
@@ -314,19 +364,14 @@ def _check_fixed_counts(layers: Sequence[Layer], budget: Budget) -> None:
             )
 
 
-def _given_mask(layer: MaskedLayer, method: Any, sparsity: float | None) -> Tensor:
-    if isinstance(method, Mapping):
-        if layer.name not in method:
-            raise ValueError(f"init_method has no mask for {layer.name!r}: add one, or name the weight in exclude.")
-        given = method[layer.name]
-    else:
-        weight = layer.whole(layer.weight)
-        given = method(weight, sparsity) if callable(method) else weight != 0
-    check_mask_shape(given, layer.name, layer.shape, "init_method")
-    mask = as_mask(layer.whole(given), layer.name, "init_method").clone()
-    if is_readable(mask) and not has_pattern(mask, layer.pattern):
-        warn(
-            f"The first mask of {layer.name!r} does not have the pattern {layer.pattern}, and is adopted as it is. "
-            "Leave the pattern out, or use init_method='topk' to prune to it."
-        )
-    return layer.stored(mask)
+def _given_masks(layers: Sequence[Layer], method: Any, algorithm: Algorithm | None, budget: Budget) -> Kept:
+    masked = _resizable(layers)
+    masks = given_masks(masked, method, algorithm, target_sparsities(layers, budget) if callable(method) else {})
+    if algorithm is None and adopts(method) and budget.sparsity is not None:
+        values = [budget.sparsity, *masks.values(), *(layer.weight for layer in masked)]
+        if all(map(is_readable, values)):
+            unlimited = [
+                replace(layer, most_kept=None) if isinstance(layer, MaskedLayer) else layer for layer in layers
+            ]
+            check_sparse_enough(masked, masks, target_sparsities(unlimited, budget))
+    return masks

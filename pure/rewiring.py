@@ -1,13 +1,14 @@
 """The order of a mask update: drop, then grow."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .algorithms import Algorithm, random_score
-from .masks.budgets import fewest_units
 from .masks.candidates import Candidates, JointLayers, stacked
+from .masks.limits import Limits
 from .masks.make import after_drop
 from .masks.patterns import arranged_shape
 from .scalars import Scalar
@@ -26,23 +27,22 @@ def rewire(candidates: C, algorithm: Algorithm, target: Tensor | None, drop_frac
     return dropped.select(algorithm.grow, target - dropped.count(), "pruned")
 
 
-def rewire_with_cap(
-    joint: JointLayers, algorithm: Algorithm, target: Tensor, drop_fraction: Scalar, max_sparsity: float
+def rewire_jointly(
+    joint: JointLayers, algorithm: Algorithm, target: Tensor, drop_fraction: Scalar, limits: Sequence[Limits]
 ) -> JointLayers:
-    """As :func:`rewire`, where no layer ends above ``max_sparsity``. One that is at the cap is still rewired."""
-    fewest = [fewest_units(layer, max_sparsity) for layer in joint.layers]
+    """As :func:`rewire`, where each layer ends within its ``limits``. One that is at a limit is still rewired."""
     if algorithm.grow is None:
-        return joint.select_at_least(fewest, algorithm.drop, target, "all")
+        return joint.select_within(limits, algorithm.drop, target, "all")
     staying = _staying(joint, algorithm, joint.count(), drop_fraction)
-    # First prune to the target, with room for layers that are above the cap already. After that, whatever is dropped
-    # can grow back, so any weight may go.
+    # First prune to the target, with room for layers that have too few already. After that, whatever is dropped can
+    # grow back, so any weight may go.
     lacking = [
-        (units * arranged_shape(layer.shape, layer.pattern)[2] - layer.kept_weights()).clamp(min=0)
-        for layer, units in zip(joint.layers, fewest, strict=True)
+        (own.fewest * arranged_shape(layer.shape, layer.pattern)[2] - layer.kept_weights()).clamp(min=0)
+        for layer, own in zip(joint.layers, limits, strict=True)
     ]
-    pruned = joint.select_at_least(fewest, algorithm.drop, target - stacked(lacking).sum(0), "kept")
+    pruned = joint.select_within(limits, algorithm.drop, target - stacked(lacking).sum(0), "kept")
     dropped = pruned.select(algorithm.drop, staying, "kept")
-    return dropped.select_at_least(fewest, algorithm.grow, target - dropped.count(), "pruned")
+    return dropped.select_within(limits, algorithm.grow, target - dropped.count(), "pruned")
 
 
 def _staying(candidates: Candidates, algorithm: Algorithm, kept: Tensor, drop_fraction: Scalar) -> Tensor:

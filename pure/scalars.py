@@ -11,6 +11,17 @@ from .torch_private import is_batched, is_dispatch_mode_active, is_transformed
 Scalar: TypeAlias = float | Tensor
 Step: TypeAlias = int | Tensor
 
+_LIBRARY = torch.library.Library("regrow", "FRAGMENT")
+_LIBRARY.define("in_any_member(Tensor flag) -> Tensor")
+_LIBRARY.impl("in_any_member", lambda flag: flag.any(), "CompositeExplicitAutograd")
+torch.library.register_fake("regrow::in_any_member", lambda flag: flag.new_empty(()), lib=_LIBRARY)
+torch.library.register_vmap("regrow::in_any_member", lambda info, dims, flag: (in_any_member(flag), None), lib=_LIBRARY)
+
+
+def in_any_member(flag: Tensor) -> Tensor:
+    """Whether ``flag`` is true for any member of an enclosing ``vmap``. All members get the one, unbatched, answer."""
+    return torch.ops.regrow.in_any_member(flag)
+
 
 def as_float(value: Scalar) -> Tensor:
     """Return ``value`` as a float64 tensor. From a device that has no float64, it comes to the CPU."""

@@ -19,10 +19,12 @@ from .masks.budgets import DISTRIBUTIONS, Budget, Distribution
 from .masks.candidates import MaskedLayer
 from .masks.make import apply_mask, check_mask
 from .masks.patterns import Pattern, Unstructured
-from .masks.selection import share_of
+from .masks.selection import check_at_most_one, share_of
 from .optimizers.rule import Rule, State, apply_rule, initial_state
-from .random_masks import check_random_masks
-from .scalars import Scalar, Step, as_float, as_int, is_readable
+from .pruned_layers import most_kept, most_kept_after, why_refills
+from .scalars import Scalar, Step, as_float, as_int, in_any_member, is_readable
+from .schedule_checks import check_is_constant, check_is_reached
+from .torch_private import is_batched
 from .transforms import batched_alike, masks_if, unaliased
 from .validation import (
     check_algorithm_settings,
@@ -31,11 +33,8 @@ from .validation import (
     check_pattern_sparsity,
     check_patterns_fit,
     check_phases_have_sparsity,
-    regrows_channels,
-    warn_of_empty_layers,
     warn_of_regrown_channels,
 )
-from .warning import warn
 
 Tensors: TypeAlias = dict[str, Tensor]
 SparseState: TypeAlias = dict[str, Any]
@@ -58,6 +57,8 @@ Example:
 """
 ALGORITHM_STATE = "algorithm"
 """Where a weight's entry in ``state["optimizer"]`` holds what the algorithm keeps, if it keeps anything."""
+MASK_STATE = "mask_updates"
+"""Where a sparse weight's entry holds ``"most_kept"``, its limit, and ``"overdue"``: whether an update was skipped."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Recipe:
         pattern: One :class:`~regrow.pure.Pattern` for all sparse parameters, or patterns by name. A parameter without
             one is unstructured.
         init_method: How the first masks are chosen: ``"random"``, ``"topk"``, ``"checkerboard"`` or
-            ``"from_zeros"``. The default is ``"random"`` for fixed masks, SET and RigL, and else ``"topk"``.
+            ``"from_zeros"``. By default each layer keeps its largest weights.
         names: The parameters to make sparse. By default all of two or more dimensions, embeddings included.
         max_sparsity: The highest sparsity that any single layer may have.
         decay: For an algorithm with latent weights, such as :data:`~regrow.pure.STE`: ``decay * weight`` is added to
@@ -84,6 +85,7 @@ class Recipe:
         total_steps: The length of the run, which :data:`~regrow.pure.ACDC` needs.
         scale_lr: If true, divide each sparse parameter's ``lr`` by the square root of its density. A number gives
             another power than 0.5. See :doc:`/guides/learning-rate`.
+        keep_zeros: Whether a parameter that comes pruned stays at least that sparse, whatever the budget.
 
     Raises:
         ValueError: If a field is out of range, or does not go with the algorithm.
@@ -112,6 +114,7 @@ class Recipe:
     decay: float = 0.0
     total_steps: int | None = None
     scale_lr: bool | float = False
+    keep_zeros: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.rule, Rule):
@@ -208,6 +211,39 @@ def _check_settings(params: Tensors, names: Collection[str], recipe: Recipe, spa
         plan.check_below_cap(sparsity, recipe.max_sparsity)
         for name in names:
             check_pattern_sparsity(recipe.pattern_of(name), recipe.algorithm, sparsity, sparsity)
+    elif isinstance(sparsity, Tensor) and sparsity.is_cpu and sparsity.numel() == 1:
+        check_at_most_one(sparsity, "sparsity")
+
+
+def _check_schedules(recipe: Recipe, sparsity: Scheduled | None) -> None:
+    """Refuse a schedule that the recipe cannot follow. Where an ``update`` function stops cannot be known."""
+    schedules = {"sparsity": sparsity}
+    if isinstance(recipe.distribution, Mapping):
+        schedules |= {f"distribution[{glob!r}]": value for glob, value in recipe.distribution.items()}
+    for key, schedule in schedules.items():
+        if not callable(schedule):
+            continue
+        check_at_most_one(as_float(schedule(as_int(0))), f"{key} at step 0")
+        if recipe.algorithm is None:
+            check_is_constant(key, schedule)
+        elif recipe.algorithm.is_dense_step is not None and recipe.total_steps is not None:
+            last_update = plan.last_phase_change(recipe.algorithm.is_dense_step, recipe.total_steps)
+            check_is_reached(key, schedule, last_update, recipe.max_sparsity)
+        else:
+            check_is_reached(key, schedule, None, recipe.max_sparsity)
+
+
+def _check_seeds_matter(params: Tensors, seed: Tensor, recipe: Recipe) -> None:
+    """In a sweep from one set of weights, a default first mask would make the seeds repeat one run."""
+    algorithm = recipe.algorithm
+    depends_on_first_masks = algorithm is None or (algorithm.reads_grad and not algorithm.prunes)
+    shares_weights = is_batched(seed) and not any(map(is_batched, params.values()))
+    if recipe.init_method is None and depends_on_first_masks and shares_weights:
+        raise ValueError(
+            "The members of this sweep have seeds of their own, but start from the same weights, of which each would "
+            "keep the largest. Give the recipe init_method='random' for masks that follow the seeds, or 'topk' for "
+            "trained weights, or give each member its own weights."
+        )
 
 
 def _check_state(params: Tensors, state: SparseState, algorithm: Algorithm | None) -> None:
@@ -236,8 +272,22 @@ def _prune(
     }
 
 
-def _with_algorithm_state(states: Mapping[str, State], own: Mapping[str, State]) -> dict[str, Any]:
-    return {name: {**state, ALGORITHM_STATE: own[name]} if own.get(name) else state for name, state in states.items()}
+def _with_entries(states: Mapping[str, State], key: str, entries: Mapping[str, State]) -> dict[str, Any]:
+    """``states``, with ``entries[name]`` under ``key`` for each parameter that has any."""
+    return {name: {**state, key: entries[name]} if entries.get(name) else state for name, state in states.items()}
+
+
+def _mask_states(state: SparseState) -> dict[str, State]:
+    """The :data:`MASK_STATE` of each sparse weight. A state that was stored without one has no limit and no overdue update."""
+    found = {}
+    for name, mask in state["masks"].items():
+        found[name] = state["optimizer"][name].get(MASK_STATE) or mask_state(as_int(mask.numel()))
+    return found
+
+
+def mask_state(most: Tensor, overdue: bool = False) -> State:
+    """What a sparse weight holds under :data:`MASK_STATE`."""
+    return {"most_kept": most, "overdue": torch.full((), overdue, dtype=torch.bool)}
 
 
 def _layers(
@@ -249,15 +299,11 @@ def _layers(
     ]
 
 
-def _warn_of_first_masks(
-    layers: list[MaskedLayer], first: Tensors, method: Any, recipe: Recipe, budget: Budget
-) -> None:
-    """The warnings of ``sparsify``, as far as ``vmap`` lets the values be read."""
-    warn_of_regrown_channels([layer.name for layer in layers if regrows_channels(layer.pattern, recipe.algorithm)])
-    if plan.is_random_by_default(method, recipe.algorithm) and (harm := check_random_masks(layers, first)):
-        warn(harm)
-    if all(map(is_readable, [*first.values(), *([] if budget.sparsity is None else [budget.sparsity])])):
-        warn_of_empty_layers(plan.empty_layers(layers, first, plan.target_sparsities(layers, budget)))
+def _check_first_masks(layers: list[MaskedLayer], first: Tensors, recipe: Recipe) -> None:
+    for layer in layers:
+        if recipe.keep_zeros and layer.pattern != Unstructured() and (why := why_refills(layer, first[layer.name])):
+            raise ValueError(why)
+    warn_of_regrown_channels({layer.name: layer.pattern for layer in layers}, recipe.algorithm)
 
 
 def sparse_init(
@@ -272,8 +318,7 @@ def sparse_init(
 ) -> tuple[Tensors, SparseState]:
     """Choose the first masks, prune the parameters, and make the state for :func:`~regrow.pure.sparse_update`.
 
-    For fixed masks, SET and RigL the first masks are random by default, so give a trained model a recipe with
-    ``init_method="topk"``. No argument is changed. See :doc:`/guides/functional`.
+    By default each layer keeps its largest weights. No argument is changed. See :doc:`/guides/functional`.
 
     Args:
         params: All parameters to train, sparse or not, by name.
@@ -291,12 +336,13 @@ def sparse_init(
         ``"seed"``, ``"masks"`` and ``"optimizer"``. The last two are dicts by parameter name.
 
     Raises:
-        ValueError: If names or shapes disagree, no parameter would be sparse, or a pattern does not fit its weight.
+        ValueError: If names or shapes disagree, no parameter would be sparse, a pattern does not fit its
+            weight, or the recipe cannot follow the schedule of the sparsity.
 
     Example:
         >>> from regrow.pure import ADAM, Recipe, sparse_init
         >>> params = {"weight": torch.tensor([[1.0, -4.0], [3.0, 2.0]]), "bias": torch.ones(2)}
-        >>> params, state = sparse_init(params, Recipe(ADAM, init_method="topk"), sparsity=0.5)
+        >>> params, state = sparse_init(params, Recipe(ADAM), sparsity=0.5)
         >>> params["weight"].tolist(), list(state["masks"])
         ([[0.0, -4.0], [3.0, 0.0]], ['weight'])
     """
@@ -314,18 +360,27 @@ def sparse_init(
     if not sparse:
         raise ValueError(f"No parameter is to be sparse. params has: {', '.join(params)}.")
     _check_settings(params, sparse, recipe, sparsity)
+    if not torch.compiler.is_compiling():
+        _check_schedules(recipe, sparsity)
+        if masks is None:
+            _check_seeds_matter(params, seed, recipe)
 
     dense = {name: torch.ones_like(params[name], dtype=torch.bool) for name in sparse}
     layers = _layers(params, grads or {}, dense, recipe, seed, step)
+    if recipe.keep_zeros:
+        layers = [replace(layer, most_kept=most_kept(layer)) for layer in layers]
     method = recipe.init_method if masks is None else masks
-    budget = recipe.budget_at(step, plan.value_at(sparsity, step))
+    budget = recipe.budget_at(step, plan.fraction_at(sparsity, step))
     first = plan.first_masks(layers, method, recipe.algorithm, budget)
     if not torch.compiler.is_compiling():
-        _warn_of_first_masks(layers, first, method, recipe, budget)
+        _check_first_masks(layers, first, recipe)
     states = {name: initial_state(recipe.rule, param, hyperparameters) for name, param in params.items()}
     own = {name: initial_algorithm_state(recipe.algorithm, params[name].detach()) for name in sparse}
     params, states = _prune(params, states, first, recipe)
-    states = _with_algorithm_state(states, own)
+    states = _with_entries(states, ALGORITHM_STATE, own)
+    if recipe.algorithm is not None:
+        mask_states = {layer.name: mask_state(most_kept_after(layer, first[layer.name])) for layer in layers}
+        states = _with_entries(states, MASK_STATE, mask_states)
     # vmap returns unbatched outputs as expanded views. A step returns ordinary tensors, and would compile again.
     params, state = batched_alike((params, {"updates": as_int(0), "seed": seed, "masks": first, "optimizer": states}))
     return params, {"step": step, **state}
@@ -345,8 +400,8 @@ def sparse_update(
     """Take one optimizer step under the masks, count it, and then update the masks if that is due.
 
     No argument is changed, so the call works under ``torch.compile``, ``vmap`` and ``grad``. ``sparsity``, ``update``
-    and ``drop_fraction`` may each be a function of the step count, which is 1 in the first call. A mask update is
-    skipped if a gradient that it sees is not finite. See :doc:`/guides/functional`.
+    and ``drop_fraction`` may each be a function of the step count, which is 1 in the first call. A mask update
+    that sees a gradient that is not finite is made at the next step instead. See :doc:`/guides/functional`.
 
     Args:
         params: The parameters, as :func:`~regrow.pure.sparse_init` or the last call returned them.
@@ -381,21 +436,30 @@ def sparse_update(
     masks = state["masks"]
     _check_settings(params, masks, recipe, sparsity)
     check_has_update(algorithm, update)
+    if is_readable(state["step"]) and state["step"].is_cpu and state["step"] == 0:
+        _check_schedules(recipe, sparsity)
     if algorithm is not None and isinstance(drop_fraction, int | float):
         share_of(drop_fraction, 1, "drop_fraction")
 
     step, updates, new_masks = state["step"] + 1, state["updates"], masks
-    stepped, states, own = {}, {}, {}
+    stepped, states, own, mask_states = {}, {}, {}, {}
     for name, param in params.items():
         stepped[name], states[name], own[name] = _step_one(name, param, grads[name], state, recipe, hyperparameters)
 
     if algorithm is not None:
         # torch.cond refuses inputs that share memory. Adding zero, like unaliased, makes a tensor of its own.
-        target = None if sparsity is None else as_float(plan.value_at(sparsity, step)) + 0
-        fraction = as_float(plan.value_at(drop_fraction, step)) + 0
+        target = None if sparsity is None else as_float(plan.fraction_at(sparsity, step)) + 0
+        fraction = as_float(plan.fraction_at(drop_fraction, step)) + 0
         weights = {name: stepped[name].detach() for name in masks}
         old_masks, dense_grads = unaliased(masks), unaliased({name: grads[name].detach() for name in masks})
         tracked = {name: unaliased({key: own[name][key] for key in algorithm.state or ()}) for name in masks}
+        mask_states = _mask_states(state)
+        limits = unaliased({name: mask_states[name]["most_kept"] for name in masks})
+        scheduled, overdue = (
+            _is_due(recipe, update, step),
+            torch.stack([one["overdue"] for one in mask_states.values()]).any(),
+        )
+        due = overdue | scheduled
 
         def as_scored(name: str, tensor: Tensor) -> Tensor:
             return tensor if algorithm.latent else apply_mask(tensor, old_masks[name])
@@ -403,24 +467,26 @@ def sparse_update(
         def with_state(layer: MaskedLayer) -> MaskedLayer:
             moments = {key: value for key, value in states[layer.name].items() if key in recipe.rule.sparsified}
             scored = Lookup(moments, lambda moment: as_scored(layer.name, moment.detach()))
-            return replace(layer, state=tracked[layer.name], moments=scored)
+            return replace(layer, state=tracked[layer.name], moments=scored, most_kept=limits[layer.name])
 
         def compute() -> tuple[Tensor, Tensors]:
             scored = {name: as_scored(name, weight) for name, weight in weights.items()}
             seen = {name: plan.seen_gradient(algorithm, dense_grads[name], mask) for name, mask in old_masks.items()}
             layers = [with_state(layer) for layer in _layers(scored, seen, old_masks, recipe, state["seed"], step)]
             kept = plan.next_masks(layers, algorithm, recipe.budget_at(step, target), fraction)
-            return plan.all_finite(seen.values()), kept
+            return plan.all_finite(seen.values()) & due, kept
 
-        reads = [state["seed"], step, fraction, *([] if target is None else [target])]
+        reads = [state["seed"], step, fraction, due, *limits.values(), *([] if target is None else [target])]
         reads += [*weights.values(), *dense_grads.values(), *(one for name in masks for one in tracked[name].values())]
-        updated, new_masks = masks_if(_is_due(recipe, update, step), compute, masks, reads)
+        is_tried = _can_make_up(overdue, algorithm, dense_grads, old_masks) | scheduled
+        updated, new_masks = masks_if(is_tried, compute, masks, reads)
         updates = updates + updated
+        mask_states = {name: {**one, "overdue": due ^ updated} for name, one in mask_states.items()}
 
     # A grown weight starts at zero, so what stays is what both masks keep. A latent one comes back as it is.
     staying = {name: mask if new_masks[name] is mask else mask & new_masks[name] for name, mask in masks.items()}
     stepped, states = _prune(stepped, states, new_masks if algorithm and algorithm.latent else staying, recipe)
-    states = _with_algorithm_state(states, own)
+    states = _with_entries(_with_entries(states, ALGORITHM_STATE, own), MASK_STATE, mask_states)
     return stepped, {"step": step, "updates": updates, "seed": state["seed"], "masks": new_masks, "optimizer": states}
 
 
@@ -430,6 +496,7 @@ def _step_one(
     """Step one parameter. Return it, not yet masked, with the rule's state and the algorithm's."""
     rule, algorithm, mask = recipe.rule, recipe.algorithm, state["masks"].get(name)
     moments, own = dict(state["optimizer"][name]), {}
+    moments.pop(MASK_STATE, None)
     before = moments.pop(ALGORITHM_STATE) if isinstance(moments.get(ALGORITHM_STATE), dict) else {}
     latent = mask is not None and algorithm is not None and algorithm.latent
     if latent:
@@ -449,6 +516,17 @@ def _step_one(
     except ValueError as error:
         raise ValueError(f"state['optimizer'][{name!r}] does not fit the recipe's optimizer. {error}") from None
     return param, moments, {LATENT: param, **own} if latent else own
+
+
+def _can_make_up(overdue: Tensor, algorithm: Algorithm, grads: Tensors, masks: Tensors) -> Tensor:
+    """Whether to try an overdue update. The members of a sweep get one answer, so that most steps rank nothing.
+
+    A member that has diverged stays overdue for good. A look at its smallest gradient keeps it from slowing the rest.
+    """
+    if is_readable(overdue):
+        return overdue
+    smallest = sorted([(mask.numel(), name) for name, mask in masks.items()])[0][1]
+    return in_any_member(overdue & plan.all_finite([plan.seen_gradient(algorithm, grads[smallest], masks[smallest])]))
 
 
 def _is_due(recipe: Recipe, update: Any, step: Tensor) -> Tensor | bool:

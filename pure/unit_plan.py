@@ -29,7 +29,6 @@ from .masks.units import (
 )
 from .scalars import Scalar
 from .validation import as_mask, check_mask_shape
-from .warning import warn
 
 _Layers = Mapping[str, MaskedLayer]
 
@@ -56,7 +55,8 @@ class Units:
         >>> from regrow.stateful import prune, shrink
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
         >>> x = torch.ones(1, 4)
-        >>> _ = prune(model, {"sparsity": 0.5, "pattern": Units(multiple_of=4), "example": x})
+        >>> config = {"sparsity": 0.5, "pattern": Units(multiple_of=4), "example": x, "method": "magnitude"}
+        >>> _ = prune(model, config)
         >>> shrink(model, x)[0].weight.shape
         torch.Size([8, 4])
 
@@ -94,8 +94,8 @@ class Units:
         named = _by_name(layers)
         if plan.adopts(init_method):
             return self._adopted(named, init_method)
-        if budget.keeps_all:
-            return {name: layer.kept for name, layer in named.items()}
+        if budget.keeps_all:  # a score that reads a gradient may have none yet
+            return self._select(named, magnitude_score, budget)
         best = score or (magnitude_score if algorithm is None else algorithm.drop)
         return self._select(named, random_score if init_method == "random" else best, budget)
 
@@ -158,7 +158,10 @@ class Units:
             wanted = global_counts(self.groups, scores, budget.capped(), *limits)
         else:
             wanted = {group.name: int(kept_at(_sparsity_of(group, budget), group.size)) for group in self.groups}
-        counts = {group: allowed_count(group, wanted[group.name], *limits) for group in self.groups}
+        counts = {}
+        for group in self.groups:  # a unit that is zero gets no gradient, so no budget brings it back
+            in_use = int(_in_use(group, layers).reshape(group.parts, -1).sum(1).amax()) * group.parts
+            counts[group] = allowed_count(group, min(wanted[group.name], in_use or group.size), *limits)
         return self._masks(
             layers, {one.name: best_units(one, scores[one.name], count) for one, count in counts.items()}
         )
@@ -171,9 +174,9 @@ class Units:
         others = {name: one.kept if isinstance(method, Mapping) else one.weight for name, one in layers.items()}
         masks = self._masks(layers, self.kept_units(others | given))
         if differing := [name for name in layers if name in given and not torch.equal(given[name], masks[name])]:
-            warn(
-                f"The first mask of {differing[0]!r} prunes more or less than whole units, and only units that all "
-                "their weights' masks prune are adopted. Leave the pattern out to adopt the masks as they are."
+            raise ValueError(
+                f"The first mask of {differing[0]!r} prunes more or less than whole units: a unit must be pruned in "
+                "the masks of all its weights, or in none. Leave the pattern out to adopt the masks as they are."
             )
         return masks
 
@@ -217,9 +220,13 @@ def _by_name(layers: Sequence[plan.Layer]) -> _Layers:
     return {layer.name: cast("MaskedLayer", layer) for layer in layers}  # a sparse layer is in no group
 
 
+def _in_use(group: UnitGroup, layers: _Layers) -> Tensor:
+    return units_in_use(group, {one.name: layers[one.name].weight for one in group.weights()})
+
+
 def _scores(group: UnitGroup, layers: _Layers, score: Score) -> Tensor:
     """Units that are zero rank last. Magnitudes are relative to the group's mean, since layers differ in scale."""
-    kept = units_in_use(group, {one.name: layers[one.name].weight for one in group.weights()})
+    kept = _in_use(group, layers)
     scores = unit_means(group, {one.name: layers[one.name].scores(score) for one in group.weights()})
     if score is magnitude_score:
         scores = scores / scores[kept].nanmean().clamp(min=1e-300)

@@ -53,7 +53,7 @@ def _one_layer(
     if grad is not None:
         check_mask(mask, grad, "grad")
     layer = MaskedLayer(name, weight, grad, mask, pattern or Unstructured(), seed, step)
-    return next_masks([layer], algorithm, Budget(sparsity), drop_fraction)[name]
+    return next_masks([layer], algorithm, Budget(sparsity, may_empty=True), drop_fraction)[name]
 
 
 def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None = None) -> Tensor:

@@ -24,15 +24,6 @@ def a_type(value: object) -> str:
     return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
 
 
-def warn_of_empty_layers(targets: Mapping[str, float]) -> None:
-    """Give one warning for weights that keep nothing. ``targets`` has their sparsities, of which 1 means just that."""
-    if empty := [name for name, target in targets.items() if target < 1]:
-        warn(
-            f"No weight is left in {listed(empty)}, so no signal passes there. Cap each layer's sparsity with "
-            "max_sparsity, lower the sparsity, or leave the layer dense with exclude (in a Recipe, with names)."
-        )
-
-
 def warn_of_rare_updates(algorithm: Algorithm | None, freq: int) -> None:
     """Movement pruning was measured to fail with an update every 10 steps, where it works with one at every step."""
     if algorithm == MOVEMENT and freq >= 10:
@@ -42,14 +33,10 @@ def warn_of_rare_updates(algorithm: Algorithm | None, freq: int) -> None:
         )
 
 
-def regrows_channels(pattern: Pattern, algorithm: Algorithm | None) -> bool:
-    """Whether whole channels grow back, at zero. See :func:`warn_of_regrown_channels`."""
-    return isinstance(pattern, Channels) and algorithm is not None and algorithm.grow is not None
-
-
-def warn_of_regrown_channels(names: Sequence[str]) -> None:
-    """Give one warning for all the weights of which :func:`regrows_channels` holds."""
-    if names:
+def warn_of_regrown_channels(patterns: Mapping[str, Pattern], algorithm: Algorithm | None) -> None:
+    """Give one warning for all the weights in which whole channels grow back. ``patterns`` are by name."""
+    names = [name for name, pattern in patterns.items() if isinstance(pattern, Channels)]
+    if names and algorithm is not None and algorithm.grow is not None:
         warn(
             f"The pattern 'channels' is regrown in {listed(names)}. A channel grows back at zero, where a ReLU after "
             "it may pass no gradient: then SET's new channels never learn, and RigL never changes the mask. Prune "

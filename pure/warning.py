@@ -14,11 +14,12 @@ class SparsityWarning(UserWarning):
         To turn these warnings into errors:
 
         >>> import warnings
-        >>> from regrow.pure import SGD, Recipe, SparsityWarning, sparse_init
+        >>> from regrow.pure import SET, SGD, Channels, Recipe, SparsityWarning, sparse_init
+        >>> recipe = Recipe(SGD, SET, pattern=Channels())
         >>> with warnings.catch_warnings(action="error", category=SparsityWarning):
-        ...     sparse_init({"w": torch.ones(2, 2)}, Recipe(SGD), sparsity=0.9)  # doctest: +ELLIPSIS
+        ...     sparse_init({"w": torch.ones(2, 2)}, recipe, sparsity=0.5)  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        regrow.pure.SparsityWarning: No weight is left in 'w', ...
+        regrow.pure.SparsityWarning: The pattern 'channels' is regrown in 'w'. ...
     """
 
     def __init__(self, message: str) -> None:

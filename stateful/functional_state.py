@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..pure.scalars import as_int
-from ..pure.step import ALGORITHM_STATE, SparseState, check_state_keys
+from ..pure.step import ALGORITHM_STATE, MASK_STATE, SparseState, check_state_keys, mask_state
 from .files.wrapper_state import split_sparsity, with_sparsity
 from .optimizers.adapter import RuleOptimizer
 from .optimizers.base import params_of
@@ -68,9 +68,14 @@ def to_functional_state(state_dict: Mapping[str, Any], optimizer: SparsityWrappe
             states[name].setdefault("step", torch.tensor(float(loaded.step)))  # torch's SGD counts no steps
     for weight, own in loaded.algorithm_state.items():
         states[weight.name][ALGORITHM_STATE] = cloned(own)
+    for group, saved_group in zip(attachment.run.groups, loaded.groups, strict=True):
+        if group.spec.algorithm is not None:
+            for weight in group.weights:
+                most = as_int(loaded.limits[weight] or weight.shape.numel())
+                states[weight.name][MASK_STATE] = mask_state(most, saved_group["overdue"])
     return {
         "step": as_int(loaded.step),
-        "updates": as_int(loaded.groups[0].get("updates", 0)),
+        "updates": as_int(loaded.groups[0]["updates"]),
         "seed": as_int(loaded.seed),
         "masks": {weight.name: change.param_mask for weight, change in loaded.changes.items()},
         "optimizer": states,
@@ -142,6 +147,12 @@ def from_functional_state(state: SparseState, optimizer: SparsityWrapperOptimize
         if isinstance(moments[name].get(ALGORITHM_STATE), dict)
     }
     sparsity = saved.with_algorithm_state(sparsity, own)
+    mask_states = {name: moments[name].pop(MASK_STATE) for name in masks if MASK_STATE in moments.get(name, {})}
+    limits = {
+        name: int(one["most_kept"]) for name, one in mask_states.items() if one["most_kept"] < masks[name].numel()
+    }
+    overdue = any(one["overdue"] for one in mask_states.values())
+    sparsity = saved.with_limits_and_overdue(sparsity, limits, [overdue] * len(groups))
     saved.read(run, sparsity, catalog_of(optimizer.sparsity_optimizer))
     states = dict(enumerate(map(cloned, moments.values())))
     return with_sparsity({**attachment_of(optimizer).optimizer.state_dict(), "state": states}, sparsity)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..lookup import Lookup
-from ..scalars import Scalar, as_float, is_readable
+from ..scalars import Scalar, as_float, as_int, is_readable
 from ..torch_private import constant_when_compiled
 from .candidates import MaskedLayer
 from .lamp import lamp_counts
-from .patterns import Pattern, arranged_shape
+from .limits import Limited, Limits, fewest_of, limits_of, weights_in_a_step
+from .patterns import arranged_shape
 from .selection import keep_best, kept_at
 
 DISTRIBUTIONS = ("uniform", "erk", "global", "lamp")
@@ -24,13 +25,14 @@ Distribution: TypeAlias = str | Mapping[str, Any] | Callable[[Mapping[str, Tenso
 class Budget(NamedTuple):
     """How sparse some layers are together. With no ``sparsity`` each keeps its count. None passes ``max_sparsity``.
 
-    While ``dense`` is true, every weight is kept.
+    While ``dense`` is true, every weight is kept. Unless ``may_empty``, only a sparsity of 1 leaves a layer no weight.
     """
 
     sparsity: Scalar | None
     distribution: Distribution = "uniform"
     max_sparsity: float | None = None
     dense: Tensor | None = None
+    may_empty: bool = False
 
     @property
     def is_global(self) -> bool:
@@ -65,15 +67,11 @@ def matches(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
 
 
-class Budgeted(Protocol):
+class Budgeted(Limited, Protocol):
     """What a budget asks of a layer. ``span`` is what ERK goes by, if that is not the sum of the shape."""
 
     @property
     def name(self) -> str: ...
-    @property
-    def shape(self) -> torch.Size: ...
-    @property
-    def pattern(self) -> Pattern: ...
     @property
     def span(self) -> int | None: ...
     def dense_weight(self) -> Tensor: ...
@@ -114,7 +112,8 @@ class Shares(NamedTuple):
 
     Attributes:
         counts: how many units each competition of each layer keeps.
-        sparsities: each layer's sparsity, unless the budget divides a count of weights, as ERK and LAMP do.
+        sparsities: each layer's sparsity before its limits, unless the budget divides a count of weights, as ERK
+            and LAMP do.
     """
 
     counts: dict[str, Tensor]
@@ -122,24 +121,35 @@ class Shares(NamedTuple):
 
 
 def share_out(layers: Sequence[Budgeted], budget: Budget) -> Shares:
-    """Divide ``budget`` among ``layers``. This may sort all their weights, or call a user's function."""
+    """Divide ``budget`` among ``layers``, within their limits. This may sort weights, or call a user's function."""
     if budget.sparsity is None:
         return Shares({}, {})
-    arranged = [arranged_shape(layer.shape, layer.pattern) for layer in layers]
-    if (own := _own_sparsities(layers, budget)) is not None:
-        counts = {one.name: kept_at(own[one.name], shape[1]) for one, shape in zip(layers, arranged, strict=True)}
-        return Shares(counts, own)
-    # The weights that one more unit in each competition adds.
-    steps = [max(competitions * unit_size, 1) for competitions, _, unit_size in arranged]
-    cap = budget.max_sparsity
-    least = None if cap is None else [fewest_units(one, cap) * step for one, step in zip(layers, steps, strict=True)]
+    own = _own_sparsities(layers, budget)
+    if own is None:
+        pairs = zip(layers, _divided_counts(layers, budget), strict=True)
+        return Shares({layer.name: limits_of(layer, budget.capped()).clamp(count) for layer, count in pairs}, None)
+    counts = {}
+    for layer in layers:
+        counts[layer.name] = kept_at(own[layer.name], arranged_shape(layer.shape, layer.pattern)[1])
+        if not budget.may_empty and not budget.is_global:
+            counts[layer.name] = limits_of(layer, own[layer.name]).clamp(counts[layer.name])
+    return Shares(counts, own)
+
+
+def _divided_counts(layers: Sequence[Budgeted], budget: Budget) -> list[Tensor]:
+    """Under ERK or LAMP: how many units each competition of each layer keeps."""
+    steps = [weights_in_a_step(layer.shape, layer.pattern) for layer in layers]
+    least = None
+    if budget.max_sparsity is not None:
+        units = [arranged_shape(layer.shape, layer.pattern)[1] for layer in layers]
+        least = [fewest_of(count, budget.max_sparsity) * step for count, step in zip(units, steps, strict=True)]
     if budget.distribution == "lamp":
-        weights = lamp_counts([layer.single_weights() for layer in layers], global_budget(layers, budget), least)
+        limits = None if least is None else [Limits(as_int(count), None) for count in least]
+        weights = lamp_counts([layer.single_weights() for layer in layers], global_budget(layers, budget), limits)
     else:
         spans = [sum(layer.shape) if layer.span is None else layer.span for layer in layers]
         weights = list(_erk([math.prod(layer.shape) for layer in layers], spans, budget.capped(), least))
-    counts = {one.name: (2 * kept + step) // (2 * step) for one, kept, step in zip(layers, weights, steps, strict=True)}
-    return Shares(counts, None)
+    return [(2 * kept + step) // (2 * step) for kept, step in zip(weights, steps, strict=True)]
 
 
 def _own_sparsities(layers: Sequence[Budgeted], budget: Budget) -> dict[str, Scalar] | None:
@@ -173,16 +183,6 @@ def _returned(given: Any, name: str) -> Scalar:
 def global_budget(layers: Sequence[Budgeted], budget: Budget) -> Tensor:
     """Return how many weights all layers keep together."""
     return kept_at(budget.capped(), sum([math.prod(layer.shape) for layer in layers]))
-
-
-def fewest_units(layer: Budgeted, max_sparsity: float) -> int:
-    """How many units each competition must keep, so that the layer does not pass ``max_sparsity``."""
-    return fewest_of(arranged_shape(layer.shape, layer.pattern)[1], max_sparsity)
-
-
-def fewest_of(units: int, max_sparsity: float) -> int:
-    """How many of ``units`` must stay, so that the pruned share does not pass ``max_sparsity``."""
-    return units - math.floor(max_sparsity * units + 1e-9)
 
 
 def _erk(sizes: list[int], spans: list[int], sparsity: Scalar, least: list[int] | None) -> Sequence[Tensor]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..algorithms import Score, ScoreInput
 from ..algorithms.scores import evaluate
 from ..lookup import Lookup
-from ..scalars import Step, as_int, is_readable
+from ..scalars import Step, is_readable
+from .limits import Limits
 from .patterns import Pattern, Unstructured, arranged_shape
 from .selection import comparable, keep_best
 from .streaming import split_count
@@ -45,6 +46,7 @@ class MaskedLayer:
 
     With ``shards`` its tensors are sharded, and only its :meth:`gathered` form can be ranked. ``span`` is what ERK
     goes by, where that is not the sum of the shape. Scores may read the algorithm's ``state`` and the ``moments``.
+    A layer that came pruned has ``most_kept``, the count of weights that no budget may raise it above.
     """
 
     name: str
@@ -59,6 +61,7 @@ class MaskedLayer:
     grows_within: Tensor | None = None  # a mask outside which a joint selection adds nothing
     state: Mapping[str, Tensor] | None = None
     moments: Mapping[str, Tensor] | None = None
+    most_kept: Step | None = None
     resizable: ClassVar[bool] = True
 
     @property
@@ -172,19 +175,39 @@ class JointLayers:
         pairs = zip(self.layers, parts, strict=True)
         return replace(self, layers=tuple(layer.with_flat_choice(part, among) for layer, part in pairs))
 
-    def select_at_least(self, fewest: Sequence[int], score: Score, count: Tensor, among: Among) -> Self:
-        """As :meth:`select`, but each layer first takes its own best, until it has its ``fewest`` units."""
+    def select_within(self, limits: Sequence[Limits], score: Score, count: Tensor, among: Among) -> Self:
+        """As :meth:`select`, but each layer ends within its ``limits``."""
+        if is_readable(count) and is_readable(self.layers[0].weight):
+            unlimited = self.select(score, count, among)
+            if unlimited._is_within(limits):  # as nearly always, which saves selecting in each layer too
+                return unlimited
+            del unlimited
 
-        def own_best(layer: MaskedLayer, units: int) -> MaskedLayer:
+        def own_best(layer: MaskedLayer, units: Tensor) -> Tensor:
             whole = layer.gathered()
-            wanted = units - whole.count() if among == "pruned" else as_int(units)
-            kept = layer.stored(whole.select(score, wanted, among).kept)
-            return replace(layer, kept=kept, grows_within=layer.kept if among == "kept" else None)
+            wanted = units - whole.count() if among == "pruned" else units
+            return layer.stored(whole.select(score, wanted, among).kept)
 
-        start = replace(self, layers=tuple(map(own_best, self.layers, fewest)))
+        # Each layer starts with its own best `fewest`, and the rest of its own best `most` compete.
+        starts = []
+        for layer, (fewest, most) in zip(self.layers, limits, strict=True):
+            competing = layer.kept if among == "kept" else None
+            if most is not None:
+                competing = own_best(layer, most)
+            starts.append(replace(layer, kept=own_best(layer, fewest), grows_within=competing))
+        start = replace(self, layers=tuple(starts))
         left = count - start.count() + (self.count() if among == "pruned" else 0)
         layers = start.select(score, left, "pruned").layers
         return replace(self, layers=tuple(replace(layer, grows_within=None) for layer in layers))
+
+    def _is_within(self, limits: Sequence[Limits]) -> bool:
+        kept = stacked([layer.kept_weights() for layer in self.layers]).cpu()
+        for layer, own, weights in zip(self.layers, limits, kept, strict=True):
+            units = weights // arranged_shape(layer.shape, layer.pattern)[2]
+            is_within = own.clamp(units) == units
+            if not is_readable(is_within) or not is_within:
+                return False
+        return True
 
     def _select_layer_by_layer(self, score: Score, count: Tensor, among: Among) -> Self:
         """The same result, with one layer whole at a time. Every rank gathers the same layers in the same order."""

@@ -45,6 +45,10 @@ class CompressedLayer:
     span: ClassVar[None] = None
     resizable: ClassVar[bool] = False
 
+    @property
+    def most_kept(self) -> int:
+        return len(self.kept)
+
     def stored(self, kept: Tensor) -> Tensor:
         return kept
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from ..algorithms import ScoreInput
 from ..devices import where_float64_works
 from .candidates import JointLayers, MaskedLayer
+from .limits import Limits
 
 
-def lamp_counts(layers: Sequence[MaskedLayer], total: Tensor, least: list[int] | None) -> list[Tensor]:
-    """How many of the ``total`` best weights each of these unstructured layers has, and at least ``least``."""
+def lamp_counts(layers: Sequence[MaskedLayer], total: Tensor, limits: Sequence[Limits] | None) -> list[Tensor]:
+    """How many of the ``total`` best weights each of these unstructured layers has, within its ``limits``."""
     joint = JointLayers(tuple(layers))
-    best = joint.select(_score, total, "all") if least is None else joint.select_at_least(least, _score, total, "all")
+    best = joint.select(_score, total, "all") if limits is None else joint.select_within(limits, _score, total, "all")
     return [layer.kept_weights() for layer in best.layers]
 
 

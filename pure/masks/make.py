@@ -62,7 +62,7 @@ def make_mask_topk_sparsity(score: Tensor, sparsity: Scalar, score_shaper: Shape
         A bool mask in the shape of ``score``, true where a weight is kept.
 
     Raises:
-        ValueError: If ``sparsity`` is a Python number outside [0, 1]. A tensor is clamped instead.
+        ValueError: If ``sparsity`` is above 1, or a Python number below 0.
 
     Example:
         >>> from regrow.pure import make_mask_topk_sparsity

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..scalars import Scalar, Step, as_float, as_int
+from ..scalars import Scalar, Step, as_float, as_int, in_any_member, is_readable
 from .kernel import keep_best_eagerly
 
 # A Library, unlike torch.library.custom_op, adds no Python layers to a call and does not import the compiler.
@@ -57,11 +57,29 @@ def keep_best(score: Tensor, count: Step, among: Tensor | None = None) -> Tensor
     return torch.ops.regrow.keep_best.default(comparable(score), counts, among)
 
 
+def check_at_most_one(fraction: Tensor, name: str) -> None:
+    """Refuse a share above 1, such as a percentage, in any member of a sweep. Compiled code cannot check."""
+    if torch.compiler.is_compiling():
+        return
+    too_large = fraction > 1 + 1e-6
+    if not is_readable(too_large):
+        too_large = in_any_member(too_large)
+    if is_readable(too_large) and too_large:
+        found = f"{fraction.item():.6g}" if is_readable(fraction) else "above 1 in a member of the sweep"
+        raise ValueError(f"{name} is {found}, but must be a number in [0, 1].")
+
+
 def share_of(fraction: Scalar, total: Step, name: str) -> Tensor:
-    """Return ``floor(fraction * total + 0.5)``, worked out in float64. A tensor fraction is clamped to [0, 1]."""
+    """Return ``floor(fraction * total + 0.5)``, worked out in float64.
+
+    A tensor below 0 counts as 0, as when a schedule has run out. One above 1 is refused, or counts as 1 where reading
+    it would wait for a device or break a compiled graph.
+    """
     if isinstance(fraction, Tensor):
         if fraction.numel() != 1:
             raise ValueError(f"{name} has shape {tuple(fraction.shape)}, but must be one number.")
+        if fraction.is_cpu:
+            check_at_most_one(fraction, name)
         fraction = as_float(fraction).detach().reshape(()).nan_to_num(0.0).clamp(0, 1)
     elif not 0 <= fraction <= 1:
         raise ValueError(f"{name} is {fraction}, but must be a number in [0, 1].")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..algorithms import Score, ScoreInput, gradient_score, magnitude_score, random_score
-from ..initial_scores import random_zeros_first
+from ..initial_scores import magnitude_then_noise, random_zeros_first
 from ..scalars import is_traced
 from .kernel import count_true, sampling_stride
 from .patterns import Unstructured
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _TILED_FROM = 1 << 22
 _TILE = 1 << 18
-_ELEMENTWISE = (magnitude_score, gradient_score, random_score, random_zeros_first)
+_ELEMENTWISE = (magnitude_score, gradient_score, random_score, random_zeros_first, magnitude_then_noise)
 
 
 def can_select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..devices import where_float64_works
 from ..scalars import Scalar
-from .budgets import fewest_of
+from .limits import fewest_of
 from .selection import comparable, keep_best, kept_at
 
 Flags: TypeAlias = Mapping[str, Tensor]

@@ -30,6 +30,7 @@ class Keywords(TypedDict, total=False):
     rescale: bool
     scale_lr: bool | float
     packed: bool
+    keep_zeros: bool
     process_group: Any
 
 
@@ -39,8 +40,8 @@ KEYWORDS = tuple(Keywords.__annotations__)
 class Static(SparsityOptimizer):
     """Prune once, and keep that mask for the whole run.
 
-    The mask is random unless ``init_method`` says otherwise; for a trained model, pass ``init_method="topk"``. This is
-    the algorithm that :func:`~regrow.stateful.sparsify` uses by default.
+    Each layer keeps its largest weights, unless ``init_method`` says otherwise. This is the algorithm that
+    :func:`~regrow.stateful.sparsify` uses by default.
 
     Args:
         params: A module, named parameters, parameters, or a list of groups with settings of their own.
@@ -51,7 +52,7 @@ class Static(SparsityOptimizer):
         >>> from regrow.stateful import Static
         >>> layer = torch.nn.Linear(4, 1)
         >>> layer.weight.data = torch.tensor([[1.0, -4.0, 2.0, 3.0]])
-        >>> Static(layer, 0.5, init_method="topk").masks()
+        >>> Static(layer, 0.5).masks()
         {'weight': tensor([[False,  True, False,  True]])}
     """
 
@@ -99,7 +100,7 @@ class GMP(SparsityOptimizer):
 class SET(SparsityOptimizer):
     """Sparse evolutionary training: each update drops the smallest weights, and grows as many at random.
 
-    The model is sparse from the first step, and starts from a random mask. A grown weight starts at zero.
+    The model is sparse from the first step. A grown weight starts at zero.
     :data:`~regrow.pure.SET` is the same algorithm for the functional step.
 
     Args:
@@ -133,9 +134,8 @@ class SET(SparsityOptimizer):
 class RigL(SparsityOptimizer):
     """RigL: each update drops the smallest weights, and grows as many where the dense gradient is largest.
 
-    The model is sparse from the first step, and starts from a random mask. A grown weight starts at zero. The gradient
-    of the pruned weights is needed only on update steps. :data:`~regrow.pure.RIGL` is the same algorithm for the
-    functional step.
+    The model is sparse from the first step. A grown weight starts at zero. The gradient of the pruned weights is needed
+    only on update steps. :data:`~regrow.pure.RIGL` is the same algorithm for the functional step.
 
     Args:
         params: A module, named parameters, parameters, or a list of groups with settings of their own.

@@ -1,6 +1,6 @@
 """``sparsify``: both optimizers from one config."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..layers.replacing import was_replaced
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.filters import assign, check_held, check_names
 from ..optimizers.base import params_of
-from ..tensors import is_sharded, whole
+from ..tensors import is_sharded
 from .algorithms import GMP, KEYWORDS, SET, RigL, Static
 from .attachment import check_can_attach
 from .optimizer import SparsityOptimizer
@@ -104,12 +104,11 @@ def make_sparsity_optimizer(
     offered: list[ParameterInfo],
     configs: list[dict[str, Any]],
     shared: Mapping[str, Any],
-    stepped: Collection[str] = (),
 ) -> SparsityOptimizer:
     """Build the sparsity optimizer over the ``offered`` ones of the catalog's parameters. This prunes."""
     classes = {_CLASSES.get(_name_of(config), SparsityOptimizer) for config in configs}
     cls = classes.pop() if len(classes) == 1 else SparsityOptimizer
-    sparsity = cls(select_by_configs(catalog, offered, configs)._replace(stepped=stepped), None, **shared)
+    sparsity = cls(select_by_configs(catalog, offered, configs), None, **shared)
     if len(configs) == 1:
         sparsity.defaults.update(configs[0])
     return sparsity
@@ -142,25 +141,11 @@ def _check_stays_sparse(inner: torch.optim.Optimizer, offered: list[ParameterInf
             )
 
 
-def _has_been_stepped(state: Any) -> bool:
-    """Whether an optimizer's state for one parameter shows training.
-
-    Having state shows nothing: some optimizers make it at once, and ``torch.distributed.checkpoint`` makes it by one
-    step with zero gradients. torch's SGD counts no steps.
-    """
-    if not isinstance(state, Mapping):
-        return False
-    if isinstance(step := state.get("step"), torch.Tensor | int | float):
-        return bool((whole(torch.as_tensor(step)) > 1).all())
-    return isinstance(momentum := state.get("momentum_buffer"), torch.Tensor) and bool(whole(momentum).any())
-
-
 def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: Any) -> SparsityWrapperOptimizer:
     """Prune ``model``, and return the optimizer that keeps it sparse while it trains.
 
-    **By default the first mask is random**, which suits a freshly initialized model and ruins a trained one. For a
-    trained model, call :func:`~regrow.stateful.prune` and pass on the config that it returns, or set
-    ``"init_method": "topk"`` to keep the largest weights. See :doc:`/tutorials/prune-a-trained-model`.
+    Each layer keeps its largest weights, and one that is pruned already never gets denser. With a few batches of
+    data, :func:`~regrow.stateful.prune` loses less of a trained model: pass on the config that it returns.
 
     Use the result wherever you used ``optimizer``; the training loop does not change. Pruned weights are real zeros in
     ``model``, and the masks are saved in the result's ``state_dict``. Only parameters that ``optimizer`` holds become
@@ -178,13 +163,9 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: Any) ->
         A :class:`~regrow.stateful.SparsityWrapperOptimizer` around ``optimizer``.
 
     Raises:
-        ValueError: If the config is wrong or does not fit the model, or if the default random mask would cut into a
-            model that looks pruned already. The model is then unchanged.
+        ValueError: If the config is wrong or does not fit the model, or if its updates cannot follow the schedule of
+            its sparsity. The model is then unchanged.
         TypeError: If ``model`` is not a module, or ``optimizer`` is not an optimizer.
-
-    Warns:
-        SparsityWarning: If the default random mask prunes weights that seem to be trained, and for the other
-            likely mistakes in :doc:`/reference/models`.
 
     Example:
         >>> from regrow.stateful import sparsify
@@ -206,7 +187,6 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: Any) ->
     for one in configs:
         check_held(one, offered, list(catalog.infos.values()))
     _check_stays_sparse(inner, offered, configs)
-    stepped = {info.name for info in offered if _has_been_stepped(inner.state.get(info.param))}
-    wrapper = SparsityWrapperOptimizer(inner, make_sparsity_optimizer(catalog, offered, configs, shared, stepped))
+    wrapper = SparsityWrapperOptimizer(inner, make_sparsity_optimizer(catalog, offered, configs, shared))
     attachment_of(wrapper).configs += configs
     return wrapper

@@ -19,12 +19,16 @@ from .spec import DEFAULTS, NEEDS_A_MODEL, GroupSpec
 
 
 class Group:
-    """Hands its weights to ``plan``, and changes none of them. ``settings`` is the live dict in ``param_groups``."""
+    """Hands its weights to ``plan``, and changes none of them. ``settings`` is the live dict in ``param_groups``.
+
+    ``overdue`` says that an update was due and has not been made, so that the next step makes it.
+    """
 
     _spec: GroupSpec
 
     def __init__(self, settings: dict[str, Any], weights: list[SparseWeight], updates: int = 0) -> None:
         self.settings, self.weights, self.updates = settings, weights, updates
+        self.overdue = False
         self._parsed_from: list[Any] = []
 
     @property
@@ -51,6 +55,8 @@ class Group:
         algorithm, update = self.spec.algorithm, self.spec.update
         if algorithm is None:
             return False
+        if self.overdue:
+            return True
         if algorithm.is_dense_step is not None and self.spec.total_steps is not None:
             return bool(plan.is_phase_change(algorithm.is_dense_step, step, self.spec.total_steps))
         if type(update) is FreqSchedule:
@@ -99,7 +105,7 @@ class Group:
         spec, frozen = self.spec, {weight.name for weight in self.weights if not weight.param.requires_grad}
         assert spec.algorithm is not None
         return spec.planner.next_masks_and_targets(
-            layers, spec.algorithm, spec.budget_at(step), spec.drop_fraction(step), frozen
+            layers, spec.algorithm, spec.budget_at(step), plan.fraction_at(spec.drop_fraction, step), frozen
         )
 
     def targets(self, layers: list[plan.Layer], step: int) -> dict[str, float]:

@@ -36,7 +36,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     Making one prunes the weights. It does not train them: pair it with the optimizer that does, in a
     :class:`~regrow.stateful.SparsityWrapperOptimizer`. :func:`~regrow.stateful.sparsify` builds both from one config,
-    and is all that most programs need. As there, the first mask is random by default for Static, SET and RigL.
+    and is all that most programs need.
 
     Args:
         params: A module, named parameters, parameters, or a list of groups with settings of their own.
@@ -106,7 +106,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         settings = [*self.param_groups, *(group.settings for group in groups)]
         writes.append(partial(self.param_groups.__setitem__, slice(None), settings))
         writes.append(partial(setattr, self, "_catalog", selection.catalog))
-        start_groups(self._run, groups, writes, selection.stepped)
+        start_groups(self._run, groups, writes, will_train=True)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Make more parameters sparse, at the sparsity that the schedule has at the present step.

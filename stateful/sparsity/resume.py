@@ -33,6 +33,7 @@ class ResumeCheck:
         self._first_counts: dict[str, int] = {}  # of the first masks that removed a weight, in this rank's shard
         self._after_pruning: dict[SparseWeight, tuple[tuple[int, float], int]] = {}
         self._denser_weights: list[str] = []
+        self._refills: list[str] = []  # the messages for first masks that would fill in the zeros of a pruned layer
 
     def require(self, weights: Sequence[SparseWeight]) -> None:
         """Have the next step check ``weights``."""
@@ -40,15 +41,16 @@ class ResumeCheck:
         for weight in weights:
             watch("resume check", weight.param, self)
 
-    def after_pruning(self, weights: Sequence[SparseWeight], first_counts: dict[str, int]) -> None:
+    def after_pruning(self, weights: Sequence[SparseWeight], first_counts: dict[str, int], refills: list[str]) -> None:
         """Note the weights as the first masks have left them. ``first_counts`` is from :func:`counts_that_remove`."""
         self._forget_first_masks()
-        self._first_counts = first_counts
+        self._first_counts, self._refills = first_counts, refills
         if first_counts:
             self._after_pruning = {weight: (_summary(weight.param), version_of(weight.param)) for weight in weights}
 
     def after_loading_masks(self) -> None:
         """The masks have been replaced by saved ones."""
+        self._refills = []
         cut = [weight for weight in self._after_pruning if weight.name in self._first_counts]
         self._denser_weights = [one.name for one in cut if count_true(local(one.mask)) > self._first_counts[one.name]]
 
@@ -78,6 +80,8 @@ class ResumeCheck:
                 "step 0 of this config. Load the weights again after sparsify, or call apply_masks() to go on without "
                 "the lost weights."
             )
+        if message := self._first_on_any_rank(self._refills):
+            raise RuntimeError(message)
         self._forget_first_masks()
         for weight in self._weights:
             weight.expect(None)
@@ -109,13 +113,14 @@ class ResumeCheck:
             "mismatched": self._mismatched_weights,
             "first_counts": {} if loaded else self._first_counts,
             "denser": [] if loaded else self._denser_weights,
+            "refills": self._refills,
         }
 
     def restore(self, weights: Sequence[SparseWeight], state: Mapping[str, Any]) -> None:
         """Undo :meth:`plain_state`."""
         if state["pending"]:
             self.require(weights)
-            self.after_pruning(weights, state["first_counts"])
+            self.after_pruning(weights, state["first_counts"], state.get("refills", []))
             self._mismatched_weights, self._denser_weights = state["mismatched"], state["denser"]
 
 

@@ -160,8 +160,10 @@ class Run:
             weight.note_versions()
 
     def advance(self, gradients: Gradients) -> None:
-        """Count the step, and make the update that is due, unless its gradient is not finite."""
+        """Count the step, and make the update that is due. If its gradient is not finite, or it fails, it stays due."""
         due = self.due()
+        for group in due:
+            group.overdue = True
         self.count += 1
         try:
             if due and gradients.finite:
@@ -230,9 +232,10 @@ class Run:
             return
         differing = set(self.replicas.differing({weight.name: weight.kept() for weight in self.weights}))
         changes = {one: one.prepare_agreement(self.replicas) for one in self.weights if one.name in differing}
-        seed, count = self.replicas.gather((self.seed, self.count))[0]
+        seed, count, limits = self.replicas.gather((self.seed, self.count, [one.most_kept for one in self.weights]))[0]
+        limited = [partial(setattr, one, "most_kept", most) for one, most in zip(self.weights, limits, strict=True)]
         agreed = partial(vars(self).update, seed=seed, count=count, ranks_agree=True)
-        commit([*writes_for(changes, self.inners), *self._states_from_rank0(), agreed])
+        commit([*writes_for(changes, self.inners), *self._states_from_rank0(), *limited, agreed])
 
     def _states_from_rank0(self) -> list[Write]:
         writes = []

@@ -31,7 +31,8 @@ from .spec import GroupSpec
 
 MASKS_VERSION = 1
 POSITIONS_VERSION = 2  # each version is written only where a weight needs it
-VERSION = 3  # adds the algorithm's state
+STATE_VERSION = 3  # adds the algorithm's state
+VERSION = 4  # adds the limits of weights that came pruned, and overdue updates
 SEEDS = (torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max)
 
 
@@ -54,13 +55,35 @@ def save(run: Run) -> dict[str, Any]:
         positions = {weight.name: weight.for_checkpoint() for weight in by_positions}
         shapes = {weight.name: torch.tensor(weight.shape, device="cpu") for weight in by_positions}
         state.update(version=POSITIONS_VERSION, positions=positions, shapes=shapes)
-    return with_algorithm_state(state, {weight.name: weight.state for weight in run.weights})
+    state = with_algorithm_state(state, {weight.name: weight.state for weight in run.weights})
+    limits = {weight.name: weight.most_kept for weight in run.weights if weight.most_kept is not None}
+    return with_limits_and_overdue(state, limits, [group.overdue for group in run.groups])
 
 
 def with_algorithm_state(state: dict[str, Any], by_name: Mapping[str, dict[str, Tensor]]) -> dict[str, Any]:
     """``state``, with a copy of what the algorithms keep for each weight, if they keep anything."""
     kept = {name: cloned(own) for name, own in by_name.items() if own}
-    return {**state, "version": VERSION, "state": kept} if kept else state
+    return {**state, "version": STATE_VERSION, "state": kept} if kept else state
+
+
+def with_limits_and_overdue(state: dict[str, Any], limits: Mapping[str, int], overdue: list[bool]) -> dict[str, Any]:
+    """``state``, with each limit paired with its weight's target, and ``True`` with an overdue group's count.
+
+    They have no keys of their own, because a distributed checkpoint loads only the keys that a new run saves.
+    """
+    if not limits and not any(overdue):
+        return state
+    targets = {**state["targets"], **{name: (state["targets"][name], most) for name, most in limits.items()}}
+    groups = dict(state["groups"])
+    for (index, group), is_overdue in zip(state["groups"].items(), overdue, strict=True):
+        if is_overdue:
+            groups[index] = {**group, "updates": (group["updates"], True)}
+    return {**state, "version": VERSION, "targets": targets, "groups": groups}
+
+
+def _unpaired(saved: Any, default: Any) -> tuple[Any, Any]:
+    """A saved value, and what :func:`with_limits_and_overdue` has paired with it, or else ``default``."""
+    return (saved[0], saved[1]) if isinstance(saved, tuple | list) and len(saved) == 2 else (saved, default)
 
 
 @dataclass
@@ -73,6 +96,7 @@ class Loaded:
     kept: dict[SparseWeight, Tensor]
     changes: dict[SparseWeight, Change]
     targets: dict[SparseWeight, float]
+    limits: dict[SparseWeight, int | None]
     groups: list[Mapping[str, Any]]
     joining: list[list[SparseWeight]]
     algorithm_state: dict[SparseWeight, Mapping[str, Tensor]]
@@ -86,6 +110,7 @@ class Loaded:
         ranks_agree = run.ranks_agree or (self.step, self.seed) != (run.count, run.seed)
         writes: list[Write] = [partial(vars(run).update, count=self.step, seed=self.seed, ranks_agree=ranks_agree)]
         writes += [partial(setattr, weight, "target", target) for weight, target in self.targets.items()]
+        writes += [partial(setattr, weight, "most_kept", most) for weight, most in self.limits.items()]
         writes += [partial(_load_group, group, saved) for group, saved in zip(run.groups, self.groups, strict=True)]
         writes += [weight.prepare_state(own) for weight, own in self.algorithm_state.items()]
         commit([*writes, *writes_for(self.changes, run.inners), run.check.after_loading_masks, run.start_afresh])
@@ -104,10 +129,19 @@ class Loaded:
 
 
 def _load_group(group: Group, saved: Mapping[str, Any]) -> None:
-    group.updates = int(saved.get("updates", 0))
+    group.updates, group.overdue = saved["updates"], saved["overdue"]
     for key, schedule in group.spec.schedules().items():
         if saved.get(key):
             schedule.load_state_dict(cloned(saved[key]))
+
+
+def _read_group(saved: Mapping[str, Any], group: Group) -> Mapping[str, Any]:
+    """A group's saved state, checked, with ``"updates"`` and ``"overdue"`` apart."""
+    updates, overdue = _unpaired(saved.get("updates", 0), False)
+    for key, schedule in group.spec.schedules().items():
+        if saved.get(key):
+            copy.deepcopy(schedule).load_state_dict(cloned(saved[key]))
+    return {**saved, "updates": check_integer("The saved count of updates", updates), "overdue": bool(overdue)}
 
 
 def _read_kept(masks: Mapping[str, Any], state: Mapping[str, Any], weight: SparseWeight) -> Tensor:
@@ -184,15 +218,15 @@ def read(run: Run, state: Any, catalog: Catalog) -> Loaded:
     as_masks = {one: mask for one in made_here for mask in (masks[one], kept[one]) if mask.dtype == torch.bool}
     check_saved_patterns([(weight.info, specs[weight].pattern, mask) for weight, mask in as_masks.items()])
     changes = {weight: weight.prepare_load(own) for weight, own in kept.items()}
-    groups = [state.get("groups", {}).get(str(index), {}) for index in range(len(run.groups))]
-    for group, saved in zip(run.groups, groups, strict=True):
-        check_integer("The saved count of updates", saved.get("updates", 0))
-        for key, schedule in group.spec.schedules().items():
-            if saved.get(key):
-                copy.deepcopy(schedule).load_state_dict(cloned(saved[key]))
-    targets = {weight: float(state.get("targets", {}).get(weight.name, weight.target)) for weight in changes}
+    groups = [_read_group(state.get("groups", {}).get(str(n), {}), group) for n, group in enumerate(run.groups)]
+    targets: dict[SparseWeight, float] = {}
+    limits: dict[SparseWeight, int | None] = {}
+    for weight in changes:
+        target, most = _unpaired(state.get("targets", {}).get(weight.name, weight.target), None)
+        targets[weight] = float(target)
+        limits[weight] = None if most is None else check_integer(f"The saved limit of {weight.name!r}", most)
     own = {weight: _read_algorithm_state(state, weight) for weight in changes if weight.state}
-    return Loaded(run, step, seed, kept, changes, targets, groups, joining, own)
+    return Loaded(run, step, seed, kept, changes, targets, limits, groups, joining, own)
 
 
 def inner_state_for(run: Run, optimizer: torch.optim.Optimizer, inner_state: Any, loaded: Loaded | None) -> Any:
@@ -214,8 +248,15 @@ def for_pickle(run: Run) -> dict[str, Any]:
         "process_group": False if run.replicas.group is False else None,
         "ranks_agree": run.ranks_agree,
         "updates": [group.updates for group in run.groups],
+        "overdue": [index for index, group in enumerate(run.groups) if group.overdue],
         "weights": {
-            one.name: {"target": one.target, "loaded_mask": one.expected, "state": one.state} for one in run.weights
+            one.name: {
+                "target": one.target,
+                "most_kept": one.most_kept,
+                "loaded_mask": one.expected,
+                "state": one.state,
+            }
+            for one in run.weights
         },
         "managed": [(inner.optimizer, inner.names) for inner in run.inners],
         "check": run.check.plain_state(),
@@ -231,8 +272,11 @@ def from_pickle(state: Mapping[str, Any], holder: torch.optim.Optimizer, catalog
         weights = [make_weight(catalog.infos[param], holder.state, algorithm) for param in settings["params"]]
         run.groups.append(Group(settings, weights, updates))
         run.weights += weights
+    for index in state.get("overdue", ()):
+        run.groups[index].overdue = True
     for weight in run.weights:
         weight.target = state["weights"][weight.name]["target"]
+        weight.most_kept = state["weights"][weight.name].get("most_kept")
         weight.state = dict(state["weights"][weight.name].get("state", {}))
         weight.expect(state["weights"][weight.name]["loaded_mask"])
     run.inners = [make_inner(optimizer, names) for optimizer, names in state["managed"]]

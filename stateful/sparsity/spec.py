@@ -13,6 +13,7 @@ from ...pure import plan
 from ...pure.algorithms import Score
 from ...pure.learning_rate import power_of
 from ...pure.masks.budgets import DISTRIBUTIONS, Budget, Distribution
+from ...pure.schedule_checks import check_is_constant, check_is_reached, schedule_needs_algorithm
 from ...pure.unit_plan import Units, check_unit_settings
 from ...pure.validation import (
     check_algorithm_settings,
@@ -24,7 +25,9 @@ from ..checks import check_flag, check_integer, check_keys, check_number, choose
 from ..schedules import (
     Constant,
     Cycling,
+    FreqSchedule,
     HyperParameterSchedule,
+    ListSchedule,
     UpdateSchedule,
     make_hyperparam_schedule,
     make_update_schedule,
@@ -71,6 +74,7 @@ DEFAULTS: dict[str, Any] = {
     "rescale": False,
     "scale_lr": False,
     "packed": False,
+    "keep_zeros": True,
     "param_filter": None,
     "exclude": None,
 }
@@ -129,6 +133,7 @@ class GroupSpec:
     rescale: bool
     scale_lr: float
     packed: bool
+    keep_zeros: bool
     param_filter: Any
     exclude: Any
 
@@ -159,6 +164,7 @@ class GroupSpec:
             rescale=check_flag("rescale", settings["rescale"]),
             scale_lr=power_of(settings["scale_lr"]),
             packed=check_flag("packed", settings["packed"]),
+            keep_zeros=check_flag("keep_zeros", settings["keep_zeros"]),
         )
         if isinstance(settings["pattern"], Units):
             settings.update(units=settings["pattern"], pattern=pure.Unstructured())
@@ -179,7 +185,7 @@ class GroupSpec:
         return {**({} if self.sparsity is None else {"sparsity": self.sparsity}), "drop_fraction": self.drop_fraction}
 
     def budget_at(self, step: int) -> Budget:
-        sparsity = None if self.sparsity is None else self.sparsity(step)
+        sparsity = plan.fraction_at(self.sparsity, step)
         return plan.budget_at(step, sparsity, self.distribution, self.max_sparsity, self.algorithm, self.total_steps)
 
     def by_glob(self) -> Mapping[str, HyperParameterSchedule]:
@@ -262,7 +268,29 @@ def check_settings(given: Mapping[str, Any]) -> GroupSpec:
     if spec.sparsity is not None and spec.pattern.sparsity is not None:
         for first, last in _first_and_last(spec, spec.sparsity):
             check_pattern_sparsity(spec.pattern, spec.algorithm, first, last)
+    for key, sparsity in {"sparsity": spec.sparsity, **by_glob}.items():
+        if sparsity is not None and not isinstance(sparsity, Constant):
+            _check_is_followed(key, sparsity, spec)
     return replace(spec, **own_schedules)
+
+
+def _check_is_followed(key: str, sparsity: HyperParameterSchedule, spec: GroupSpec) -> None:
+    if spec.algorithm is not None:
+        check_is_reached(key, sparsity, _last_update(spec.algorithm, spec), spec.max_sparsity)
+    elif isinstance(sparsity, Cycling) and len(set(sparsity.values)) > 1:
+        raise schedule_needs_algorithm(key)
+    else:
+        check_is_constant(key, sparsity)
+
+
+def _last_update(algorithm: pure.Algorithm, spec: GroupSpec) -> int | None:
+    """The step of the last mask update, unless updates never stop or a user's own schedule decides."""
+    update = spec.update
+    if algorithm.is_dense_step is not None and spec.total_steps is not None:
+        return plan.last_phase_change(algorithm.is_dense_step, spec.total_steps)
+    if type(update) is FreqSchedule and update.stop is not None:
+        return plan.last_periodic_update(algorithm, update.freq, update.start, update.stop)
+    return update.stop if type(update) is ListSchedule else None
 
 
 def _first_and_last(spec: GroupSpec, sparsity: HyperParameterSchedule) -> list[tuple[float, float]]:

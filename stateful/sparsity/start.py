@@ -1,16 +1,17 @@
 """Add groups to a run: choose their weights, work out their first masks, and prune."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...pure import plan, rescale_kept
+from ...pure import Unstructured, plan, rescale_kept
 from ...pure.algorithms.state import initial_algorithm_state
-from ...pure.random_masks import check_random_masks
-from ...pure.validation import check_globs_match, warn_of_empty_layers, warn_of_rare_updates
+from ...pure.masks.candidates import MaskedLayer
+from ...pure.pruned_layers import most_kept, most_kept_after, why_refills
+from ...pure.validation import check_globs_match, warn_of_rare_updates, warn_of_regrown_channels
 from ..layers.loading import accept_sparse_entries
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.doubts import warn_of_doubtful_weights
@@ -28,14 +29,10 @@ from .units import with_whole_units
 
 
 class Selection(NamedTuple):
-    """The settings and the parameters of new groups, and a catalog that has those parameters.
-
-    ``stepped`` names the parameters that an optimizer is known to have trained.
-    """
+    """The settings and the parameters of new groups, and a catalog that has those parameters."""
 
     catalog: Catalog
     groups: list[tuple[GroupSpec, list[ParameterInfo]]]
-    stepped: Collection[str] = ()
 
 
 def select_groups(catalog: Catalog, groups: Sequence[Any], defaults: Mapping[str, Any]) -> Selection:
@@ -77,11 +74,16 @@ def make_groups(run: Run, selection: Selection) -> list[Group]:
 
 
 @torch.no_grad()
-def start_groups(run: Run, groups: list[Group], more_writes: list[Write], stepped: Collection[str] = ()) -> None:
+def start_groups(run: Run, groups: list[Group], more_writes: list[Write], will_train: bool = False) -> None:
     """Prune ``groups`` and add them to ``run``. Nothing changes until all first masks are known to be good."""
-    masks, targets = first_masks(run, groups, stepped)
+    masks, targets = first_masks(run, groups)
     weights = [weight for group in groups for weight in group.weights]
     changes = {weight: weight.prepare_update(mask) for weight, mask in masks.items()}
+    cut = counts_that_remove(changes)
+    refilling = _refilling(groups, masks) if will_train else {}
+    # A mask that removes nothing may be about to be replaced by a checkpoint's, so the first step judges it.
+    if harmed := [name for names in run.replicas.gather([name for name in refilling if name in cut]) for name in names]:
+        raise ValueError(refilling.get(harmed[0], f"On another rank, the first mask of {harmed[0]!r} fills in zeros."))
     rescaled = [weight for group in groups if group.spec.rescale for weight in group.weights if weight in masks]
     ranks_agree = run.replicas.several and (run.ranks_agree or not run.groups)
     grown_run = {"groups": run.groups + groups, "weights": run.weights + weights, "ranks_agree": ranks_agree}
@@ -93,41 +95,61 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write], steppe
             *(partial(accept_sparse_entries, weight.info.module, weight.param) for weight in weights),
             *(partial(_note_target, weight, targets.get(weight.name)) for weight in weights),
             partial(vars(run).update, grown_run),
-            partial(run.check.after_pruning, list(masks), counts_that_remove(changes)),
+            partial(run.check.after_pruning, list(masks), cut, list(refilling.values())),
             run.start_afresh,
             *more_writes,
         ]
     )
 
 
-def first_masks(
-    run: Run, groups: list[Group], stepped: Collection[str] = ()
-) -> tuple[dict[SparseWeight, Tensor], dict[str, float]]:
+def first_masks(run: Run, groups: list[Group]) -> tuple[dict[SparseWeight, Tensor], dict[str, float]]:
     """Work out the first masks, and the sparsity that each is meant to have. Nothing is pruned."""
     masks: dict[str, Tensor] = {}
     targets: dict[str, float] = {}
-    every_layer: list[plan.Layer] = []
-    random_by_default: list[plan.Layer] = []
     for group in groups:
         spec = group.spec
-        reads_grad = plan.init_method_for(spec.init_method, spec.algorithm, spec.score) == "topk"
+        if spec.keep_zeros and spec.units is None:
+            _limit_counts(run, group, {layer.name: most_kept(layer) for layer in _masked_layers(group)})
+        reads_grad = spec.score is not None or (spec.algorithm is not None and spec.algorithm.reads_grad)
         gradients = {weight: Gradient(weight.param.grad) for weight in group.weights if reads_grad}
         layers = group.layers(gradients, run.seed, run.count)
         masks.update(group.first_masks(layers, run.count))
         targets.update({} if plan.adopts(spec.init_method) else group.targets(layers, run.count))
-        every_layer += layers
-        random_by_default += layers if plan.is_random_by_default(spec.init_method, spec.algorithm, spec.score) else []
-    if harm := check_random_masks(random_by_default, masks, stepped):
-        raise ValueError(harm)
+        _limit_counts(run, group, {one.name: most_kept_after(one, masks[one.name]) for one in _masked_layers(group)})
     weights = {weight.name: weight for group in groups for weight in group.weights}
     for name in run.replicas.differing(masks):
         masks[name] = placed_like(run.replicas.from_rank0(masks[name]), weights[name].param)
     warn_of_doubtful_weights([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
     for group in groups:
+        warn_of_regrown_channels({weight.name: group.spec.pattern for weight in group.weights}, group.spec.algorithm)
         if isinstance(group.spec.update, FreqSchedule):
             warn_of_rare_updates(group.spec.algorithm, group.spec.update.freq)
-    warn_of_empty_layers(plan.empty_layers(every_layer, masks, targets))
     return {weights[name]: mask for name, mask in masks.items()}, targets
+
+
+def _masked_layers(group: Group) -> list[MaskedLayer]:
+    return [layer for layer in group.layers({}, 0, 0) if isinstance(layer, MaskedLayer)]
+
+
+def _limit_counts(run: Run, group: Group, limits: Mapping[str, Tensor]) -> None:
+    """Give the group's new weights the first rank's ``limits``, where those are below the weights' sizes."""
+    agreed = run.replicas.gather({name: int(most) for name, most in limits.items()})[0]
+    for weight in group.weights:
+        most = agreed.get(weight.name, weight.shape.numel())
+        weight.most_kept = most if most < weight.shape.numel() else None
+
+
+def _refilling(groups: list[Group], masks: Mapping[SparseWeight, Tensor]) -> dict[str, str]:
+    """The layers that came pruned and whose pattern would let them grow denser, each with the message that says so."""
+    by_name = {weight.name: mask for weight, mask in masks.items()}
+    found = {}
+    for group in groups:
+        has_pattern = group.spec.units is not None or group.spec.pattern != Unstructured()
+        if group.spec.keep_zeros and has_pattern:
+            for layer in _masked_layers(group):
+                if why := why_refills(layer, by_name[layer.name]):
+                    found[layer.name] = why
+    return found
 
 
 def _rescaled(param: Tensor, mask: Tensor) -> Tensor:

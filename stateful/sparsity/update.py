@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from ...pure import Algorithm, plan
-from ...pure.validation import warn_of_empty_layers
 from ..replicas import Replicas
 from ..tensors import local, local_mask_for
 from ..visit import cloned
 from ..weights import Change, Gradient, SparseWeight
-from ..weights.emptied import emptied_by
 from ..writes import Write, commit
 from .group import Group
 from .inner import Inner, writes_for
@@ -70,12 +68,10 @@ def update_masks(
                 schedule.update(True)
             changes, bookkeeping = _work_out(due, gradients, seed, step, inners, replicas)
             writes = [*writes_for(changes, inners), *(inner.after_update for inner in inners), *bookkeeping]
-            emptied = emptied_by(changes, replicas)
         commit([rollback.clear, *writes])  # once the first write is made, all are
     except BaseException:
         commit(rollback)
         raise
-    warn_of_empty_layers({weight.name: weight.target for weight in emptied})
 
 
 def _work_out(
@@ -88,7 +84,7 @@ def _work_out(
         masks, targets = group.next_masks(gradients.by_weight, seed, step, inners)
         kept.update(masks)
         bookkeeping += [partial(setattr, one, "target", targets.get(one.name, one.target)) for one in group.weights]
-        bookkeeping.append(partial(setattr, group, "updates", group.updates + 1))
+        bookkeeping.append(partial(vars(group).update, updates=group.updates + 1, overdue=False))
     if differing := replicas.differing(kept):
         raise RuntimeError(
             f"The ranks disagree on the new mask of {differing[0]!r}, so their weights or gradients differ. "

@@ -47,6 +47,7 @@ class SparseWeight(ABC):
 
     Attributes:
         target: the sparsity that was meant at the last update.
+        most_kept: if the weight came pruned, the count that no budget may raise it above.
         state: what the algorithm keeps, in the parameter's shape and sharded like it.
         expected: what a checkpoint keeps, where the model stores that itself and must turn out to agree.
     """
@@ -55,6 +56,7 @@ class SparseWeight(ABC):
         self.info, self.states = info, states
         self.param, self.name, self.shape = info.param, info.name, info.shape
         self.target = 0.0
+        self.most_kept: int | None = None
         self.state: dict[str, Tensor] = {}
         self.expected: Tensor | None = None
 

@@ -77,6 +77,7 @@ class MaskedWeight(SparseWeight):
             self.info.span,
             state=self.placed_state(),
             moments=moments,
+            most_kept=self.most_kept,
         )
 
     def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:

@@ -23,7 +23,6 @@ SCORE = torch.tensor([[1.0, 2.0], [0.0, -1.0]])
         (0.5, OutputGroupScoreShaper(2), [[F, T], [T, F]]),
         (0.5, InputGroupScoreShaper(2), [[T, T], [F, F]]),
         (0.5, lambda score: (score, lambda mask: mask), [[F, T], [T, F]]),
-        (torch.tensor(7.0), None, [[F, F], [F, F]]),
         (torch.tensor(-1.0), None, [[T, T], [T, T]]),
     ],
 )

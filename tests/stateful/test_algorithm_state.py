@@ -172,7 +172,8 @@ def test_state_moves_on_once_a_step_whoever_steps():
     states = []
     for cls, wrapped in ((SparsityOptimizer, True), (Own, True), (SparsityOptimizer, False)):
         model = mlp()
-        sparsity, inner = cls(model, 0.5, SPARSE_MOMENTUM, {"freq": 9}, seed=0), SGD(model.parameters(), lr=0.0)
+        sparsity = cls(model, 0.5, SPARSE_MOMENTUM, {"freq": 9}, seed=0, init_method="random")
+        inner = SGD(model.parameters(), lr=0.0)
         optimizers = [SparsityWrapperOptimizer(inner, sparsity)] if wrapped else [inner, sparsity]
         for step in range(3):
             model.zero_grad()

@@ -1,7 +1,5 @@
 """``max_sparsity``, competitions without a gradient, and sparsities that cannot be meant."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -14,19 +12,29 @@ SIZES = (64, 256, 1024, 10)
 GLOBAL = {"sparsity": 0.8, "distribution": "global", "init_method": "topk"}
 
 
-def test_max_sparsity_saves_a_head_that_a_global_budget_would_empty():
-    with pytest.warns(pure.SparsityWarning, match="'4.weight'.*max_sparsity"):
-        assert counts(build(GLOBAL, sizes=SIZES)[1])["4.weight"] == 0
-    with warnings.catch_warnings(action="error"):
-        kept = counts(build({**GLOBAL, "max_sparsity": 0.95}, sizes=SIZES)[1])
-    assert (kept["4.weight"], sum(kept.values())) == (512, 57754)
+@pytest.mark.parametrize(("cap", "head"), [(None, 204), (0.95, 512), (1.0, 1)])
+def test_a_head_of_small_weights_keeps_a_tenth_of_the_density_or_what_max_sparsity_says(cap, head):
+    kept = counts(build({**GLOBAL, "max_sparsity": cap}, sizes=SIZES)[1])
+    assert (kept["4.weight"], sum(kept.values())) == (head, 57754)
 
 
-def test_a_layer_that_an_update_empties_is_named_once():
+def test_no_update_empties_a_layer():
     model, optimizer = build({**GLOBAL, "algorithm": "gmp", "sparsity": [0, 0.8, 0.85]}, sizes=SIZES)
-    with pytest.warns(pure.SparsityWarning, match="'4.weight'.*max_sparsity") as caught:
-        train(model, optimizer, 2)
-    assert len(caught) == 1
+    train(model, optimizer, 2)
+    assert counts(optimizer)["4.weight"] == 153
+
+
+@pytest.mark.parametrize("distribution", ["uniform", "erk", "lamp", {"*": 0.99}])
+@pytest.mark.parametrize(("pattern", "kept"), [(None, 1), ("2x2", 4), ("output_groups", 2)])
+def test_a_count_that_rounds_to_none_keeps_one_unit(distribution, pattern, kept):
+    config = {"sparsity": 0.99, "distribution": distribution, "pattern": pattern, "param_filter": "*.weight"}
+    assert counts(build(config, sizes=(4, 4, 2))[1])["2.weight"] == kept
+
+
+def test_only_a_sparsity_of_one_empties_a_layer():
+    assert counts(build({"distribution": {"2.*": 1.0}})[1]) == {"0.weight": 128, "2.weight": 0}
+    with pytest.raises(ValueError, match="'2.weight' keeps no weight"):
+        build({"init_method": {"2.weight": torch.zeros(4, 16)}, "param_filter": "2.weight"})
 
 
 def test_a_layer_at_the_cap_is_still_rewired():
@@ -43,8 +51,9 @@ def test_erk_under_a_cap():
     assert kept == {"0.weight": 21168, "2.weight": 4452, "4.weight": 1000}
 
 
-def test_a_schedule_stops_at_the_cap():
-    model, optimizer = build({**CONFIGS["gmp"], "max_sparsity": 0.5})
+def test_a_schedule_without_an_end_stops_at_the_cap():
+    endless = {"type": "linear", "init": 0, "slope": 0.1}
+    model, optimizer = build({**CONFIGS["gmp"], "sparsity": endless, "max_sparsity": 0.5})
     train(model, optimizer, 10)
     assert counts(optimizer) == {"0.weight": 64, "2.weight": 32}
     assert optimizer.report().selected.target == 0.5
@@ -105,9 +114,9 @@ def test_erk_counts_a_stack_as_that_many_layers():
     assert ours == {"experts": 4 * theirs["0"], "other": theirs["4"]} == {"experts": 384, "other": 64}
 
 
-def test_the_functional_start_warns_of_the_same():
-    params = {name: param.detach() for name, param in mlp(sizes=SIZES).named_parameters()}
-    with pytest.warns(pure.SparsityWarning, match="No weight is left in '4.weight'"):
-        pure.sparse_init(params, pure.Recipe(pure.SGD, pure.GMP, "global"), sparsity=0.8)
+def test_both_drivers_warn_of_regrown_channels():
+    params = {name: param.detach() for name, param in mlp().named_parameters()}
     with pytest.warns(pure.SparsityWarning, match="'channels' is regrown.*GMP"):
         pure.sparse_init(params, pure.Recipe(pure.SGD, pure.RIGL, pattern=pure.Channels()), sparsity=0.5)
+    with pytest.warns(pure.SparsityWarning, match="'channels' is regrown.*GMP"):
+        build({**CONFIGS["set"], "pattern": "channels"})

@@ -190,8 +190,6 @@ def test_someone_elses_pruned_checkpoint(config):
     model = mlp()
     model[0].weight.data[:, ::2] = 0
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match="'0.weight' looks pruned.*'from_zeros'.*'topk'.*'random'"):
-        sparsify(model, Adam(model.parameters()), 0.5)
     optimizer = sparsify(model, Adam(model.parameters()), {**config, "sparsity": None, "init_method": "from_zeros"})
     assert_same(model.state_dict(), before)
     train(model, optimizer, 7)

@@ -5,6 +5,7 @@ import gc
 import signal
 import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -50,9 +51,10 @@ def about_to_update(storage, config=RIGL):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_an_interrupted_update_happened_or_did_not(storage):
     config = {**RIGL, "drop_fraction": [0.2, 0.5]}
-    done, skipped = about_to_update(storage, config), about_to_update(storage, {**config, "update": {"freq": 4}})
+    done, skipped = about_to_update(storage, config), about_to_update(storage, config)
     places = interrupted(done[1].step)
-    skipped[1].step()
+    with mock.patch("regrow.stateful.sparsity.run.update_masks"):
+        skipped[1].step()
     outcomes = [snapshot(*skipped), snapshot(*done)]
     seen = set()
     for place in [*range(1, places - 250, 41), *range(places - 250, places, 3)]:  # the writes come last
@@ -64,6 +66,7 @@ def test_an_interrupted_update_happened_or_did_not(storage):
             assert_same(saved, outcomes[updates])
         optimizer.load_state_dict(saved["optimizer"])
         train(model, optimizer, 4, start=3)
+        assert optimizer.sparsity_optimizer.updates == 1  # at its own step, or at the next
     assert seen == {0, 1}
 
 
@@ -132,7 +135,8 @@ def test_a_score_that_fails_leaves_masks_and_schedules_as_they_were():
     before = optimizer.state_dict()["sparsity"]
     with pytest.raises(ZeroDivisionError):
         train(model, optimizer, 1)
-    assert_same(optimizer.state_dict()["sparsity"], {**before, "step": torch.tensor(1)})
+    overdue = {"version": 4, "step": torch.tensor(1), "groups": {"0": {**before["groups"]["0"], "updates": (0, True)}}}
+    assert_same(optimizer.state_dict()["sparsity"], {**before, **overdue})
     assert_invariant(model, optimizer)
 
 

@@ -110,7 +110,7 @@ def test_hooks_go_with_the_wrapper():
 
 def test_a_second_sparsify_takes_over(run):
     model, first = run
-    second = sparsify(model, Adam(model.parameters()), {"sparsity": 0.0, "init_method": "topk"})
+    second = sparsify(model, Adam(model.parameters()), {"sparsity": 0.0, "keep_zeros": False})
     assert has_dense_gradients(model)
     assert len(model[0].weight._post_accumulate_grad_hooks) == 1
     with pytest.raises(RuntimeError, match="later sparsify"):
@@ -215,7 +215,7 @@ def test_a_dense_optimizers_state_is_masked_on_load(run):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda saved: saved["sparsity"].update(version=4), "version 4, newer"),
+        (lambda saved: saved["sparsity"].update(version=5), "version 5, newer"),
         (lambda saved: saved["sparsity"].pop("step"), "saved step is None"),
         (lambda saved: saved["sparsity"]["masks"].pop("2.weight"), "no mask for '2.weight'"),
         (lambda saved: saved["sparsity"]["masks"].update(other=torch.ones(1)), "mask for 'other'"),
