@@ -13,7 +13,15 @@ from ..modes import evaluating
 _TOKENS_IN_A_BATCH = 1024
 
 
-def heads_of(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
+def catalog_for_pruning(model: nn.Module) -> Catalog:
+    """The parameters as ``prune`` and ``sensitivity`` select them: a language model's head is dense by default."""
+    catalog = Catalog.of(model)
+    for head in _heads(model, catalog):
+        head.by_default = False
+    return catalog
+
+
+def _heads(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
     """The weights that give a logit for each token: Transformers names them, and elsewhere their size shows it."""
     getters = [one.get_output_embeddings for one in model.modules() if hasattr(type(one), "get_output_embeddings")]
     named = [getter() for getter in getters]  # type: ignore[operator]
@@ -27,9 +35,19 @@ def heads_of(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
 
 
 def token_rows(tokenizer: Any, text: str, context: int) -> Tensor:
-    """Cut ``text`` into as many whole rows of ``context`` tokens as it gives."""
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
-    return tokens[: len(tokens) // context * context].view(-1, context)
+    """Cut ``text`` into as many whole rows of ``context`` tokens as it gives, each of which starts as a text does."""
+    start = _start_of_a_text(tokenizer, text.strip()[:100])
+    if (length := context - len(start)) < 1:
+        raise ValueError(f"A row of {context} tokens has no room for text after the {len(start)} that start each text.")
+    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
+    rows = tokens[: len(tokens) // length * length].view(-1, length)
+    return torch.cat([rows.new_tensor(start).expand(len(rows), -1), rows], 1)
+
+
+def _start_of_a_text(tokenizer: Any, sample: str) -> list[int]:
+    """The special tokens, such as BOS, that the tokenizer puts before a text."""
+    whole, bare = (tokenizer(sample, add_special_tokens=flag, verbose=False)["input_ids"] for flag in (True, False))
+    return next((whole[:count] for count in range(len(whole)) if whole[count : count + len(bare)] == bare), [])
 
 
 def batches_of(rows: Tensor) -> list[dict[str, Any]]:

@@ -19,6 +19,11 @@ METHODS: dict[str, Solver | None] = {
 }
 _OF_FIRST_MASKS = ("init_method", "param_filter", "exclude", "rescale")
 _OF_UPDATES = ("sparsity", "distribution", "max_sparsity", "score")  # a mask that never changes needs none of these
+_HOW_TO_RANK_UNITS = (
+    "The config must say how to rank units, since their magnitude can ruin a trained model, and calibration does not "
+    "rank them. To rank them by data, run a backward pass and set 'score' to lambda layer: (layer.weight * "
+    "layer.grad).abs(). To rank them by magnitude all the same, set 'method' to 'magnitude'. Or set 'init_method'."
+)
 
 
 def parse_methods(config: Any, is_calibrated: bool) -> tuple[list[dict[str, Any]], list[Solver | None], dict[str, Any]]:
@@ -46,17 +51,21 @@ def _pop_method(entry: Any) -> Any:
 
 
 def _solver(method: Any, config: Mapping[str, Any], is_calibrated: bool) -> Solver | None:
+    is_units = config.get("example") is not None  # which the pattern "units" needs, and no other takes
+    if method is None and is_units:
+        if config.get("init_method") is None and config.get("score") is None:
+            raise ValueError(_HOW_TO_RANK_UNITS)
+        if is_calibrated:
+            raise ValueError("Calibration does not rank units: leave it out, and the config's own ranking is used.")
+        method = "magnitude"
     if method is None:
         method = "admm" if is_calibrated else "magnitude"
     if (solver := choose("method", method, METHODS)) is None:
         return None
+    if is_units:
+        raise ValueError(f"The method {method!r} does not prune the pattern 'units'. {_HOW_TO_RANK_UNITS}")
     if not is_calibrated:
         raise ValueError(f"method is {method!r}, which needs calibration: give prune some batches of inputs.")
-    if config.get("example") is not None:  # which the pattern "units" needs, and no other takes
-        raise ValueError(
-            f"The method {method!r} does not prune the pattern 'units', which takes no calibration. Call prune "
-            "without calibration and method. To rank units by data, run a backward pass and give the config a score."
-        )
     for key, allowed in {"init_method": (None, "topk"), "score": (None,), "rescale": (None, False)}.items():
         if config.get(key) not in allowed:
             raise ValueError(
@@ -68,12 +77,12 @@ def _solver(method: Any, config: Mapping[str, Any], is_calibrated: bool) -> Solv
 
 def config_that_keeps(
     configs: Sequence[Mapping[str, Any]], shared: Mapping[str, Any], masks: Sequence[dict[str, Tensor]]
-) -> Any:
-    """The config with which ``sparsify`` keeps each group's ``masks``, pattern, and algorithm if it has one."""
+) -> list[dict[str, Any]]:
+    """The configs with which ``sparsify`` keeps each group's ``masks``, pattern, and algorithm if it has one."""
     groups = []
     for config, own in zip(configs, masks, strict=True):
         is_static = config.get("algorithm") in (None, "static")
         left_out = (*_OF_FIRST_MASKS, *(_OF_UPDATES if is_static else ()))
         settings = {key: value for key, value in config.items() if key not in left_out}
         groups.append({**settings, **shared, "init_method": own, "param_filter": list(own)})
-    return groups[0] if len(groups) == 1 else groups
+    return groups

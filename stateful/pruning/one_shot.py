@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,21 +15,21 @@ from ...pure.masks.kernel import count_true
 from ...pure.validation import listed
 from ...pure.warning import warn
 from ..checks import as_seed, check_flag, check_is_module
-from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
 from ..replicas import Replicas
 from ..schedules import Constant
 from ..sparsity.config import select_by_configs
 from ..sparsity.group import Group
 from ..sparsity.run import Run
+from ..sparsity.spec import GroupSpec
 from ..sparsity.start import first_masks, make_groups, start_groups
 from ..tensors import is_sharded
-from ..weights import SparseWeight
+from ..weights import SparseWeight, make_weight
 from ..writes import commit
-from .calibration import Inputs, as_batches, calibrate
-from .language_models import heads_of
+from .backup import Backup
+from .calibration import Calibration, Inputs
+from .language_models import catalog_for_pruning
 from .methods import Solver, config_that_keeps, parse_methods
-from .replay import Batch
 
 
 def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: bool = True) -> Any:
@@ -40,22 +41,20 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
 
         minimize ‖X Wᵀ - X W'ᵀ‖²  over the W' that have the required number of zeros
 
-    Biases, norms, embeddings and a language model's head stay dense by default. If the call fails or is interrupted, a
-    note on the exception says which weights were pruned; the others are unchanged. Start with
-    :doc:`/tutorials/prune-a-trained-model`; :doc:`/guides/pruning` compares the methods.
-
-    Warning:
-        The pattern ``"units"`` ranks whole neurons and heads by magnitude by default, which can ruin a pretrained
-        language model even at a sparsity of 0.1. Run a backward pass on some text, and add
-        ``"score": lambda layer: (layer.weight * layer.grad).abs()`` to the config. See :doc:`/guides/shrinking`.
+    Biases, norms, embeddings and a language model's head stay dense by default, and so do layers that no calibration
+    batch reaches. Weights that are zero stay zero. If the call fails or is interrupted, the model is as it was: the
+    original weights wait in a temporary file meanwhile. Start with :doc:`/tutorials/prune-a-trained-model`;
+    :doc:`/guides/pruning` compares the methods.
 
     Args:
         model: The model to prune. It runs in evaluation mode, and is left in the mode that it had.
         config: A sparsity such as ``0.5``, or any other config of :func:`~regrow.stateful.sparsify`. A dict may also
             have a ``"method"``: ``"magnitude"`` (the default without calibration), ``"wanda"``, ``"sparsegpt"`` or
-            ``"admm"`` (the default with calibration).
+            ``"admm"`` (the default with calibration). The pattern ``"units"`` has no default ranking, and needs a
+            ``"score"``, an ``"init_method"`` or ``"method": "magnitude"``; see :doc:`/guides/shrinking`.
         calibration: A list or a loader of input batches, without labels. Each batch is a tensor, a tuple of the
             model's arguments, or a dict of its keyword arguments. A single tensor or dict counts as one batch.
+            Positions that an ``attention_mask`` or a ``key_padding_mask`` marks as padding are left out.
         progress: Whether calibration shows a progress bar, if tqdm is installed.
 
     Returns:
@@ -64,7 +63,7 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
 
     Raises:
         ValueError: If the config is invalid or does not fit the model, if its method needs calibration and there is
-            none, or if a weight to calibrate or its inputs are not finite.
+            none or too little, or if a weight to calibrate or its inputs are not finite.
         TypeError: If ``calibration`` is not made of batches.
 
     Example:
@@ -90,112 +89,134 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
         <https://arxiv.org/abs/2401.02938>`__, TMLR 2024.
     """
     progress = check_flag("progress", progress)
-    pruning = Pruning(model, config, is_calibrated=calibration is not None)
-    return pruning.run(calibration, progress)
+    pruning, backup = Pruning(model, config, calibration), Backup()
+    try:
+        return pruning.run(progress, backup.add)
+    except BaseException as error:
+        backup.restore()
+        error.add_note("prune has left the model as it was.")
+        raise
 
 
 class Pruning:
-    """One call of :func:`prune`. Making it checks the config against the model, and changes nothing."""
+    """One call of :func:`prune`. Making it checks the config and the batches against the model, and changes nothing."""
 
-    def __init__(self, model: nn.Module, config: Any, is_calibrated: bool) -> None:
+    def __init__(self, model: nn.Module, config: Any, calibration: Any) -> None:
         check_is_module(model)
-        self._model = model
-        self._configs, solvers, self._shared = parse_methods(config, is_calibrated)
-        catalog = Catalog.of(model)
-        for head in heads_of(model, catalog):
-            head.by_default = False
+        self._configs, solvers, self._shared = parse_methods(config, calibration is not None)
+        catalog = catalog_for_pruning(model)
+        selection = select_by_configs(catalog, list(catalog.infos.values()), self._configs)
+        chosen = [(spec, infos, solver) for (spec, infos), solver in zip(selection.groups, solvers, strict=True)]
+        for spec, infos, solver in chosen:
+            for info in infos:
+                _check_can_prune(info, spec, solver)
+        self._calibration = _calibration_for(model, calibration, chosen)
+        unreached = set(self._calibration.unreached if self._calibration else [])
+        reached = [(spec, [info for info in infos if info not in unreached]) for spec, infos in selection.groups]
+        self._is_reached = [bool(infos) for _, infos in reached]
+
         seed = as_seed(self._shared.get("seed", 0))
         self._run = Run(Replicas(self._shared.get("process_group", False if any(solvers) else None)), seed)
-        self._groups = make_groups(self._run, select_by_configs(catalog, list(catalog.infos.values()), self._configs))
-        pairs = list(zip(self._groups, solvers, strict=True))
+        self._groups = make_groups(self._run, selection._replace(groups=[one for one in reached if one[1]]))
+        pairs = list(zip(self._groups, compress(solvers, self._is_reached), strict=True))
         self._by_magnitude = [group for group, solver in pairs if solver is None]
         self._to_solve: dict[ParameterInfo, tuple[SparseWeight, Group, Solver]] = {
             weight.info: (weight, group, solver) for group, solver in pairs if solver for weight in group.weights
         }
-        for info in self._to_solve:
-            _check_can_solve(info)
         with torch.no_grad():  # the magnitude masks say how many weights each layer keeps, under any budget
             self._magnitude_masks = first_masks(self._run, [group for group, solver in pairs if solver])[0]
         specs = [group.spec for group in self._groups]  # which refuses a pattern that does not fit
         self._is_scheduled = any(one.algorithm or not isinstance(one.sparsity, Constant | None) for one in specs)
         self._masks: dict[str, Tensor] = {}
-        self._unreached: list[str] = []
-        self._short_of_samples: dict[str, str] = {}
 
-    def run(self, calibration: Any, progress: bool) -> Any:
+    def run(self, progress: bool, before_change: Callable[[ParameterInfo], object] = lambda info: None) -> Any:
         """Prune, and return the config that keeps the masks."""
-        batches = as_batches(calibration) if self._to_solve else []
-        try:
-            if self._by_magnitude:
-                weights = [weight for group in self._by_magnitude for weight in group.weights]
-                start_groups(self._run, self._by_magnitude, [partial(self._note_mask, one) for one in weights])
-            if self._to_solve:
-                self._solve_all(batches, progress)
-            self._warn()
-            masks = [{weight.name: self._masks[weight.name] for weight in group.weights} for group in self._groups]
-            return config_that_keeps(self._configs, self._shared, masks)
-        except BaseException as error:
-            error.add_note(self._what_is_pruned())
-            raise
+        if weights := [weight for group in self._by_magnitude for weight in group.weights]:
+            for weight in weights:
+                before_change(weight.info)
+            start_groups(self._run, self._by_magnitude, [])
+            self._masks.update({weight.name: weight.mask for weight in weights})
+        if self._to_solve:
+            self._solve_all(progress, before_change)
+        if self._is_scheduled and all(mask.all() for mask in self._masks.values()):
+            raise ValueError(
+                "prune would remove nothing: it uses the sparsity at step 0, where this config is dense. Give prune a "
+                "constant sparsity, or give this config to sparsify to prune gradually during training."
+            )
+        masks = [{weight.name: self._masks[weight.name] for weight in group.weights} for group in self._groups]
+        kept = config_that_keeps(list(compress(self._configs, self._is_reached)), self._shared, masks)
+        return kept[0] if len(self._configs) == 1 else kept
 
-    def _solve_all(self, batches: list[Batch], progress: bool) -> None:
+    @torch.no_grad()
+    def _solve_all(self, progress: bool, before_change: Callable[[ParameterInfo], object]) -> None:
+        assert self._calibration is not None
         kept = {weight.info: count_true(mask) for weight, mask in self._magnitude_masks.items()}
-        diagonal_only = {}
+        diagonal_only, uncalibrated = {}, []
         for info, (weight, _, solver) in self._to_solve.items():
             if kept.get(info, size := info.shape.numel()) < size:
                 diagonal_only[info] = solver is prune_wanda
             else:
-                self._note_mask(weight)
+                self._masks[weight.name] = weight.mask
 
         def solve(info: ParameterInfo, inputs: Inputs | None) -> None:
             weight, group, solver = self._to_solve[info]
             mask = self._magnitude_masks.pop(weight)
             if inputs is None:
-                self._unreached.append(info.name)
+                uncalibrated.append(info.name)
                 values = apply_mask(info.param, mask)
             else:
-                if inputs.samples < (needed := inputs.statistics.shape[-2]):
-                    self._short_of_samples[info.name] = f"{inputs.samples:,} samples for {needed:,} input features"
                 sparsity, pattern = 1 - kept[info] / info.shape.numel(), OnAxes(group.spec.pattern, info.axes)
                 values, mask = solver(info.param, inputs.statistics, sparsity, pattern)
-            note = partial(self._masks.update, {info.name: mask})
-            commit([partial(info.param.copy_, values), info.make_safe_to_prune, note])
+            before_change(info)
+            commit([partial(info.param.copy_, values), info.make_safe_to_prune])
+            self._masks[info.name] = mask
             count_one(info.name)
 
         with _progress_bar(len(diagonal_only), progress) as count_one:
-            if diagonal_only:
-                calibrate(self._model, batches, diagonal_only, solve)
-
-    def _note_mask(self, weight: SparseWeight) -> None:
-        self._masks[weight.name] = weight.mask
-
-    def _what_is_pruned(self) -> str:
-        if not (pruned := [name for name, mask in self._masks.items() if not mask.all()]):
-            return "prune has left the model as it was."
-        return f"prune has pruned these weights, and left the others as they were: {pruned}."
-
-    def _warn(self) -> None:
-        if self._unreached:
+            for info in list(diagonal_only):  # first those that cannot be calibrated, so that the others adapt to them
+                if info not in self._calibration.samples:
+                    del diagonal_only[info]
+                    solve(info, None)
+            self._calibration.run(diagonal_only, solve)
+        if uncalibrated:
             warn(
-                f"{listed(self._unreached)} had no inputs to calibrate on, so magnitude pruning was used instead. "
-                "Either no batch reaches the layer, or it is not a linear layer, attention or convolution with a plain "
-                "weight. Give batches that reach it, exclude it, or give it its own config with method='magnitude'."
-            )
-        if short := self._short_of_samples:
-            name, seen = next(iter(short.items()))
-            warn(
-                f"There is too little calibration data for {listed(list(short))}. A layer needs at least as many "
-                f"samples as input features, or its weights may overfit them, and {name!r} has seen {seen}. Give more "
-                "batches, or exclude the layer."
-            )
-        if self._is_scheduled and all(mask.all() for mask in self._masks.values()):
-            warn(
-                "prune has removed nothing: it uses the sparsity at step 0, where this config is dense. Give prune a "
-                "constant sparsity, or give this config to sparsify to prune gradually during training."
+                f"{listed(uncalibrated)} cannot be calibrated, and got magnitude pruning: only linear layers, "
+                "attention and convolutions with a plain weight can. Exclude them to leave them dense, or give them "
+                "their own config with method='magnitude'."
             )
 
 
-def _check_can_solve(info: ParameterInfo) -> None:
+def _calibration_for(
+    model: nn.Module, batches: Any, chosen: list[tuple[GroupSpec, list[ParameterInfo], Solver | None]]
+) -> Calibration | None:
+    """Try the batches on the model, unless no weight depends on them, and name the weights that they do not reach."""
+    calibrated, watched = [], []
+    for spec, infos, solver in chosen:
+        if solver is not None:
+            calibrated += infos
+        elif batches is not None and spec.param_filter is None and spec.units is None:
+            watched += [info for info in infos if info.layer is None and not is_sharded(info.param)]
+    if not calibrated and not watched:
+        return None
+    calibration = Calibration(model, batches, calibrated, watched)
+    names = [info.name for info in calibration.unreached]
+    advice = "Give batches that reach them, or prune them without calibration."
+    if len(names) == sum(len(infos) for _, infos, _ in chosen):
+        raise ValueError(f"No calibration batch reaches any of the selected weights, {listed(names)}. {advice}")
+    if names:
+        warn(f"No calibration batch reaches {listed(names)}, which stay dense. {advice}")
+    return calibration
+
+
+def _check_can_prune(info: ParameterInfo, spec: GroupSpec, solver: Solver | None) -> None:
+    make_weight(info).check(False, None)
+    if info.layer is not None and (solver is not None or spec.init_method not in ("topk", "from_zeros")):
+        raise ValueError(
+            f"{info.name!r} is a sparse layer, which cannot be pruned further in place. Call to_dense_layers(model) "
+            "first, or exclude it."
+        )
+    if solver is None:
+        return
     if is_sharded(info.param):
         raise ValueError(f"{info.name!r} is sharded: prune before fully_shard, or use method='magnitude'.")
     if info.param.is_complex() or not info.param.is_floating_point():

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ...pure import Axes, convolution_inputs, input_statistics
+from ...pure import Axes, convolution_inputs
 from ...pure.one_shot.statistics import transposed_convolution_image
 from ..model.info import ParameterInfo
 
-Measure: TypeAlias = Callable[[bool], tuple[Tensor, int]]
-"""Returns the statistics of a product's inputs, or with ``True`` their diagonal, and the number of samples."""
+Summary: TypeAlias = Callable[[Tensor, int], tuple[Tensor, int]]
+"""From inputs of shape ``(..., features)`` and the number of groups, to a sum over the samples and their number."""
+Measure: TypeAlias = Callable[[Summary], tuple[Tensor, int]]
+"""Applies a summary to the inputs of a product."""
 
 _PATCH_ENTRIES = 1 << 24  # about so many of a convolution's are in memory at once, or those of one image
 _CASTS = {Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double, Tensor.type_as, Tensor.contiguous}
@@ -60,9 +62,9 @@ class ProductFinder:
             self._known[result] = info, transposed != (func in _TRANSPOSES)
 
 
-def _of_rows(rows: Tensor, diagonal: bool, groups: int = 1) -> tuple[Tensor, int]:
+def _of_rows(rows: Tensor, summary: Summary, groups: int = 1) -> tuple[Tensor, int]:
     rows = torch.cat([part.reshape(-1, part.shape[-1]) for part in rows.unbind()]) if rows.is_nested else rows
-    return input_statistics(rows, groups, diagonal), rows.shape[:-1].numel()
+    return summary(rows, groups)
 
 
 def _linear(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[_Factor]:
@@ -87,12 +89,12 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Iterator[_Factor]:
-    def measure(diagonal: bool) -> tuple[Tensor, int]:
+    def measure(summary: Summary) -> tuple[Tensor, int]:
         images, kernel = input if input.dim() == weight.dim() else input[None], weight.shape[2:]
         total: Any = 0
         samples = 0
         for part in images.split(max(_PATCH_ENTRIES // (images.shape[1:].numel() * kernel.numel()), 1)):
-            statistics, count = _of_rows(convolution_inputs(part, kernel, stride, padding, dilation), diagonal, groups)
+            statistics, count = _of_rows(convolution_inputs(part, kernel, stride, padding, dilation), summary, groups)
             total, samples = total + statistics, samples + count
         return total, samples
 
@@ -109,9 +111,9 @@ def _transposed_convolution(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Iterator[_Factor]:
-    def measure(diagonal: bool) -> tuple[Tensor, int]:
+    def measure(summary: Summary) -> tuple[Tensor, int]:
         spread = transposed_convolution_image(input, weight.shape[2:], stride, padding, output_padding, dilation)
-        return next(_convolution(spread, weight, dilation=dilation, groups=groups)).measure(diagonal)
+        return next(_convolution(spread, weight, dilation=dilation, groups=groups)).measure(summary)
 
     yield _Factor(weight, Axes(1, 0, groups=groups), measure)
 
@@ -121,16 +123,16 @@ def _attention(*args: Any, **kwargs: Any) -> Iterator[_Factor]:
     given = inspect.signature(functional.multi_head_attention_forward).bind(*args, **kwargs).arguments
     inputs, output_weight = [given[key] for key in ("query", "key", "value")], given["out_proj_weight"]
 
-    def of_all_three(diagonal: bool) -> tuple[Tensor, int]:
-        statistics, samples = zip(*(_of_rows(rows, diagonal) for rows in inputs), strict=True)
+    def of_all_three(summary: Summary) -> tuple[Tensor, int]:
+        statistics, samples = zip(*(_of_rows(rows, summary) for rows in inputs), strict=True)
         return torch.stack(statistics), min(samples)
 
-    def of_heads(diagonal: bool) -> tuple[Tensor, int]:
+    def of_heads(summary: Summary) -> tuple[Tensor, int]:
         identity = torch.diag(output_weight.new_ones(output_weight.shape[1]))
         unprojected: dict[str, Any] = {**given, "out_proj_weight": identity, "out_proj_bias": None}
         if inputs[0].dtype != output_weight.dtype:  # under autocast, which is off while statistics are taken
             unprojected |= {key: given[key].to(output_weight.dtype) for key in ("query", "key", "value")}
-        return _of_rows(functional.multi_head_attention_forward(**unprojected)[0], diagonal)
+        return _of_rows(functional.multi_head_attention_forward(**unprojected)[0], summary)
 
     yield _Factor(given["in_proj_weight"], Axes(), of_all_three)
     for letter, rows in zip("qkv", inputs, strict=True):

@@ -14,11 +14,14 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from ...pure.torch_private import intercepting_calls, tree_leaves, tree_map, without_function_modes
 from .. import random_state
 from ..layers.lazy_weight import READS_NO_VALUES
+from .model_state import ModelState
+from .padding import Padding
 from .products import Product, ProductFinder
 from .saved_call import SavedCall, arguments_by_key, contents_of
 
@@ -32,14 +35,33 @@ class Batch:
     """A batch on its way through the model.
 
     Attributes:
+        padding: that which is still in the batch, since the model does not run without it.
         passed: the calls of blocks that lie behind it, in order, with their results if those are reused.
         next: the block that it waits before; ``None`` at the start and at the end.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    padding: Padding | None = None
     passed: list[tuple[Block, SavedCall | None]] = field(default_factory=list)
     next: Block | None = None
+
+    def from_start(self) -> "Batch":
+        return Batch(self.args, self.kwargs, self.padding)
+
+
+def copy_of(inputs: Any, device: torch.device | None = None) -> Any:
+    """A copy of a model's inputs that shares no memory with them, on ``device`` if one is given."""
+
+    def copy_leaf(value: Any) -> Any:
+        if isinstance(value, PackedSequence):  # whose batch sizes stay on the CPU
+            data, sorting, unsorting = copy_of((value.data, value.sorted_indices, value.unsorted_indices), device)
+            return PackedSequence(data, value.batch_sizes.clone(), sorting, unsorting)
+        if isinstance(value, Tensor):
+            return value.detach().to(device or value.device, copy=True)
+        return value if callable(value) else copy.deepcopy(value)
+
+    return tree_map(copy_leaf, inputs, is_leaf=lambda value: isinstance(value, PackedSequence))
 
 
 class _Stop(BaseException):
@@ -53,6 +75,8 @@ class Replay(TorchFunctionMode):
         reuses_outputs: if false, the blocks that a batch has passed run again, which is right for any model, but slow.
     """
 
+    _state: ModelState
+
     def __init__(self, model: nn.Module, finder: ProductFinder, device: torch.device) -> None:
         super().__init__()
         self.reuses_outputs = True
@@ -65,9 +89,13 @@ class Replay(TorchFunctionMode):
 
     @contextlib.contextmanager
     def attached(self, blocks: Mapping[nn.Module, Any]) -> Iterator[None]:
-        """Have the calls of ``blocks`` come here."""
+        """Have the calls of ``blocks`` come here. Each call of the model starts from the state that it has now."""
         with intercepting_calls(blocks, self._call):
-            yield
+            self._state = ModelState(self._model)
+            try:
+                yield
+            finally:
+                del self._state
 
     def observe_all(self, batch: Batch, observer: Observer) -> None:
         """Run the whole model, and show ``observer`` every product."""
@@ -132,19 +160,17 @@ class Replay(TorchFunctionMode):
             self._copies[id(tensor)] = tensor
 
     def _run(self, batch: Batch, on_call: Callable[..., Any]) -> None:
-        args, kwargs = tree_map(self._fresh, (batch.args, batch.kwargs))
-        self._on_call, self._running = on_call, None
-        try:
+        args, kwargs = copy_of((batch.args, batch.kwargs), self._device)  # a model may write to its inputs
+
+        def call_model() -> None:
             with contextlib.suppress(_Stop), random_state.preserved(self._device), self:
                 self._model(*args, **kwargs)
+
+        self._on_call, self._running = on_call, None
+        try:
+            self._state.undone_after(call_model)
         finally:
             self._on_call, self._read_copies = None, []
-
-    def _fresh(self, value: Any) -> Any:
-        """A copy on the model's device, since a model may write to its inputs, as it does to a cache."""
-        if isinstance(value, Tensor):
-            return value.detach().to(self._device, copy=True)
-        return value if callable(value) else copy.deepcopy(value)
 
     def _call(self, block: Block, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._running is not None or self._on_call is None:
@@ -172,6 +198,8 @@ class Replay(TorchFunctionMode):
 
         if products:
             return self._call(tuple(product.info for product in products), call, *args, **kwargs)
+        if getattr(func, "__name__", None) == "_pack_padded_sequence":  # whose lengths have moved with the batch
+            args = (args[0], args[1].cpu(), *args[2:])
         if self._running is None and func not in READS_NO_VALUES:  # this code will run again, and need the same values
             self._read_copies += [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._copies]
         result = func(*args, **kwargs)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ...pure.validation import a_type
 from ..checks import check_is_module, check_number
-from ..model.catalog import Catalog
 from ..model.doubts import warn_of_doubtful_weights
 from ..model.filters import assign, check_names
 from ..model.info import ParameterInfo
@@ -22,6 +21,7 @@ from ..sparsity.spec import GroupSpec, check_settings, make_pattern
 from ..tensors import is_sharded, mask_
 from ..weights import SparseWeight, make_weight
 from ..writes import commit
+from .language_models import catalog_for_pruning
 from .sensitivity_table import Sensitivity
 
 _SPARSITIES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -51,7 +51,7 @@ def sensitivity(
         pattern: Which weights are pruned together, such as ``"2:4"`` or ``"4x4"``; see :doc:`/reference/patterns`.
             The default is single weights. The pattern ``"units"`` is not supported.
         param_filter: The weights to measure, as globs or as a function of name and parameter. The default is those
-            that :func:`~regrow.stateful.sparsify` would prune.
+            that :func:`~regrow.stateful.prune` would prune, so not a language model's head.
         exclude: The weights to leave out, in the same form.
 
     Returns:
@@ -100,7 +100,7 @@ def _checked_sparsities(given: Any) -> tuple[float, ...]:
 
 def _selected_weights(model: nn.Module, settings: dict[str, Any], spec: GroupSpec) -> list[SparseWeight]:
     """Refuse, before the first evaluation, whatever would fail at some layer."""
-    known = list(Catalog.of(model).infos.values())
+    known = list(catalog_for_pruning(model).infos.values())
     check_names(settings, known)
     (infos,) = assign([settings], known, strict=True)
     for info in infos:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import rnn
 
 from regrow import pure
 from regrow.stateful import prune
@@ -142,6 +143,90 @@ def test_blocks_that_talk_behind_the_models_back_are_run_again():
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_value_that_a_block_leaves_behind_is_that_of_the_same_batch(has_run):
+    class Leaving(Block):
+        def forward(self, x):
+            self.input = left["input"] = x
+            return super().forward(x)
+
+    left, batches = {}, [torch.randn(4000, 8).double() for _ in range(2)]  # so large that their sizes are alike
+    for read in (lambda blocks: blocks[0].input, lambda _: left["input"]):
+        model = Net(lambda blocks, x, read=read: chain(blocks, x) + read(blocks), 0)
+        model.blocks.append(Leaving())
+        expected = copy.deepcopy(model.double())
+        by_whole_passes(expected, batches, map(linears, [expected.stem, *expected.blocks, expected.head]))
+        if has_run:
+            model(batches[0].clone())
+        with pytest.warns(pure.SparsityWarning, match="running all earlier ones again"):
+            prune(model, 0.5, [batches[0], batches[1]])
+        torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [[]]
+
+
+class Remembering(nn.Linear):
+    """Adds to its input what it has kept of earlier ones, in four ways."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.last, self.history, self.cache = 0, [], Cache()
+        self.register_buffer("total", torch.zeros(8), persistent=False)
+
+    def forward(self, x):
+        output = super().forward(x + self.last + self.total + sum(self.history) + sum(self.cache.layers[0]))
+        self.last = x
+        self.history.append(x)
+        self.cache.layers[0].append(x)
+        self.total.add_(x[0])
+        return output
+
+
+def test_each_batch_meets_the_model_as_it_was_given():
+    model, expected = (
+        nn.Sequential(cls(), nn.Tanh(), cls()).double() for cls in (Remembering, lambda: nn.Linear(8, 8))
+    )
+    expected.load_state_dict(model.state_dict())
+    batches = rows()
+    for one in (model, expected):
+        prune(one, 0.5, batches)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert (model[0].last, model[0].history, model[0].cache.layers, model[0].total.any()) == (0, [], [[]], False)
+
+
+def test_a_state_that_cannot_be_reset_is_refused():
+    calls = []
+    model = Net(lambda blocks, x: calls.append(0) or chain(blocks, x + len(calls)), 1).double()
+    with pytest.raises(ValueError, match="other values when it gets the same batch again"):
+        prune(model, 0.5, rows())
+
+
+def test_a_loader_may_reuse_its_memory():
+    def loader():
+        batch = {"input": torch.empty(24, 8).double()}
+        for values in batches:
+            batch["input"].copy_(values)
+            yield batch
+
+    model, batches = nn.Linear(8, 8).double(), rows()
+    expected = pure.prune_admm(model.weight, pure.input_statistics(torch.cat(batches)), 0.5)[0]
+    prune(model, 0.5, loader())
+    torch.testing.assert_close(model.weight, expected)
+
+
+def test_a_packed_sequence_is_one_argument():
+    class Packed(nn.Linear):
+        def forward(self, packed):
+            return super().forward(packed.data)
+
+    model, packed = Packed(8, 8), rnn.pack_sequence([torch.randn(9, 8), torch.randn(12, 8)], enforce_sorted=False)
+    for batches in (packed, [packed], [(packed,)]):
+        torch.testing.assert_close(statistics_of(model, batches)["weight"], pure.input_statistics(packed.data))
+
+
 def test_a_shared_or_tied_weight_is_solved_once_from_all_its_uses():
     shared, tied, last = (nn.Linear(8, 8) for _ in range(3))
     tied.weight = shared.weight
@@ -199,7 +284,7 @@ def test_the_statistics_of_a_convolution_give_the_size_of_its_outputs(make, size
 def statistics_of(model, batches):
     found, infos = {}, [info for info in Catalog.of(model).infos.values() if info.by_default]
     note = lambda info, inputs: found.update({info.name: inputs.statistics})  # noqa: E731
-    calibration.calibrate(model, calibration.as_batches(batches), dict.fromkeys(infos, False), note)
+    calibration.Calibration(model, batches, infos, []).run(dict.fromkeys(infos, False), note)
     return found
 
 
@@ -223,7 +308,7 @@ def test_a_block_runs_as_often_at_any_depth(between):
         prune(model, {"sparsity": 0.5, "method": "wanda"}, rows(4))
         return max(calls.values())
 
-    assert most_calls(2) == most_calls(10) == 2 * 4 + 3
+    assert most_calls(2) == most_calls(10) == 2 * 4 + 3 * 2
 
 
 def test_only_one_blocks_statistics_and_a_few_activations_are_held(monkeypatch):
@@ -232,9 +317,8 @@ def test_only_one_blocks_statistics_and_a_few_activations_are_held(monkeypatch):
     def solver(weight, statistics, *arguments):
         objects = [one for one in gc.get_objects() if type(one) in (calibration.Inputs, replay.SavedCall)]
         saved = [leaf for one in objects if type(one) is replay.SavedCall for leaf in one._leaves]
-        held.append(
-            (sum(type(one) is calibration.Inputs for one in objects), sum(any(leaf.stride()) for leaf in saved))
-        )
+        matrices = [one for one in objects if type(one) is calibration.Inputs and len(one.statistics) > 1]
+        held.append((len(matrices), sum(any(leaf.stride()) for leaf in saved)))
         return pure.prune_wanda(weight, statistics, *arguments)
 
     monkeypatch.setitem(methods.METHODS, "admm", solver)

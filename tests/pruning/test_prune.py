@@ -1,7 +1,10 @@
 """``prune``: its configs, its result, what it leaves alone, and bad input."""
 
 import copy
+import errno
+import io
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -182,33 +185,100 @@ def test_the_progress_bar(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
 
 
-def test_a_layer_without_inputs_is_named_and_pruned_by_magnitude():
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.unused, self.normalized = nn.Linear(8, 8), parametrizations.weight_norm(nn.Linear(8, 8))
-            self.last = nn.Linear(8, 8)
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.side = nn.Linear(6, 8)  # which the pattern 2:4 does not fit
+        self.main = mlp()
 
-        def forward(self, x):
-            return self.last(self.normalized(x))
-
-    model = Net()
-    expected = masks_of(prune(copy.deepcopy(model), 0.5))
-    with pytest.warns(SparsityWarning, match=r"^'unused.weight', 'normalized[\w.]+' had no inputs"):
-        result = prune(model, 0.5, rows())
-    assert_pruned_as(model, result)
-    assert [torch.equal(mask, expected[name]) for name, mask in masks_of(result).items()] == [True, True, False]
+    def forward(self, x, side=None):
+        return self.main(x.to(self.side.weight.dtype) if side is None else x + self.side(side))
 
 
-def test_too_little_data_is_named():
+@pytest.mark.parametrize("method", ["magnitude", "admm"])
+@pytest.mark.parametrize("config", [{"sparsity": 0.6, "distribution": "global"}, {"pattern": "2:4"}])
+def test_a_layer_that_no_batch_reaches_stays_dense_and_takes_no_share(config, method):
+    model, expected, batches = Towers(), mlp(), rows()
+    prune(expected, {**config, "method": method}, batches)
+    with pytest.warns(SparsityWarning, match="No calibration batch reaches 'side.weight', which stay dense"):
+        result = prune(model, {**config, "method": method}, batches)
+    sparsify(model, torch.optim.SGD(model.parameters()), result)
+    assert model.side.weight.all()
+    assert_same(model.main.state_dict(), expected.state_dict())
+
+
+def test_a_layer_is_pruned_if_a_late_batch_reaches_it_or_magnitude_is_asked_for_it():
+    assert "side.weight" in masks_of(prune(Towers(), 0.5, [*rows(), (torch.randn(9, 8), torch.randn(9, 6))]))
+    named = {"sparsity": 0.5, "param_filter": "side.weight"}
+    assert "side.weight" in masks_of(prune(Towers(), [{**named, "method": "magnitude"}, {"sparsity": 0.5}], rows()))
+    with pytest.warns(SparsityWarning, match="stay dense"):
+        assert len(prune(Towers(), [named, {"sparsity": 0.5}], rows())) == 1
+    with pytest.raises(ValueError, match="reaches any of the selected weights"):
+        prune(Towers(), named, rows())
+
+
+def normalized():
+    torch.manual_seed(0)
+    return nn.Sequential(parametrizations.weight_norm(nn.Linear(8, 8)), nn.Linear(8, 8))
+
+
+def test_a_layer_that_cannot_be_calibrated_is_pruned_by_magnitude_and_later_ones_adapt_to_it():
+    model, expected, batches = normalized(), normalized(), rows()
+    prune(expected, [{"sparsity": 0.5, "param_filter": "1.weight"}, {"sparsity": 0.5, "method": "magnitude"}], batches)
+    with pytest.warns(SparsityWarning, match=r"^'0.param[\w.]+' cannot be calibrated"):
+        assert_pruned_as(model, prune(model, 0.5, batches))
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
+def test_a_layer_needs_as_many_samples_as_features_or_64(method):
+    config, narrow, wide = {"sparsity": 0.5, "method": method}, mlp(), nn.Linear(200, 4)
+    for model, width, needed in [(narrow, 8, 16), (wide, 200, 64)]:
+        samples = torch.randn(needed, width)
+        with pytest.raises(ValueError, match=f"gets {needed - 1} samples, and needs at least {needed}"):
+            prune(model, config, samples[1:].split(7))
+        assert_pruned_as(model, prune(model, config, samples.split(7)))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("config", [{"sparsity": 0.5}, {"sparsity": 0.9}, {"pattern": "2:4"}])
+def test_the_zeros_of_a_pruned_model_stay(config, method):
     model = mlp()
-    with pytest.warns(SparsityWarning, match="too little .* '2.weight' has seen 9 samples for 16 input features"):
-        assert_pruned_as(model, prune(model, 0.5, torch.randn(9, 8)))
+    before = masks_of(prune(model, 0.8))
+    result = prune(model, {**config, "method": method}, rows())
+    assert not any(model.get_parameter(name)[~mask].any() for name, mask in before.items())
+    if "pattern" not in config:
+        assert_pruned_as(model, result)
+    sparsify(model, torch.optim.SGD(model.parameters()), result)
 
 
-def test_a_schedule_that_starts_at_zero_is_named():
-    with pytest.warns(SparsityWarning, match="removed nothing"):
-        prune(mlp(), {"sparsity": {"type": "polynomial", "init": 0, "final": 0.5, "stop": 9}}, rows())
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("config", [{"sparsity": 0.5}, {"pattern": "2:4"}])
+def test_a_layer_that_is_all_zero_stays_dense_and_the_next_keeps_its_largest_weights(config, method):
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 1))
+    nn.init.zeros_(model[0].weight)
+    expected = copy.deepcopy(model)
+    prune(expected, config)
+    optimizer = sparsify(model, torch.optim.SGD(model.parameters()), prune(model, {**config, "method": method}, rows()))
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-3)
+    assert all(mask.all() for name, mask in optimizer.masks().items() if name == "0.weight")
+
+
+UNITS = {"sparsity": 0.5, "pattern": "units", "example": torch.ones(1, 8)}
+RAMP = {
+    "algorithm": "gmp",
+    "sparsity": {"type": "polynomial", "init": 0, "final": 0.5, "stop": 9},
+    "update": {"freq": 1},
+}
+
+
+@pytest.mark.parametrize(
+    "ranking", [{"method": "magnitude"}, {"init_method": "topk"}, {"score": lambda x: x.weight.abs()}]
+)
+def test_units_are_pruned_once_the_config_says_how_to_rank_them(ranking):
+    model = mlp()
+    prune(model, {**UNITS, **ranking})
+    assert model[0].weight.any(1).sum() == 8
 
 
 @pytest.mark.parametrize(
@@ -219,6 +289,12 @@ def test_a_schedule_that_starts_at_zero_is_named():
         ({"sparsity": 0.5, "metod": "admm"}, rows, ValueError, "Did you mean 'method'"),
         ({"sparsity": 0.5, "init_method": "random"}, rows, ValueError, "init_method is set"),
         ({"pattern": "1:3"}, rows, ValueError, "does not fit '0.weight'"),
+        (RAMP, rows, ValueError, "would remove nothing"),
+        (RAMP, None, ValueError, "would remove nothing"),
+        (UNITS, None, ValueError, "how to rank units.*'score'.*'method'.*'init_method'"),
+        (UNITS, rows, ValueError, "how to rank units"),
+        ({**UNITS, "method": "admm"}, rows, ValueError, "'admm' does not prune the pattern 'units'"),
+        ({**UNITS, "init_method": "topk"}, rows, ValueError, "Calibration does not rank units"),
         (0.5, list, ValueError, "no batches"),
         (0.5, lambda: [torch.empty(0, 8)], ValueError, "no batches"),
         (0.5, lambda: "text", TypeError, "calibration is a str"),
@@ -246,40 +322,61 @@ def test_nan_in_the_model_is_named_before_anything_changes(broken, message):
     assert all(param.all() for param in model.parameters())
 
 
-def test_a_model_that_fails_halfway_is_an_ordinary_module_again():
+MIXED = [{"sparsity": 0.5, "param_filter": "0.weight", "method": "magnitude", "rescale": True}, {"sparsity": 0.5}]
+
+
+@pytest.mark.parametrize("config", [0.5, MIXED])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_fails_halfway_is_as_it_was(config, dtype):
     def fail(*_):
         if not model[0].weight.all():
             raise RuntimeError("out of memory")
 
-    model = mlp()
-    with model[2].register_forward_hook(fail), pytest.raises(RuntimeError, match=r"as they were: \['0.weight'\]"):
-        prune(model, 0.5, rows())
+    model = mlp().to(dtype)
+    model[0].weight.data = model[0].weight.data.T.contiguous().T
+    with model[2].register_forward_hook(fail), pytest.raises(RuntimeError, match="left the model as it was"):
+        prune(model, config, [batch.to(dtype) for batch in rows()])
+    assert_same(model.state_dict(), mlp().to(dtype).state_dict())
     assert [(one.training, set(vars(one))) for one in model.modules()] == [
         (True, set(vars(one))) for one in mlp().modules()
     ]
 
 
-@pytest.mark.parametrize("method", ["magnitude", "wanda"])
-def test_after_an_interrupt_the_note_says_which_weights_are_pruned(method):
-    batches, notes, outcomes = rows()[:1], [], set()
+def test_a_warning_that_is_made_an_error_changes_nothing():
+    model = normalized()
+    with pytest.raises(SparsityWarning, match="cannot be calibrated"):
+        prune(model, 0.5, rows())
+    assert_same(model.state_dict(), normalized().state_dict())
+
+
+def test_a_full_disk_changes_nothing(monkeypatch, tmp_path):
+    class Small(io.FileIO):
+        def write(self, data):
+            if self.tell() > 600:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data[:100])
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Small(tmp_path / "file", "w+"))
+    model = mlp()
+    with pytest.raises(OSError, match="TMPDIR"):
+        prune(model, 0.5, rows())
+    assert_same(model.state_dict(), mlp().state_dict())
+
+
+@pytest.mark.parametrize("config", [{"sparsity": 0.5, "method": "wanda"}, MIXED[0]])
+def test_an_interrupt_anywhere_changes_nothing(config):
+    batches, results = rows()[:1], []
 
     def run():
-        try:
-            result = prune(model, {"sparsity": 0.5, "method": method}, batches, progress=False)
-            notes.append(str(result["param_filter"]))  # an interrupt in a finalizer is lost
-        except KeyboardInterrupt as interrupt:
-            notes.extend(getattr(interrupt, "__notes__", []))
+        results.append(prune(model, config, batches, progress=False))  # an interrupt in a finalizer is lost
 
     model = mlp()
     run()
     whole, model = model.state_dict(), mlp()
     places = interrupted(run)
-    for at in range(1, places, places // 40):
+    for at in [*range(1, places, places // 25), *range(places - 40, places, 4)]:
         model = mlp()
-        notes.clear()
+        results.clear()
         with torch.enable_grad():
             interrupted(run, at)
-        pruned = [name for name in whole if repr(name) in "".join(notes)]
-        assert_same(dict(model.state_dict()), {**mlp().state_dict(), **{name: whole[name] for name in pruned}})
-        outcomes.add(len(pruned))
-    assert outcomes == ({0, 2} if method == "magnitude" else {0, 1, 2})
+        assert_same(model.state_dict(), whole if results else mlp().state_dict())

@@ -9,7 +9,6 @@ TUTORIALS = Path(__file__).parents[2] / "docs" / "tutorials"
 PERCENTAGE = re.compile(r"(\d+\.\d)%")
 
 
-@pytest.mark.filterwarnings("ignore:The weights of .* seem to be trained")  # one tutorial shows that mistake
 @pytest.mark.parametrize("name", ["prune-a-trained-model.md", "smaller-and-faster.md"])
 def test_the_quoted_output_holds_within_two_points(name, monkeypatch, tmp_path, capsys):
     page = (TUTORIALS / name).read_text()

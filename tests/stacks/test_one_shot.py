@@ -1,10 +1,12 @@
 """``prune`` on architectures of Transformers, made from tiny configs."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import transformers as tf
+from torch.nn.utils.rnn import pad_sequence
 
 from regrow.stateful import prune
 from regrow.stateful.pruning import calibration
@@ -32,6 +34,7 @@ def llama():
 
 def t5():
     config = tf.T5Config(vocab_size=32, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2)
+    config.decoder_start_token_id = 0
     return tf.T5ForConditionalGeneration(config), {"input_ids": tokens(), "decoder_input_ids": tokens(5)}
 
 
@@ -56,3 +59,42 @@ def test_saved_outputs_give_what_running_every_earlier_block_gives(make, monkeyp
     with pytest.warns(match="running all earlier ones again"):
         prune(slow, {"sparsity": 0.5, "method": "sparsegpt"}, [batch, batch])
     torch.testing.assert_close(model.state_dict(), slow.state_dict())
+
+
+def padded(rows, side, value=1):
+    """The rows as one batch, and its mask. The padding is an ordinary token."""
+    pad = partial(pad_sequence, batch_first=True, padding_side=side)
+    return pad(rows, padding_value=value), pad([torch.ones_like(row) for row in rows])
+
+
+def assert_padding_changes_nothing(model, with_padding, without):
+    expected = copy.deepcopy(model.double())
+    prune(expected, {"sparsity": 0.5, "method": "sparsegpt"}, without)
+    prune(model, {"sparsity": 0.5, "method": "sparsegpt"}, with_padding)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def sentences(*lengths):
+    return [torch.randint(3, 32, (length,)) for length in lengths * 4]
+
+
+@pytest.mark.parametrize(
+    ("make", "side"), [(tiny_gpt2, "left"), (lambda: tf.BertForMaskedLM(tf.BertConfig(**SIZES)), "right")]
+)
+def test_the_padding_of_a_decoder_or_an_encoder_counts_for_nothing(make, side):
+    rows = sentences(4, 12)
+    ids, mask = padded(rows, side)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids}
+    assert_padding_changes_nothing(make(), batch, [torch.stack(rows[::2]), torch.stack(rows[1::2])])
+
+
+@pytest.mark.parametrize("by_labels", [False, True])
+def test_an_encoder_and_a_decoder_of_one_length_each_have_their_own_padding(by_labels):
+    sources, targets = sentences(3, 8), sentences(8, 2)
+    batch = dict(zip(["input_ids", "attention_mask"], padded(sources, "right"), strict=True))
+    key = "labels" if by_labels else "decoder_input_ids"
+    batch[key], mask = padded(targets, "right", -100 if by_labels else 1)
+    if not by_labels:
+        batch["decoder_attention_mask"] = mask
+    without = [{"input_ids": torch.stack(sources[at::2]), key: torch.stack(targets[at::2])} for at in (0, 1)]
+    assert_padding_changes_nothing(t5()[0], batch, without)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from regrow.stateful import Sensitivity, Static, sensitivity, to_sparse_layers
+from regrow.stateful import Sensitivity, Static, prune, sensitivity, to_sparse_layers
 from tests.helpers import CONFIGS, assert_same, build, counts, loss_at, mlp, snapshot, train
 from tests.interrupts import interrupted
 
@@ -36,8 +36,8 @@ def test_each_value_is_that_of_a_copy_with_the_one_layer_pruned(pattern, sparsit
     assert_same(model.state_dict(), mlp().state_dict())
 
 
-def test_the_weights_are_chosen_as_for_sparsify():
-    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 4))
+def test_the_weights_are_chosen_as_for_prune():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 4))
     model[4].weight = model[1].weight
 
     def names(**filters):
@@ -46,6 +46,13 @@ def test_the_weights_are_chosen_as_for_sparsify():
     assert names() == ["1.weight", "3.weight"]
     assert names(exclude="4.*") == ["3.weight"]
     assert names(param_filter="0.*") == ["0.weight"]
+
+
+def test_a_language_models_head_is_measured_only_if_it_is_named():
+    model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 20))
+    assert list(sensitivity(model, lambda _: 0, param_filter="2.weight").values) == ["2.weight"]
+    budget = sensitivity(model, lambda _: 0).distribution(0.5)
+    assert list(budget) == prune(model, {"distribution": budget})["param_filter"] == ["1.weight"]
 
 
 def test_evaluations_share_their_random_numbers_and_leave_no_trace():

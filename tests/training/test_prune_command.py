@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from regrow.stateful.pruning.language_models import perplexity
+from regrow.stateful.pruning.language_models import perplexity, token_rows
 from tests.benchmarks import fine_tuning, one_shot
 from tests.stacks.gpt2 import MATRICES, tiny_gpt2
 
@@ -74,6 +74,10 @@ def remove(*names):
     return lambda: [Path("model", name).unlink() for name in names]
 
 
+def add_a_classifier():
+    transformers.GPT2ForSequenceClassification(tiny_gpt2().config).save_pretrained("model")
+
+
 def deepen():
     transformers.GPT2Config.from_pretrained("model", n_layer=3).save_pretrained("model")
 
@@ -101,6 +105,8 @@ def deepen():
         (write("model/model.safetensors", b"broken"), "model out --sparsity 0.5", "Cannot load model"),
         (remove("tokenizer.json", "tokenizer_config.json"), "model out --sparsity 0.5", "has no tokenizer"),
         (deepen, "model out --sparsity 0.5", "has no weights for 'transformer.h.2"),
+        (add_a_classifier, "model out --sparsity 0.5", "the output would lack them: 'score.weight'"),
+        (None, "model out --sparsity 0.5 --rows 1", "too little calibration data"),
         (lambda: transformers.BertConfig().save_pretrained("model"), "model out --sparsity 0.5", "not a causal"),
         (lambda: transformers.BartConfig().save_pretrained("model"), "model out --sparsity 0.5", "not a causal"),
     ],
@@ -138,6 +144,42 @@ def test_a_folder_that_is_filled_meanwhile_is_kept_and_so_is_the_result(regrow, 
     assert not loaded(re.search(r"The pruned model is in (.*)\.", err)[1]).get_parameter(MATRICES[0]).all()
 
 
+def test_a_killed_runs_folder_goes_and_an_empty_output_folder_keeps_its_mode(regrow, monkeypatch):
+    def rename_as_on_windows(path, target):
+        if target.exists():
+            raise FileExistsError(target)
+        return path.replace(target)
+
+    monkeypatch.setattr(Path, "rename", rename_as_on_windows)
+    Path("out").mkdir(0o750)
+    for name in (".out.0123abcd.partial", ".out.v2.0123abcd.partial"):
+        shutil.copytree("model", name)
+    regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--method", "magnitude")
+    assert sorted(path.name for path in Path().iterdir()) == [".out.v2.0123abcd.partial", "model", "out", "text"]
+    assert Path("out").stat().st_mode & 0o777 == 0o750
+
+
+@pytest.mark.parametrize("method", ["magnitude", "wanda"])
+def test_what_the_text_does_not_reach_is_kept(regrow, method):
+    config = transformers.GPT2Config.from_pretrained("model", add_cross_attention=True)
+    transformers.GPT2LMHeadModel(config).save_pretrained("model")
+    Path("model/processor_config.json").write_text('{"size": 3}')
+    regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--method", method)
+    assert [
+        name for name, value in loaded("out").named_parameters() if value.dim() == 2 and not value.all()
+    ] == MATRICES
+    assert Path("out/processor_config.json").read_text() == '{"size": 3}'
+
+
+@pytest.mark.parametrize(("template", "start"), [("$A", []), ("? $A", [0]), ("? ? $A ?", [0, 0]), ("$A ?", [])])
+def test_each_row_starts_as_a_text_does(template, start):
+    tokenizer = Tokenizer.from_file("model/tokenizer.json")
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("?", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    rows = token_rows(tokenizer, " ".join(WORDS), len(start) + 3)
+    assert rows.tolist() == [[*start, 1, 2, 3], [*start, 4, 5, 6]]
+
+
 def test_perplexity_is_that_of_the_models_own_loss():
     model, rows = tiny_gpt2().eval(), torch.randint(32, (5, 8))
     assert perplexity(model, rows) == pytest.approx(model(rows, labels=rows).loss.exp().item())
@@ -148,8 +190,8 @@ def table_of(benchmark, capsys, *options):
     return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
 
 
-@pytest.mark.filterwarnings("ignore:There is too little calibration data")
 def test_the_benchmarks_run(capsys):
+    Path("text").write_text(" ".join(WORDS * 150))
     assert [row[1] for row in table_of(one_shot, capsys, "--settings", "2:4")] == ["dense", *one_shot.METHODS]
     rows = table_of(fine_tuning, capsys, "--steps", "20", "--lr", "0.01")
     assert [row[2] for row in rows] == ["70%"] * 3

@@ -2,12 +2,15 @@
 
 import argparse
 import errno
+import glob
 import math
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +19,6 @@ from torch import Tensor
 
 from ....pure.masks.kernel import count_true
 from ....pure.validation import a_type, listed
-from ....pure.warning import warn
 from ...checks import check_integer
 from ...extras import require
 from ...pruning.language_models import batches_of, perplexity, token_rows
@@ -26,6 +28,13 @@ from ..distributed import choose_device
 
 _SETTINGS = ("sparsity", "pattern", "method", "distribution", "max_sparsity", "exclude")
 _CONTEXT = 256
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
 
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
@@ -34,6 +43,7 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
     _check_options(arguments, config)
     device, text = choose_device(arguments.device), _read_text(arguments.text)
     _check_can_write(arguments.out)
+    earlier_partials = _partial_folders(arguments.out)
     require("regrow prune", "transformers", "tqdm", extra="transformers")
     import transformers
 
@@ -43,18 +53,22 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
         tokenizer = _load(arguments.model, transformers.AutoTokenizer)
         calibration, held_out = _rows(arguments, text, tokenizer, settings.get_text_config())
         model = _load_model(arguments.model, transformers.AutoModelForCausalLM, arguments.dtype).to(device)
-        pruning = Pruning(model, config, is_calibrated=True)
+        processor_files = _processor_files(arguments.model, transformers.utils.cached_file)
+        pruning = Pruning(model, config, batches_of(calibration))
 
         used = "" if arguments.method == "magnitude" else f"{len(calibration)} to calibrate on and "
         print(f"Rows of {held_out.shape[1]} tokens: {used}{len(held_out)} held out.")
         if math.isnan(before := perplexity(model, held_out)):
             raise ValueError(f"{arguments.model} gives NaN before any pruning. In float16, try --dtype float32.")
         print(f"Held-out perplexity before: {before:.2f}", flush=True)
-        masks = pruning.run(batches_of(calibration), progress=True)["init_method"].values()
+        masks = pruning.run(progress=True)["init_method"].values()
         size, kept = sum(mask.numel() for mask in masks), sum(map(count_true, masks))
         print(f"Pruned {size - kept:,} of the {size:,} weights in {len(masks)} layers ({1 - kept / size:.1%}).")
         print(f"Held-out perplexity after: {perplexity(model, held_out):.2f}", flush=True)
-        _write_folder(arguments.out, [model.save_pretrained, tokenizer.save_pretrained])
+        for folder in earlier_partials:  # what has been there all this time is left over from a killed run
+            shutil.rmtree(folder, ignore_errors=True)
+        copy_processor = partial(_copy_files, processor_files)
+        _write_folder(arguments.out, [model.save_pretrained, tokenizer.save_pretrained, copy_processor])
     print(f"Wrote {arguments.out}.")
 
 
@@ -118,9 +132,27 @@ def _load_model(name: str, auto_class: Any, dtype: str) -> Any:
         raise ValueError(f"{name} is quantized. Prune the original model, and quantize afterwards.")
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"{name} has no weights for {listed(missing)}, which {a_type(model)} needs.")
-    if unused := sorted(found["unexpected_keys"]):
-        warn(f"A {type(model).__name__} does not use {listed(unused)} of {name}, so the output leaves them out.")
+    # Older files also hold constants that the model computes itself, such as attention masks.
+    if unused := sorted(key for key in found["unexpected_keys"] if key.endswith("weight")):
+        raise ValueError(
+            f"{name} has weights that {a_type(model)} does not load, so the output would lack them: {listed(unused)}. "
+            "Load it with its own class, and prune it in Python, with regrow.stateful.prune(model, config, batches)."
+        )
     return model
+
+
+def _processor_files(name: str, cached_file: Callable[[str, str], Any]) -> dict[str, str]:
+    """The paths of the files that say how a model's images and sounds are prepared, by name."""
+    paths = {}
+    for file in _PROCESSOR_FILES:
+        with suppress(OSError):  # most models have none
+            paths[file] = cached_file(name, file)
+    return paths
+
+
+def _copy_files(paths: dict[str, str], folder: Path) -> None:
+    for file, path in paths.items():
+        shutil.copyfile(path, folder / file)
 
 
 def _rows(arguments: argparse.Namespace, text: str, tokenizer: Any, settings: Any) -> tuple[Tensor, Tensor]:
@@ -168,24 +200,35 @@ def _check_can_write(out: Path) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(out)) from None
 
 
+def _partial_folders(out: Path) -> list[Path]:
+    """The folders that other runs have begun to fill for ``out``."""
+    target = Path(os.path.realpath(out))
+    return list(target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"))
+
+
 def _write_folder(out: Path, savers: list[Callable[[Path], object]]) -> None:
     """Fill a folder beside ``out``, which takes its place once it is whole and on disk."""
     target = Path(os.path.realpath(out))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".regrow.{os.getpid()}.partial")
-    partial.mkdir()
+    unique_name = f"{target.name}.{secrets.token_hex(4)}"
+    folder = target.with_name(f".{unique_name}.partial")
+    folder.mkdir(parents=True)
     try:
+        if target.is_dir():
+            shutil.copymode(target, folder)
         for save in savers:
-            save(partial)
-        for path in filter(Path.is_file, partial.rglob("*")):
+            save(folder)
+        for path in filter(Path.is_file, folder.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
     except BaseException as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, Exception):  # safetensors has an error of its own for a full disk
             raise OSError(errno.EIO, " ".join(str(error).split()).rstrip("."), os.fspath(out)) from error
         raise
     try:
-        partial.rename(target)  # which fails if that has been filled meanwhile
+        with suppress(FileNotFoundError):
+            target.rmdir()  # which fails if it has been filled meanwhile; Windows renames onto no folder
+        folder.rename(target)
     except OSError as error:
-        raise ValueError(f"Cannot write {out}: {error.strerror}. The pruned model is in {partial}.") from None
+        kept = folder.rename(target.with_name(unique_name))  # where no later run takes it for a leftover
+        raise ValueError(f"Cannot write {out}: {error.strerror}. The pruned model is in {kept}.") from None
