@@ -24,16 +24,16 @@ def most_kept_after(layer: MaskedLayer, first_mask: Tensor) -> Tensor:
     return torch.maximum(as_int(layer.most_kept), count_kept(layer.whole(first_mask).reshape(-1)).cpu())
 
 
-def why_refills(layer: MaskedLayer, mask: Tensor) -> str | None:
-    """If ``mask`` keeps more weights than the layer came pruned to, as another pattern may, a message to say so."""
-    size = layer.shape.numel()
-    nonzero, kept = (count_kept(flags.reshape(-1)) for flags in (layer.dense_weight() != 0, layer.whole(mask)))
+def why_refills(name: str, weight: Tensor, mask: Tensor) -> str | None:
+    """If ``weight`` is pruned and ``mask`` keeps more than is left of it, the message that says so."""
+    size, nonzero, kept = weight.numel(), count_kept((weight != 0).reshape(-1)), count_kept(mask.reshape(-1))
     refills = _is_pruned(nonzero, size) & (kept - nonzero > int(INCIDENTAL_ZEROS * size))
-    if len(layer.shape) < 2 or not is_readable(refills) or not refills:
+    if weight.dim() < 2 or not is_readable(refills) or not refills:
         return None
     return (
-        f"{layer.name!r} is pruned to {1 - int(nonzero) / size:.1%} already, but a mask with this pattern prunes only "
-        f"{1 - int(kept) / size:.1%}, so training would fill in zeros. Leave the pattern out, or set keep_zeros=False."
+        f"{name!r} is pruned to {1 - int(nonzero) / size:.1%}, but its first mask prunes only "
+        f"{1 - int(kept) / size:.1%}, so training would fill in zeros. Load pruned weights before sparsify, and give "
+        "them no pattern but their own. Or set keep_zeros=False."
     )
 
 

@@ -278,7 +278,7 @@ def _with_entries(states: Mapping[str, State], key: str, entries: Mapping[str, S
 
 
 def _mask_states(state: SparseState) -> dict[str, State]:
-    """The :data:`MASK_STATE` of each sparse weight. A state that was stored without one has no limit and no overdue update."""
+    """The :data:`MASK_STATE` of each sparse weight. One that was stored without it has no limit, and is not overdue."""
     found = {}
     for name, mask in state["masks"].items():
         found[name] = state["optimizer"][name].get(MASK_STATE) or mask_state(as_int(mask.numel()))
@@ -301,7 +301,8 @@ def _layers(
 
 def _check_first_masks(layers: list[MaskedLayer], first: Tensors, recipe: Recipe) -> None:
     for layer in layers:
-        if recipe.keep_zeros and layer.pattern != Unstructured() and (why := why_refills(layer, first[layer.name])):
+        is_guarded = recipe.keep_zeros and layer.pattern != Unstructured()
+        if is_guarded and (why := why_refills(layer.name, layer.weight, first[layer.name])):
             raise ValueError(why)
     warn_of_regrown_channels({layer.name: layer.pattern for layer in layers}, recipe.algorithm)
 

@@ -4,15 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...pure.masks.kernel import count_true
+from ...pure.pruned_layers import why_refills
 from ...pure.torch_private import version_of
 from .. import registry
+from ..hooks import add_load_hook
 from ..replicas import Replicas
 from ..tensors import local
 from ..weights import Change, SparseWeight, has_weights_outside
 from .other_optimizers import watch
+
+_MISMATCH = (
+    "{!r} has weights that are not zero where its mask prunes. Load the optimizer's state that belongs to these "
+    "weights too, or call sparsify after loading the weights, or call apply_masks() to prune them."
+)
 
 
 class ResumeCheck:
@@ -20,10 +27,14 @@ class ResumeCheck:
 
     The second happens in Lightning's order: it loads the weights, calls ``sparsify``, then loads the optimizer. If the
     checkpoint is denser than step 0, the first masks have by then removed weights that the loaded masks keep.
+
+    Attributes:
+        pending: whether all ranks check at the next step, as they do after new groups or a load of the masks.
+        model_was_loaded: whether this rank's model has loaded weights since the last step.
     """
 
     def __init__(self, replicas: Replicas) -> None:
-        self.pending = False
+        self.pending = self.model_was_loaded = False
         self._replicas = replicas
         self._weights: Sequence[SparseWeight] = ()
         self._mismatched_weights: list[str] | None = None
@@ -33,24 +44,29 @@ class ResumeCheck:
         self._first_counts: dict[str, int] = {}  # of the first masks that removed a weight, in this rank's shard
         self._after_pruning: dict[SparseWeight, tuple[tuple[int, float], int]] = {}
         self._denser_weights: list[str] = []
-        self._refills: list[str] = []  # the messages for first masks that would fill in the zeros of a pruned layer
+        self._guarded: Sequence[SparseWeight] = ()  # whose first masks must not fill in the zeros of a pruned layer
+        self._refills: list[str] = []
 
     def require(self, weights: Sequence[SparseWeight]) -> None:
         """Have the next step check ``weights``."""
         self.pending, self._weights, self._mismatched_weights = True, weights, None
         for weight in weights:
             watch("resume check", weight.param, self)
+            if (module := weight.info.module) is not None:
+                add_load_hook(module, _note_load)
 
-    def after_pruning(self, weights: Sequence[SparseWeight], first_counts: dict[str, int], refills: list[str]) -> None:
+    def after_pruning(
+        self, weights: Sequence[SparseWeight], first_counts: dict[str, int], guarded: Sequence[SparseWeight]
+    ) -> None:
         """Note the weights as the first masks have left them. ``first_counts`` is from :func:`counts_that_remove`."""
         self._forget_first_masks()
-        self._first_counts, self._refills = first_counts, refills
+        self._first_counts, self._guarded = first_counts, guarded
         if first_counts:
             self._after_pruning = {weight: (_summary(weight.param), version_of(weight.param)) for weight in weights}
 
     def after_loading_masks(self) -> None:
         """The masks have been replaced by saved ones."""
-        self._refills = []
+        self._guarded, self._refills = (), []
         cut = [weight for weight in self._after_pruning if weight.name in self._first_counts]
         self._denser_weights = [one.name for one in cut if count_true(local(one.mask)) > self._first_counts[one.name]]
 
@@ -61,19 +77,21 @@ class ResumeCheck:
 
     def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Without a wrapper the user's optimizer steps first, and fills the pruned weights, so look before it does."""
-        if self.pending and self._mismatched_weights is None:
-            self._mismatched_weights = self._mismatched()
+        if (self.pending or self.model_was_loaded) and self._mismatched_weights is None:
+            self._mismatched_weights, self._refills = self._mismatched(), self._find_refills()
 
     def run(self, optimizer_has_stepped: bool) -> None:
         """Raise on every rank if one finds a fault. Otherwise there is nothing to check until the next load."""
-        seen_earlier, self._mismatched_weights = self._mismatched_weights, None
-        mismatched = seen_earlier if optimizer_has_stepped and seen_earlier is not None else self._mismatched()
+        mismatched, self._mismatched_weights = self._mismatched_weights, None
+        if mismatched is None or not optimizer_has_stepped:
+            mismatched, self._refills = self._mismatched(), self._find_refills()
+        if not self.pending:  # one rank may have loaded weights by itself, so it must not wait for the others
+            if mismatched:
+                raise RuntimeError(_MISMATCH.format(mismatched[0]))
+            self.model_was_loaded = False
+            return
         if name := self._first_on_any_rank(mismatched):
-            raise RuntimeError(
-                f"{name!r} has weights that are not zero where its mask prunes. Load the optimizer's state that "
-                "belongs to these weights too, or call sparsify after loading the weights, or call apply_masks() to "
-                "prune them."
-            )
+            raise RuntimeError(_MISMATCH.format(name))
         if name := self._first_on_any_rank([] if self._weights_were_loaded() else self._denser_weights):
             raise RuntimeError(
                 f"sparsify pruned weights of {name!r} that the loaded masks keep: the checkpoint is denser than "
@@ -85,8 +103,11 @@ class ResumeCheck:
         self._forget_first_masks()
         for weight in self._weights:
             weight.expect(None)
-            registry.release("resume check", weight.param, self)
-        self.pending = False
+        self.pending = self.model_was_loaded = False
+
+    def _find_refills(self) -> list[str]:
+        found = [why_refills(weight.name, local(weight.param), local(weight.mask)) for weight in self._guarded]
+        return [why for why in found if why]
 
     def _mismatched(self) -> list[str]:
         return [weight.name for weight in self._weights if not weight.fits()]
@@ -113,15 +134,21 @@ class ResumeCheck:
             "mismatched": self._mismatched_weights,
             "first_counts": {} if loaded else self._first_counts,
             "denser": [] if loaded else self._denser_weights,
-            "refills": self._refills,
         }
 
     def restore(self, weights: Sequence[SparseWeight], state: Mapping[str, Any]) -> None:
         """Undo :meth:`plain_state`."""
-        if state["pending"]:
-            self.require(weights)
-            self.after_pruning(weights, state["first_counts"], state.get("refills", []))
+        self.require(weights)
+        self.pending = state["pending"]
+        if self.pending:
+            self.after_pruning(weights, state["first_counts"], ())
             self._mismatched_weights, self._denser_weights = state["mismatched"], state["denser"]
+
+
+def _note_load(module: nn.Module, *_: Any) -> None:
+    """Have the next step check that the weights which ``module`` is about to load fit their masks."""
+    for check in registry.owners_of("resume check", module.parameters()):
+        check.model_was_loaded = True
 
 
 def counts_that_remove(changes: Mapping[SparseWeight, Change]) -> dict[str, int]:

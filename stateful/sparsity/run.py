@@ -116,7 +116,7 @@ class Run:
     def _check(self, optimizer_has_stepped: bool) -> None:
         refuse_graph_capture("A sparse step")
         self.agree(again=self.check.pending)
-        if self.check.pending:
+        if self.check.pending or self.check.model_was_loaded:
             self.check.run(optimizer_has_stepped)
 
     @torch.compiler.disable

@@ -17,7 +17,7 @@ from ..model.catalog import Catalog, ParameterInfo
 from ..model.doubts import warn_of_doubtful_weights
 from ..model.filters import check_names, nothing_selected, select
 from ..schedules import FreqSchedule
-from ..tensors import placed_like, whole
+from ..tensors import local, placed_like, whole
 from ..weights import Gradient, SparseWeight, make_weight
 from ..writes import Write, commit
 from .group import Group
@@ -80,10 +80,13 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write], will_t
     weights = [weight for group in groups for weight in group.weights]
     changes = {weight: weight.prepare_update(mask) for weight, mask in masks.items()}
     cut = counts_that_remove(changes)
-    refilling = _refilling(groups, masks) if will_train else {}
+    guarded = _must_not_be_refilled(groups, masks) if will_train else []
     # A mask that removes nothing may be about to be replaced by a checkpoint's, so the first step judges it.
-    if harmed := [name for names in run.replicas.gather([name for name in refilling if name in cut]) for name in names]:
-        raise ValueError(refilling.get(harmed[0], f"On another rank, the first mask of {harmed[0]!r} fills in zeros."))
+    cut_on_any_rank = {name for names in run.replicas.gather(list(cut)) for name in names}
+    judged = [weight for weight in guarded if weight.name in cut_on_any_rank]
+    faults = [why_refills(weight.name, local(weight.param), local(masks[weight])) for weight in judged]
+    if found := [why for of_rank in run.replicas.gather(faults) for why in of_rank if why]:
+        raise ValueError(found[0])
     rescaled = [weight for group in groups if group.spec.rescale for weight in group.weights if weight in masks]
     ranks_agree = run.replicas.several and (run.ranks_agree or not run.groups)
     grown_run = {"groups": run.groups + groups, "weights": run.weights + weights, "ranks_agree": ranks_agree}
@@ -95,7 +98,7 @@ def start_groups(run: Run, groups: list[Group], more_writes: list[Write], will_t
             *(partial(accept_sparse_entries, weight.info.module, weight.param) for weight in weights),
             *(partial(_note_target, weight, targets.get(weight.name)) for weight in weights),
             partial(vars(run).update, grown_run),
-            partial(run.check.after_pruning, list(masks), cut, list(refilling.values())),
+            partial(run.check.after_pruning, list(masks), cut, guarded),
             run.start_afresh,
             *more_writes,
         ]
@@ -139,17 +142,16 @@ def _limit_counts(run: Run, group: Group, limits: Mapping[str, Tensor]) -> None:
         weight.most_kept = most if most < weight.shape.numel() else None
 
 
-def _refilling(groups: list[Group], masks: Mapping[SparseWeight, Tensor]) -> dict[str, str]:
-    """The layers that came pruned and whose pattern would let them grow denser, each with the message that says so."""
-    by_name = {weight.name: mask for weight, mask in masks.items()}
-    found = {}
+def _must_not_be_refilled(groups: list[Group], masks: Mapping[SparseWeight, Tensor]) -> list[SparseWeight]:
+    """The weights whose first masks must not keep zeros. Masks that the user gives without a pattern may."""
+    guarded = []
     for group in groups:
-        has_pattern = group.spec.units is not None or group.spec.pattern != Unstructured()
-        if group.spec.keep_zeros and has_pattern:
-            for layer in _masked_layers(group):
-                if why := why_refills(layer, by_name[layer.name]):
-                    found[layer.name] = why
-    return found
+        spec = group.spec
+        has_pattern = spec.units is not None or spec.pattern != Unstructured()
+        is_given = isinstance(spec.init_method, Mapping) or callable(spec.init_method)
+        if spec.keep_zeros and (has_pattern or not is_given):
+            guarded += [weight for weight in group.weights if weight in masks]
+    return guarded
 
 
 def _rescaled(param: Tensor, mask: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def test_no_update_empties_a_layer():
 @pytest.mark.parametrize("distribution", ["uniform", "erk", "lamp", {"*": 0.99}])
 @pytest.mark.parametrize(("pattern", "kept"), [(None, 1), ("2x2", 4), ("output_groups", 2)])
 def test_a_count_that_rounds_to_none_keeps_one_unit(distribution, pattern, kept):
-    config = {"sparsity": 0.99, "distribution": distribution, "pattern": pattern, "param_filter": "*.weight"}
+    config = {"sparsity": 0.99, "distribution": distribution, "pattern": pattern, "param_filter": "2.weight"}
     assert counts(build(config, sizes=(4, 4, 2))[1])["2.weight"] == kept
 
 
