@@ -172,7 +172,8 @@ def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards
             for key in ("masks", "positions", "shapes")
         )
         saved |= {name: _mask_at(path, name, value, shapes.get(name)) for name, value in positions.items()}
-        targets.update(_dict_at(state, "targets"))
+        for name, target in _dict_at(state, "targets").items():  # that of a weight that came pruned has its limit too
+            targets[name] = target[0] if isinstance(target, tuple | list) and target else target
         masks.update({name: saved[name] for name in (*targets, *saved) if name in saved})  # in the model's order
     valid = all(isinstance(name, str) and isinstance(mask, StoredTensor) for name, mask in masks.items())
     if not valid or (ours and "sparsity" in tree.get("optimizer", {}) and not masks):

@@ -18,7 +18,7 @@ from regrow.stateful.training.models import mlp
 from tests.helpers import assert_same, snapshot
 
 from .runs import checkpoint, weights, write_config
-from .small_runs import BATCHES, make_trainer, trained
+from .small_runs import BATCHES, CONFIG, make_trainer, trained
 
 DATA = Path(__file__).parent / "data"
 
@@ -101,7 +101,11 @@ def test_convolutions_and_transposed_layers(regrow, then):
 
 def test_the_functional_state_takes_a_sparse_layers_moments():
     masked, converted = trained(6, "mm").optimizer, trained(6, "cs").optimizer
-    torch.testing.assert_close(*(to_functional_state(one.state_dict(), masked) for one in (masked, converted)))
+    states = [to_functional_state(one.state_dict(), masked) for one in (masked, converted)]
+    for state in states:  # only a masked layer saves a limit
+        for entry in state["optimizer"].values():
+            entry.pop("mask_updates", None)
+    torch.testing.assert_close(*states)
 
 
 @pytest.mark.parametrize("now", ["mm", "cm", "ss"])
@@ -122,7 +126,8 @@ def test_a_stored_version_2_compact_file_opens(now):
     torch.testing.assert_close(dense_state_dict(model), dense_state_dict(trained(6, "mm").model))
 
 
-def test_a_converted_layer_is_saved_as_the_release_saved_it():
+def test_a_converted_layer_is_saved_as_the_release_saved_it(monkeypatch):
+    monkeypatch.setitem(CONFIG, "keep_zeros", False)  # the release saved no limits
     trained(6, "mc").save_checkpoint("run.pt")
     now, then = (torch.load(path, weights_only=True) for path in ("run.pt", DATA / "checkpoint_v1_converted.pt"))
     for saved in (now, then):

@@ -30,7 +30,8 @@ def interrupted(regrow, monkeypatch):
 
 
 def test_a_run_with_all_three_keys_resumes_bit_for_bit(regrow, project, interrupted):
-    config = write_config(project, callbacks=["user_code:Counter"], precision="float16", accumulate=2)
+    loss = {"target": "user_code:scaled_loss", "args": {"scale": 100}}  # whose gradient overflows at first
+    config = write_config(project, callbacks=["user_code:Counter"], loss=loss, precision="float16", accumulate=2)
     assert "Training for 12 steps" in regrow("train", config, "--out", "unbroken").out
     interrupted(config, "--out", "broken")
     assert "Resuming at step 4" in regrow("train", "--resume", "--out", "broken").out

@@ -300,6 +300,13 @@ def test_weights_that_disagree_with_their_masks_are_named(regrow):
     assert "disagree in 'fc.weight': 900 pruned weights" in done.out
 
 
+def test_the_targets_of_weights_that_came_pruned_are_shown(regrow):
+    model = pruned()[0]
+    optimizer = sparsify(model, torch.optim.SGD(model.parameters()), 0.95)
+    done = regrow("inspect", saved({"model": model.state_dict(), "optimizer": optimizer.state_dict()}))
+    assert re.search(r"^fc.weight .* 1,000 +95.00% +95.00%", done.out, re.M)
+
+
 def by_prune(model):
     for layer in (model.fc, model.head):
         mask = layer.weight != 0

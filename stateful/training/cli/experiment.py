@@ -89,10 +89,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     if sparsity is not None:
         optimizer = sparsify(model, optimizer, sparsity)
     if checkpoint is None and (problem := shortfall(optimizer, steps)):
-        raise ValueError(
-            f"The run is too short for its sparsity: {problem}. Train for longer, or end the schedule and the updates "
-            "at a share of the run, such as stop: 75%."
-        )
+        raise ValueError(f"The run, of {steps} steps, is too short for its sparsity. {problem}")
     precision.check(model, optimizer)
     schedulers = [HyperParameterScheduler(optimizer, value, key=key) for key, value in settings["schedules"].items()]
     folder = config["code_folder"]

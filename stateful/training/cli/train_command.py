@@ -130,7 +130,7 @@ def train(config_path: Path | None, changes: Sequence[str], out: Path | None, *,
             raise RunFailed(f"{error}{kept}") from None
         distributed.on_first_rank(lambda: _finish(trainer, experiment, folder, record.first_mask))
     if problem := shortfall(experiment.optimizer):
-        raise RunFailed(f"The model is saved, but is less sparse than the config says: {problem}.")
+        raise RunFailed(f"The model is saved, but is less sparse than the config says. {problem}")
 
 
 def _config_to_resume(folder: Path, path: Path | None, overrides: Sequence[Override]) -> tuple[Config, Path | None]:
