@@ -2,7 +2,7 @@
 
 An average is a deep copy whose ``values`` are mixed, entry by entry, with the original's. After a mask update those
 entries stand for other weights. Such writes often go through ``.data``, which torch does not count, so a sample of the
-copy's values is compared.
+copy's values is compared too.
 """
 
 import weakref
@@ -11,6 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
+
+from ...pure.torch_private import version_of
 
 _SAMPLE = 64  # entries
 _REFUSAL = (
@@ -25,7 +27,7 @@ class CopyWatch:
 
     def __init__(self, values: Tensor, columns: Tensor, original_columns: Tensor) -> None:
         self._values, self._columns, self._original_columns = values, columns, original_columns
-        self._sample = self._take_sample()
+        self._sample, self._version = self._take_sample(), version_of(values)
         self._is_trained = self._may_differ = False
         trainable = values.requires_grad  # a frozen copy may be trained later, but takes no hook while it is frozen
         values.requires_grad_().register_hook(unserializable_hook(partial(_note_training, weakref.ref(self))))
@@ -37,6 +39,8 @@ class CopyWatch:
     def _is_written(self) -> bool:
         if self._is_trained or not (self._values.is_cpu and self._sample.is_cpu):
             return False
+        if version_of(self._values) != self._version:
+            return True
         sample = self._take_sample()
         return not torch.allclose(sample, self._sample.to(sample.dtype), rtol=0, atol=0, equal_nan=True)
 
@@ -54,7 +58,7 @@ class CopyWatch:
 
     def note_new_positions(self) -> None:
         """The copy or the original has taken other positions, together with their values."""
-        self._sample, self._may_differ = self._take_sample(), True
+        self._sample, self._version, self._may_differ = self._take_sample(), version_of(self._values), True
 
 
 def _note_training(reference: "weakref.ref[CopyWatch]", grad: Tensor) -> None:

@@ -50,6 +50,15 @@ def test_a_mask_update_is_refused_while_the_average_is_still_right(averaging):
     train(model, optimizer, 7, start=3)
 
 
+def test_an_average_whose_first_update_changes_no_value_is_noticed():
+    model, optimizer = converted(CONFIG)
+    twin, update = by_torch(model)
+    update()
+    assert_same(twin.state_dict(), model.state_dict())
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        train(model, optimizer, 3)
+
+
 @pytest.mark.parametrize("use", [lambda twin: loss_at(0, twin), dense_state_dict, to_dense_layers, pickle.dumps])
 def test_a_copy_that_took_values_without_their_positions_is_refused(use):
     model, optimizer = converted(CONFIG)

@@ -122,7 +122,7 @@ def test_resume_and_copy(config, order):
 
 def test_the_optimizers_state_without_its_weights_is_caught():
     saved = snapshot(*converted(TRAINABLE["rigl"]))
-    model, optimizer = converted({**TRAINABLE["rigl"], "seed": 6})
+    model, optimizer = converted(TRAINABLE["rigl"], seed=1)
     optimizer.load_state_dict(saved["optimizer"])
     with pytest.raises(RuntimeError, match="'0.weight'"):
         train(model, optimizer, 1)
@@ -188,7 +188,7 @@ def test_what_cannot_work_is_refused():
     to_sparse_layers(model, 0.7, force=True)
     for optimizer, config, message in [
         (early, 0.7, "make it after converting"),
-        (Adam(model.parameters()), 0.5, "of 38 weights, but the sparsity asks for 64"),
+        (Adam(model.parameters()), 0.9, "of 38 weights, but the sparsity asks for 13"),
         (Adam(model.parameters()), CONFIGS["gmp"], "to_dense_layers"),
         (Adam(model.parameters()), {**CONFIGS["rigl"], "distribution": "global"}, "global budget"),
     ]:
