@@ -9,6 +9,8 @@ from torch import Tensor
 from ...pure.unit_plan import Units
 from ...pure.validation import listed
 
+NOT_SELECTED = "the config does not select it"
+
 
 def count_units(patterns: Sequence[Units], masks: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, str]]:
     """Each group's kind and counts, and why other layers keep theirs."""
@@ -19,7 +21,8 @@ def count_units(patterns: Sequence[Units], masks: Mapping[str, Tensor]) -> tuple
         kept = pattern.kept_units(masks)
         counts |= {group.name: (group.kind, group.size, int(kept[group.name].sum())) for group in pattern.groups}
         pruned |= {name for group in pattern.groups for name in group.makers()} - dict(pattern.staying).keys()
-        staying |= dict(pattern.staying)
+        # One entry of a list of configs knows the reason, and the others only that they leave the weight alone.
+        staying |= {name: why for name, why in pattern.staying if name not in staying or why != NOT_SELECTED}
     return counts, {name: why for name, why in staying.items() if name not in pruned}
 
 

@@ -10,13 +10,15 @@ from ...pure.masks.units import UnitGroup, kept_indices, removable, units_in_use
 from ...pure.validation import a_type, listed
 from ...pure.warning import warn
 from ..checks import check_is_module
-from ..model.example import output_tensors, run_example, unwrapped
+from ..model.example import unwrapped
 from ..model.names import join
 from ..model.roles import is_transposed
 from ..model.unit_report import staying_lines
 from ..model.units.finding import find_units
-from ..model.units.resizing import copy_with, own_tensors, resize, tensors_of
-from ..model.units.trial import cloned_example, difference
+from ..model.units.fit import check_layers_fit
+from ..model.units.precision import widened
+from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, tensors_of
+from ..model.units.trial import difference, outputs_of
 from ..modes import uncompiled
 from .transformers_config import update_config
 
@@ -33,15 +35,11 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     sizes are also written to the copy's ``config``, if that can express them. Start with
     :doc:`/tutorials/smaller-and-faster`; :doc:`/guides/shrinking` has the details.
 
-    Warning:
-        The copy is only as accurate as the pruned model. Units are ranked by magnitude by default, which can ruin a
-        pretrained language model: give :func:`~regrow.stateful.prune` the ``"score"`` that its documentation shows.
-
     Args:
         model: The pruned model, which is not changed. The wrappers of ``torch.compile`` and DDP are left out of the
             copy.
         example: An input of the model, a tuple of its arguments, or a dict of its keyword arguments. It is run to find
-            which layers depend on each other, and to check the copy.
+            which layers depend on each other, and to check the copy. A dummy of zeros will do.
 
     Returns:
         The smaller model. Load its ``state_dict`` with :func:`~regrow.stateful.load_shrunk`. A
@@ -55,7 +53,7 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
         >>> from torch import nn
         >>> from regrow.stateful import prune, shrink
         >>> model, x = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(1, 4)
-        >>> config = prune(model, {"sparsity": 0.75, "pattern": "units", "example": x})
+        >>> config = prune(model, {"sparsity": 0.75, "pattern": "units", "example": x, "method": "magnitude"})
         >>> shrink(model, x)[0]
         Linear(in_features=4, out_features=4, bias=True)
 
@@ -76,10 +74,9 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
         indices = kept_indices(groups, {group.name: kept[group] for group in groups})
         new = {name: without_units(one.detach(), indices.get(name, {})) for name, one in tensors.items()}
         small = copy_with(model, {one: _laid_out_like(one, new.pop(name)) for name, one in tensors.items()})
-        expected = _outputs(model, example)
         before = {name: tensor.shape for name, tensor in tensors.items()}
-        undescribed = update_config(small, before, lambda twin: _difference(expected, twin, example) is None)
-        if why := _difference(expected, small, example):
+        undescribed = update_config(small, before, example)
+        if why := _difference(model, small, example):
             raise RuntimeError(
                 f"Without its masked units, the model does not compute the same on example: {why}. If the model "
                 "draws random numbers in evaluation mode, or gives NaN, fix that. Otherwise prune again, and exclude "
@@ -99,22 +96,26 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     return small
 
 
-def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any]) -> nn.Module:
+def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = None) -> nn.Module:
     """Load the weights of a shrunk model into a model of the original size.
 
     Your code builds the original sizes, so ``load_state_dict`` refuses what :func:`~regrow.stateful.shrink` has made.
     This function first resizes the model's layers in place to the saved shapes, and then loads the weights. Resized
-    parameters are new objects, so create the optimizer afterwards.
+    parameters are new objects, so create the optimizer afterwards. A model of Transformers gets its own copy of its
+    ``config``, with the new sizes.
 
     Args:
         model: A model built like the one that was shrunk. Its own weights do not matter.
         state_dict: The ``state_dict`` of the shrunk model. A tied weight needs only one of its names.
+        example: An input as for :func:`~regrow.stateful.shrink`, which is run to check that the resized layers fit
+            each other. By default one is made up from the model's first layer.
 
     Returns:
         ``model`` itself, resized and loaded.
 
     Raises:
-        ValueError: If the names or shapes in ``state_dict`` do not fit the model, which is then unchanged.
+        ValueError: If the names or shapes in ``state_dict`` do not fit the model or each other. The model is then
+            unchanged.
 
     Example:
         >>> from torch import nn
@@ -122,7 +123,7 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any]) -> nn.Module:
         >>> def make_model():
         ...     return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
         >>> model, x = make_model(), torch.randn(1, 4)
-        >>> config = prune(model, {"sparsity": 0.75, "pattern": "units", "example": x})
+        >>> config = prune(model, {"sparsity": 0.75, "pattern": "units", "example": x, "method": "magnitude"})
         >>> saved = shrink(model, x).state_dict()
         >>> load_shrunk(make_model(), saved)[2]
         Linear(in_features=4, out_features=2, bias=True)
@@ -143,10 +144,17 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any]) -> nn.Module:
             _check_is_smaller(name, whole[name], one, by_tensor[one])
     _check_biases(model, by_tensor)
     before = {name: tensor.shape for name, tensor in tensors_of(model).items()}
-    resized = {one: saved for one, saved in by_tensor.items() if saved.shape != one.shape}
-    resize(model, {one: _laid_out_like(one, saved.detach().to(one)) for one, saved in resized.items()})
-    model.load_state_dict(whole)
-    update_config(model, before, None)
+    # A sparse tensor is replaced whatever its shape, since it may have another number of entries.
+    new = {
+        one: _laid_out_like(one, saved.detach().to(one))
+        for one, saved in by_tensor.items()
+        if saved.shape != one.shape or one.layout != torch.strided
+    }
+    with torch.no_grad(), uncompiled():
+        example = check_layers_fit(unwrapped(model), new, example)
+        resize(model, new)
+        model.load_state_dict(whole)
+        update_config(model, before, example)
     return model
 
 
@@ -182,18 +190,21 @@ def _check_biases(model: nn.Module, saved: Mapping[Tensor, Tensor]) -> None:
 
 def _laid_out_like(old: Tensor, values: Tensor) -> Tensor:
     """A copy of ``values``, with its channels last if ``old`` has them so."""
+    if values.layout != torch.strided:
+        return values.clone()
     is_last = old.dim() == 4 and old.is_contiguous(memory_format=torch.channels_last) and not old.is_contiguous()
     return values.clone(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
 def _outputs(model: nn.Module, example: Any) -> dict[str, Tensor]:
-    """Those of a copy, since a call may change a model's buffers or fill its caches."""
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-    return output_tensors(run_example(copy_with(model, buffers), cloned_example(example)))
+    """Those of a copy in float32 or better."""
+    narrow = [one for one in tensors_of(model).values() if one.itemsize < 4 and one.is_floating_point()]
+    return outputs_of(copy_to_run(model, {one: widened(one) for one in narrow}), example)
 
 
-def _difference(expected: Mapping[str, Tensor], model: nn.Module, example: Any) -> str | None:
+def _difference(model: nn.Module, small: nn.Module, example: Any) -> str | None:
+    expected = _outputs(model, example)
     try:
-        return difference(expected, _outputs(model, example))
+        return difference(expected, _outputs(small, example))
     except Exception as error:
         return f"it raises {type(error).__name__}: {error}"

@@ -5,14 +5,17 @@ Each family has its own names for them. So a setting is changed if the class the
 
 import copy
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
+from collections.abc import Iterator, Mapping
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..model.units.resizing import resize, tensors_of
+from ..model.example import output_tensors, run_example
+from ..model.units.inputs import OtherRows, cloned_example, varied_example
+from ..model.units.resizing import copy_to_run, resize, tensors_of
+from ..model.units.trial import difference
 
 _Changes: TypeAlias = dict[tuple[str, ...], Any]
 """New values, each under the path of its setting through nested configs."""
@@ -22,12 +25,10 @@ _HEAD_COUNT = re.compile(r"(\w+_)?(num|n|attention)_(\w+_)?heads?")
 _DEFAULT_WIDTH = re.compile(r"inner|intermediate|ffn?_|_ff")
 
 
-def update_config(
-    model: nn.Module, before: _Shapes, computes_the_same: Callable[[nn.Module], bool] | None
-) -> list[str]:
-    """Change the config of ``model``, whose tensors had the shapes ``before``, or return those that it cannot describe.
+def update_config(model: nn.Module, before: _Shapes, example: Any) -> list[str]:
+    """Give ``model``, whose tensors had the shapes ``before``, a new config, or return those that none describes.
 
-    ``computes_the_same`` is asked about a model that was built from the new config, and has the tensors of ``model``.
+    With an ``example``, a model that is built from the new config must also compute the same.
     """
     shapes = {name: tensor.shape for name, tensor in tensors_of(model).items()}
     resized = [name for name in shapes if shapes[name] != before[name]]
@@ -46,10 +47,33 @@ def update_config(
         return list(dict.fromkeys(misfits)) or resized
     own = tensors_of(model)
     resize(twin, {tensor: own[name].detach() for name, tensor in tensors_of(twin).items()})
-    if computes_the_same is not None and not computes_the_same(twin):
+    if example is not None and not _compute_the_same(model, twin, example):
         return resized
-    _apply(model.config, changes)
+    _apply(_own_config(model), changes)
     return []
+
+
+def _compute_the_same(model: nn.Module, twin: nn.Module, example: Any) -> bool:
+    def run(one: nn.Module, inputs: Any) -> dict[str, Tensor]:
+        with OtherRows():
+            return output_tensors(run_example(copy_to_run(one, {}), cloned_example(inputs)))
+
+    varied = varied_example(example, partial(run, model))
+    epsilon = max(torch.finfo(one.dtype).eps for one in model.parameters() if one.is_floating_point())
+    try:
+        return difference(run(model, varied), run(twin, varied), epsilon**0.5) is None
+    except Exception:
+        return False
+
+
+def _own_config(model: Any) -> Any:
+    """Replace the config, and those within it, by copies in every module, since other models may share them."""
+    copies: dict[int, Any] = {}
+    config = copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        shared = {key: one for key, one in vars(module).items() if id(one) in copies and hasattr(one, "to_dict")}
+        vars(module).update({key: copies[id(one)] for key, one in shared.items()})
+    return config
 
 
 def _misfits(found: _Shapes, wanted: _Shapes) -> list[str]:

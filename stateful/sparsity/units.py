@@ -1,11 +1,12 @@
 """Turn the weights that a config with the pattern ``"units"`` selects into whole groups of units."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ...pure.masks.units import UnitGroup
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.filters import select
-from ..model.unit_report import staying_lines
+from ..model.unit_report import NOT_SELECTED, staying_lines
 from ..model.units.finding import find_units
 from .spec import GroupSpec
 
@@ -35,10 +36,11 @@ def with_whole_units(
     def why_not(group: UnitGroup) -> str | None:
         left_out = [name for name in group.makers() if name not in allowed]
         if names.isdisjoint(group.makers()):
-            return "the config does not select it"
+            return NOT_SELECTED
         return f"they go with those of {left_out[0]!r}, which the config does not select" if left_out else None
 
-    groups, staying = find_units(catalog.model, spec.example, why_not)
+    # A config with masks, as prune returns it, also leaves out the groups that have failed their trial before.
+    groups, staying = find_units(catalog.model, spec.example, why_not, tries_all=isinstance(spec.init_method, Mapping))
     if not groups and not may_be_empty:
         reasons = staying_lines({name: why for name, why in staying.items() if name in names} or staying)
         raise ValueError("\n".join(["No layer that the config selects has units that can be removed.", *reasons]))

@@ -39,7 +39,7 @@ MODELS = {"resnet18": resnet18, "mlp": lambda: (mlp((784,), 10, hidden=(2048, 20
 def forms(dense, x):
     masked, units = copy.deepcopy(dense), copy.deepcopy(dense)
     config = prune(masked, {"sparsity": 0.9, "exclude": lambda name, _: name.startswith("stem.")})
-    prune(units, {"sparsity": 0.5, "pattern": "units", "example": x})
+    prune(units, {"sparsity": 0.5, "pattern": "units", "example": x, "method": "magnitude"})
     layers = copy.deepcopy(masked)
     to_sparse_layers(layers, config, example=x, force=True)
     return {"dense": dense, "90%, masked": masked, "90%, sparse layers": layers, "half the units": shrink(units, x)}

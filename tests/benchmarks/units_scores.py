@@ -15,7 +15,7 @@ from regrow.stateful import prune
 from tests.benchmarks.timing import head, row, start
 
 SCORES = {
-    "magnitude": {},
+    "magnitude": {"method": "magnitude"},
     "random": {"init_method": "random", "seed": 0},
     "weight times gradient": {"score": lambda layer: (layer.weight * layer.grad).abs()},
 }

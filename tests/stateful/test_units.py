@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+import re
 import warnings
 from itertools import pairwise
 
@@ -285,13 +286,26 @@ def test_what_makes_no_sense_is_refused_and_nothing_changes(settings, message):
 @pytest.mark.parametrize(("kind", "settings"), [("unet", {"distribution": "global"}), ("gpt2", {"exclude": "*attn*"})])
 def test_prune_gives_the_config_that_keeps_its_units(kind, settings):
     (model, x), (twin, _) = make(kind), make(kind)
-    config = prune(model, {"sparsity": 0.5, "pattern": "units", "example": x, **settings})
+    config = prune(model, {"sparsity": 0.5, "pattern": "units", "example": x, "method": "magnitude", **settings})
     expected = widths(mask_units(twin, x, **settings))
     with warnings.catch_warnings(action="error", category=SparsityWarning):
         assert widths(sparsify(model, Adam(model.parameters()), config)) == expected
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     with pytest.raises(ValueError, match="'admm' does not prune the pattern 'units'"):
-        prune(model, {"sparsity": 0.5, "pattern": "units", "example": x}, [x])
+        prune(model, {"sparsity": 0.5, "pattern": "units", "example": x, "method": "admm"}, [x])
+
+
+def test_the_reason_for_staying_survives_prune_and_other_entries_of_a_list():
+    def forward(m, x):
+        return m.d(m.c(m.b(m.a(x).view(-1, 6)).relu()).relu())
+
+    model = Net(forward, a=nn.Linear(3, 6), b=nn.Linear(6, 4), c=chain(4, 4, 8)[0], d=nn.Linear(8, 2))
+    units = {"sparsity": 0.5, "pattern": "units", "example": torch.ones(1, 3)}
+    entries = [{**units, "param_filter": ["a.weight", "b.weight"]}, {**units, "param_filter": "c.2.weight"}]
+    first = sparsify(model, Adam(model.parameters()), entries).report()
+    again = sparsify(model, Adam(model.parameters()), prune(model, {**units, "method": "magnitude"})).report()
+    for report in (first, again):
+        assert re.search("code depends on their number|not the same as masking", report.staying["a.weight"])
 
 
 def test_units_need_a_whole_model_and_stay_the_groups_pattern():

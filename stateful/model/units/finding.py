@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ....pure.masks.units import Slices, UnitGroup
+from ....pure.torch_private import tree_leaves
 from ....pure.validation import a_type
 from ...modes import uncompiled
 from ...tensors import is_sharded
@@ -20,6 +21,7 @@ from .labels import Axis, Labels
 from .resizing import tensors_of
 from .tracing import Tracer
 from .trial import StandIn
+from .unreached import pin_partners_of_unreached
 
 _FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _WEIGHT_NAMES = ("weight", "weight.original", "weight.original1", "weight_v", "weight_orig")
@@ -33,18 +35,24 @@ class Found(NamedTuple):
     staying: dict[str, str]
 
 
-def find_units(model: nn.Module, example: Any, why_not: Callable[[UnitGroup], str | None] = lambda _: None) -> Found:
+def find_units(
+    model: nn.Module, example: Any, why_not: Callable[[UnitGroup], str | None], tries_all: bool = False
+) -> Found:
     """Find the groups of ``model``, which does not change. They do not depend on its weights.
 
-    ``why_not`` gives the caller's own reason to leave a group out, which then needs no trial.
+    ``why_not`` gives the caller's own reason to leave a group out, which then needs no trial. With ``tries_all`` it
+    gets one all the same, and a failure there is the reason that is given.
     """
     _check_is_whole(model)
     with torch.inference_mode(), uncompiled(), warnings.catch_warnings(action="ignore"):
-        stand_in = StandIn(unwrapped(model), example)
-        _check_runs(stand_in, model)
+        stand_in = StandIn(unwrapped(model))
+        _check_runs(stand_in, model, example)
+        stand_in.use_example(example)
         groups, staying = _groups(_traced(stand_in), stand_in.tensors)
-        failures = {group.name: why for group in groups if (why := why_not(group))}
-        failures |= stand_in.failures([group for group in groups if group.name not in failures])
+        left_out = {group.name: why for group in groups if (why := why_not(group))}
+        failures = left_out | stand_in.failures([group for group in groups if group.name not in left_out])
+        if tries_all:
+            failures |= stand_in.failures([group for group in groups if group.name in left_out])
     staying |= {name: failures[group.name] for group in groups if group.name in failures for name in group.makers()}
     groups = [group for group in groups if group.name not in failures]
     return Found(groups, {name: staying[name] for name in stand_in.tensors if name in staying})
@@ -63,7 +71,7 @@ def _check_is_whole(model: nn.Module) -> None:
             )
 
 
-def _check_runs(stand_in: StandIn, original: nn.Module) -> None:
+def _check_runs(stand_in: StandIn, original: nn.Module, example: Any) -> None:
     """The copy must run, and by itself: ``deepcopy`` leaves a lambda pointing at the ``original``."""
 
     def refuse(path: str, *_: Any) -> None:
@@ -76,7 +84,7 @@ def _check_runs(stand_in: StandIn, original: nn.Module) -> None:
         for module, path in _paths(original).items():
             stack.enter_context(module.register_forward_pre_hook(partial(refuse, path), prepend=True))
         try:
-            outputs = stand_in.run(stand_in.model)
+            outputs = stand_in.run(stand_in.model, example)
         except Exception as error:
             raise ValueError(f"The model does not run on example. {type(error).__name__}: {error}") from error
     if not outputs:
@@ -95,17 +103,22 @@ def _paths(model: nn.Module) -> dict[nn.Module, str]:
 def _traced(stand_in: StandIn) -> Labels:
     model = stand_in.model
     saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}  # load_shrunk must find them
-    trace = Labels(
-        {name: one for name, one in stand_in.tensors.items() if id(one) in saved and one.is_floating_point()}
-    )
+    resizable = {
+        name: one
+        for name, one in stand_in.tensors.items()
+        if id(one) in saved and one.is_floating_point() and one.layout == torch.strided
+    }
+    trace = Labels(model, resizable)
     for path, module in clean_modules(model):
         if isinstance(module, _FIXED_MODULES):
             why = f"{path or 'the model'!r} is {a_type(module)}, whose sizes are fixed"
             trace.pin(module.parameters(), why)
-    for training in (False, True) if stand_in.trains else (False,):
-        with _following(model, trace), Tracer(trace):
-            outputs = stand_in.run(model, training)
-        trace.pin(outputs.values(), "they are outputs of the model")
+    for training, examples in ((False, stand_in.examples), (True, stand_in.for_training)):
+        for example in examples:
+            with _following(model, trace), Tracer(trace, stand_in.tensors):
+                outputs = stand_in.run(model, example, training)
+            trace.pin(outputs.values(), "they are outputs of the model")
+    pin_partners_of_unreached(trace, model, stand_in.tensors)
     trace.finish()
     return trace
 
@@ -113,19 +126,23 @@ def _traced(stand_in: StandIn) -> Labels:
 @contextlib.contextmanager
 def _following(model: nn.Module, trace: Labels) -> Iterator[None]:
     """Tell ``trace`` which module runs. Hooks also keep torch's Transformer layers from their fused operator."""
-    places = [trace.place]
+    places = [(trace.place, model)]
 
-    def enter(path: str, *_: Any) -> None:
-        places.append(repr(path))
-        trace.place = places[-1]
+    def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = tree_leaves((args, kwargs))
+        trace.handle(inputs)
+        places.append((repr(path), module))
+        trace.place, trace.module = places[-1]
+        trace.handle(inputs)
 
-    def leave(*_: Any) -> None:
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
         places.pop()
-        trace.place = places[-1]
+        trace.place, trace.module = places[-1]
+        trace.handle(tree_leaves(output))
 
     with contextlib.ExitStack() as stack:
         for module, path in _paths(model).items():
-            stack.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True))
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave))
         yield
 

@@ -1,11 +1,12 @@
 """The labels of every tensor in a model's calls. ``ties`` says what a label is."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....pure.torch_private import tree_leaves
@@ -40,12 +41,18 @@ class Labels:
         fixed: the weights that were used in a way that allows no other shape, each with the reason.
         grids: labels that vary along several dimensions, each with the reason to give if that ties them all.
         tables: the rows of each embedding.
-        operator, place: the operator that is being followed, and where the model calls it.
+        used: the names of the tensors that some operator has read.
+        handled: for each module, the labels of the tensors that its own code has had in hand.
+        lone_keys: by place, the labels of attention over one key. ``None`` once that attention has had more.
+        operator, place, module: the operator that is being followed, and where the model calls it.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         """``tensors`` are the parameters and buffers that may lose indices."""
-        self.ties, self.place = Ties(), "the model"
+        self.ties, self.place, self.module = Ties(), "the model", model
+        self.used: set[str] = set()
+        self.handled: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        self.lone_keys: dict[str, Tensor | None] = {}
         self.axes: dict[tuple[str, int], Axis] = {}
         self.balanced: list[Tensor] = []
         self.heads: list[Tensor] = []
@@ -59,7 +66,7 @@ class Labels:
             long = [dim for dim, size in enumerate(tensor.shape) if size > 1]
             if len(long) == 1:  # a bias, a gain or a statistic, with an entry for each unit
                 self.of[tensor] = self.axis(name, long[0]).reshape(tensor.shape)
-            if tensor.dim() > 1 and isinstance(tensor, torch.nn.Parameter):
+            if tensor.dim() > 1 and isinstance(tensor, nn.Parameter):
                 self.weights[tensor] = Weight(name)
 
     def pin(self, tensors: Iterable[Any], why: str) -> None:
@@ -69,6 +76,17 @@ class Labels:
                 self.ties.pin(self.of[tensor], why)
             if isinstance(tensor, Tensor) and tensor in self.weights:
                 self.fixed.setdefault(self.weights[tensor].name, why)
+
+    def handle(self, tensors: Iterable[Any]) -> None:
+        """Note that the running module has ``tensors`` in hand."""
+        self.handled[self.module] += [self.of[one] for one in tensors if isinstance(one, Tensor) and one in self.of]
+
+    def count_keys(self, result: Tensor, keys: int) -> None:
+        """Note that ``result`` comes from a softmax over so many keys. With one, it ignores the scores."""
+        if keys > 1:
+            self.lone_keys[self.place] = None
+        elif result in self.of:
+            self.lone_keys.setdefault(self.place, self.of[result])
 
     def finish(self) -> None:
         """Settle what had to wait for the end.
@@ -80,6 +98,9 @@ class Labels:
         for (name, _), axis in self.axes.items():
             if name in self.fixed:
                 self.ties.pin(axis.labels, self.fixed[name])
+        for place, heads in self.lone_keys.items():
+            if heads is not None:
+                self.ties.pin(heads, f"the example gives {place} only one key, which is too few to test its heads")
         for name, rows in self.tables.items():
             self.ties.pin(rows, f"they are the rows of the table {name!r}")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..names import clean_modules, join
@@ -30,6 +31,12 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
+def is_learned(name: str, tensor: Tensor) -> bool:
+    """Whether training sets ``tensor``: it is a parameter or a norm's statistic."""
+    is_statistic = name.endswith(("running_mean", "running_var"))
+    return tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or is_statistic)
+
+
 def like(old: Tensor, values: Tensor) -> Tensor:
     """``values``, as a parameter if ``old`` is one."""
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
@@ -38,15 +45,22 @@ def like(old: Tensor, values: Tensor) -> Tensor:
 def copy_with(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
     """A copy of ``model`` in which ``tensors`` stand for their keys. All others are shared with ``model``."""
     memo: dict[int, Any] = {id(tensor): tensor for tensor in tensors_of(model).values()}
-    for module in model.modules():  # what autograd follows cannot be copied, such as the weight under weight_norm
-        followed = [one for one in vars(module).values() if isinstance(one, Tensor) and not one.is_leaf]
-        memo.update({id(tensor): tensor.detach().clone() for tensor in followed})
+    for module in model.modules():
+        for one in vars(module).values():
+            # deepcopy refuses a CSR tensor, and one that autograd follows, such as the weight under weight_norm.
+            if isinstance(one, Tensor) and not (one.is_leaf and one.layout == torch.strided):
+                memo[id(one)] = one.detach().clone()
     try:
         twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise ValueError(f"Units are found and removed in a copy of the model, but deepcopy fails: {error}") from error
     resize(twin, tensors)
     return twin
+
+
+def copy_to_run(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
+    """As :func:`copy_with`, but with buffers of its own, since a call may change them."""
+    return copy_with(model, {**{one: one.clone() for one in model.buffers()}, **tensors})
 
 
 def resize(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> None:

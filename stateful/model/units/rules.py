@@ -25,7 +25,7 @@ _MOVES = re.compile(
 # These work along the dimensions that their second argument names. Without one, along all.
 _ALONG = re.compile(
     r"mean|sum|prod|amax|amin|max|min|argmax|argmin|var|std|var_mean|std_mean|logsumexp|any|all"
-    r"|_?(safe_|log_)?softmax|cumsum|cumprod|flip|select|unbind|index_select"
+    r"|_?log_softmax|cumsum|cumprod|flip|select|unbind|index_select"
 )
 _SPATIAL = re.compile(r"(?:\w*_pool|_?upsample_\w+?|(?:reflection|replication)_pad)(\d)d(?:_aa|_with_indices)?")
 _TWO_LAST = (-2, -1)
@@ -99,7 +99,14 @@ def _matmul(trace: Labels, call: Call) -> bool:
 
 
 def _attention(trace: Labels, call: Call) -> bool:
-    return _attend(trace, call.args[:3], call.argument(3, "attn_mask"), call.result)
+    _attend(trace, call.args[:3], call.argument(3, "attn_mask"), call.result)
+    trace.count_keys(call.result, call.args[1].shape[-2])
+    return True
+
+
+def _softmax(trace: Labels, call: Call) -> None:
+    _along(trace, call)
+    trace.count_keys(call.result, call.result.size(call.args[1]))
 
 
 def _attend(trace: Labels, factors: Sequence[Tensor], mask: Tensor | None, result: Tensor) -> bool:
@@ -255,6 +262,7 @@ _RULES: list[tuple[str | re.Pattern[str], Rule]] = [
     ("addmm", _addmm),
     ("matmul|mm|bmm", _matmul),
     ("scaled_dot_product_attention", _attention),
+    ("_?(safe_)?softmax", _softmax),
     ("_?convolution", _convolution),
     ("embedding", _embedding),
     ("batch_norm|instance_norm|prelu", _channelwise),

@@ -4,6 +4,7 @@ An operator without a rule pins the units that reach it, so whatever is not unde
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,9 +22,9 @@ _READS_NO_VALUES = re.compile(
 class Tracer(TorchDispatchMode):
     """Fills in ``trace``. Use it under ``inference_mode``, where operators such as ``linear`` arrive whole."""
 
-    def __init__(self, trace: Labels) -> None:
+    def __init__(self, trace: Labels, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._trace = trace
+        self._trace, self._names = trace, {tensor: name for name, tensor in tensors.items()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self._trace, kwargs or {}
@@ -38,6 +39,8 @@ class Tracer(TorchDispatchMode):
         is_reached = any(one in trace.of or one in trace.weights for one in tensors)
         if is_reached and not _READS_NO_VALUES.fullmatch(trace.operator) and not self._follows(call):
             trace.pin(tensors, f"{trace.here} cannot be followed")
+        trace.used.update(self._names[one] for one in tensors if one in self._names)
+        trace.handle(tensors)
         return call.result
 
     def _follows(self, call: Call) -> bool:

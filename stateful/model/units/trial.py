@@ -4,9 +4,8 @@ Tracing sees tensors, but not sizes that are written into the code, as in ``x.vi
 """
 
 import contextlib
-from collections import UserDict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,9 @@ from ....pure.masks.units import UnitGroup, best_units, kept_indices, unit_mask,
 from ....pure.torch_private import tree_map
 from ..example import output_tensors, run_example
 from ..names import clean_modules
-from .resizing import copy_with, tensors_of
+from .inputs import OtherRows, cloned_example, varied_example
+from .precision import full_precision, widened
+from .resizing import copy_with, is_learned, tensors_of
 
 _TOLERANCE = 1e-3
 
@@ -27,8 +28,8 @@ def difference(
     """Say how two sets of results differ, if they do by more than rounding explains."""
     if expected.keys() != found.keys():
         return "the model returns other outputs"
-    for name, one in expected.items():
-        other = found[name]
+    for name in expected:
+        one, other = expected[name].to_dense(), found[name].to_dense()
         if one.shape != other.shape:
             return f"{name} has the shape {tuple(other.shape)}, and not {tuple(one.shape)}"
         if torch.equal(one, other):
@@ -36,35 +37,39 @@ def difference(
         if not one.is_floating_point() and not one.is_complex():
             return f"{name} has other values"
         limit = tolerance or torch.finfo(one.dtype).eps ** 0.5
-        one, other = (tensor.cpu()[~(one.isinf() & (one == other)).cpu()] for tensor in (one, found[name]))
+        one, other = (tensor.cpu()[~(one.isinf() & (one == other)).cpu()] for tensor in (one, other))
         one, other = (tensor.to(torch.promote_types(one.dtype, torch.float64)) for tensor in (one, other))
         if not (error := float((one - other).norm() / one.norm())) <= limit:
             return f"{name} changes by {error:.2g} of its norm" if error == error else f"{name} is not finite"
     return None
 
 
-def cloned_example(example: Any) -> Any:
-    """A copy of the tensors in ``example``, for a model that may write to its input."""
-    plain = dict(example) if isinstance(example, UserDict) else example  # as a tokenizer returns it
-    return tree_map(lambda one: one.clone() if isinstance(one, Tensor) else one, plain)
+def outputs_of(model: nn.Module, example: Any, training: bool = False) -> dict[str, Tensor]:
+    """The outputs of a float32 ``model``, in full precision. ``training`` takes the branches that only it takes."""
+    with full_precision(model):
+        return output_tensors(run_example(model, tree_map(widened, cloned_example(example)), as_in_training=training))
 
 
 class StandIn:
     """A copy of a model with random parameters, in float32 or better.
 
     The model's own may hide what a unit does: it may be masked already, or a gain may start at zero.
+
+    Attributes:
+        examples: the user's, and a varied one.
+        for_training: those of them that are enough for training. A detector, say, wants its targets then.
     """
 
-    def __init__(self, model: nn.Module, example: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._generator = torch.Generator().manual_seed(0)
         self.model = copy_with(model, {one: self._drawn(name, one) for name, one in tensors_of(model).items()}).eval()
         self.tensors = tensors_of(self.model)
-        self._example = tree_map(_widened, cloned_example(example))
+        self.examples: list[Any] = []
+        self.for_training: list[Any] = []
 
     def _drawn(self, name: str, tensor: Tensor) -> Tensor:
-        is_statistic = name.endswith(("running_mean", "running_var"))
-        if not tensor.is_floating_point() or not (isinstance(tensor, nn.Parameter) or is_statistic):
-            return _widened(tensor.clone())
+        if not is_learned(name, tensor) or tensor.layout != torch.strided:
+            return widened(tensor.clone())
         values = self._uniform(tensor.shape).sub_(0.5)
         if sum(size > 1 for size in tensor.shape) > 1:
             values *= (12 / tensor.shape[1:].numel()) ** 0.5
@@ -72,18 +77,19 @@ class StandIn:
             values += 1
         return values.to(tensor.device, torch.promote_types(tensor.dtype, torch.float32))
 
-    def run(self, model: nn.Module, training: bool = False) -> dict[str, Tensor]:
-        """The outputs of ``model``. ``training`` takes the branches that only training takes, as to a second head."""
-        return output_tensors(run_example(model, cloned_example(self._example), as_in_training=training))
+    def use_example(self, example: Any) -> None:
+        """Try groups on ``example``, and on what can be made of it."""
+        self.examples = [example, varied_example(example, partial(self.run, self.model))]
+        for one in self.examples:
+            with contextlib.suppress(Exception):
+                self.run(self.model, one, training=True)
+                self.for_training.append(one)
 
-    @cached_property
-    def trains(self) -> bool:
-        """Whether the example is enough for training. A detector, say, wants its targets then."""
-        try:
-            self.run(self.model, training=True)
-        except Exception:
-            return False
-        return True
+    @staticmethod
+    def run(model: nn.Module, example: Any, training: bool = False) -> dict[str, Tensor]:
+        """The outputs of ``model``, with the tokens of ``example`` varied."""
+        with OtherRows():
+            return outputs_of(model, example, training)
 
     def failures(self, groups: Sequence[UnitGroup]) -> dict[str, str]:
         """The groups that cannot lose units, each with the reason."""
@@ -120,14 +126,14 @@ class StandIn:
             del masked
             small = copy_with(self.model, {one: without_units(one, dims) for one, dims in tensors.items()})
             found = self._results(small, readers)
-            if self.trains:
-                self.run(small, training=True)
+            for example in self.for_training:
+                self.run(small, example, training=True)
         except Exception as error:
             if isinstance(error, MemoryError | torch.OutOfMemoryError):
                 raise
             first_line = str(error).partition("\n")[0]
             return f"the model's code depends on their number ({type(error).__name__}: {first_line})"
-        why = difference(expected, found, _TOLERANCE)
+        why = next(filter(None, map(partial(difference, tolerance=_TOLERANCE), expected, found)), None)
         return why and f"removing some is not the same as masking them: {why}"
 
     def _some_units(self, group: UnitGroup) -> Tensor:
@@ -140,8 +146,9 @@ class StandIn:
     def _uniform(self, shape: Sequence[int]) -> Tensor:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
-    def _results(self, model: nn.Module, readers: set[str]) -> dict[str, Tensor]:
-        """The outputs, and the norm of what each of the ``readers`` puts out: a deep model may dampen a change."""
+    def _results(self, model: nn.Module, readers: set[str]) -> list[dict[str, Tensor]]:
+        """For each example the outputs, and the norms of those of ``readers``: a deep model may dampen a change."""
+        results = []
         norms: dict[str, Tensor] = {}
 
         def note(path: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -149,8 +156,10 @@ class StandIn:
                 norms[f"the output of {path!r}"] = output.cpu().double().norm()
 
         with _hooks(model, readers, note):
-            outputs = self.run(model)
-        return norms | outputs
+            for example in self.examples:
+                outputs = self.run(model, example)
+                results.append(norms | outputs)
+        return results
 
 
 @contextlib.contextmanager
@@ -160,7 +169,3 @@ def _hooks(model: nn.Module, paths: set[str], note: Any) -> Iterator[None]:
             if path in paths and not next(module.children(), None):
                 stack.enter_context(module.register_forward_hook(partial(note, path)))
         yield
-
-
-def _widened(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4 else value
