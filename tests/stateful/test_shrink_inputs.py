@@ -113,6 +113,11 @@ def test_a_layer_that_no_example_reaches_keeps_its_partners_units(case):
     assert_same(model, small, torch.randn(5, 4))
 
 
+def test_an_unused_token_holds_no_units_of_other_modules():
+    embeddings = Net(lambda m, x: x, mask_token=nn.Parameter(torch.ones(1, 10)))
+    assert list(mask_units(nn.Sequential(embeddings, block()), torch.ones(2, 4)).report().units) == ["1.a"]
+
+
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 @pytest.mark.parametrize("kind", ["buffer", "parameter", "attribute", "input"])

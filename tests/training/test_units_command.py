@@ -52,10 +52,9 @@ def test_a_run_from_weights_resumes(regrow):
     torch.testing.assert_close(torch.load("runs/2/shrunk.pt"), first, rtol=0, atol=0)
 
 
-def test_a_run_that_diverges_keeps_its_other_results(regrow):
-    done = regrow("train", write(optimizer={"type": "sgd", "lr": 1e38}))
-    assert "shrunk.pt is not saved" in done.err
-    assert {"model.pt", "shrunk.pt"} & set(contents("runs/1")) == {"model.pt"}
+def test_a_run_that_diverges_saves_no_shrunk_model(regrow):
+    assert "The run diverged" in regrow("train", write(optimizer={"type": "sgd", "lr": 1e38}), status=1).err
+    assert "shrunk.pt" not in contents("runs/1")
 
 
 def test_the_example_comes_from_the_data(regrow):

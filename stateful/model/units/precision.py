@@ -22,7 +22,7 @@ def full_precision(model: nn.Module) -> Iterator[None]:
     operators = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
     with contextlib.ExitStack() as stack:
         for operator in operators:
-            stack.callback(_restore, operator, operator.fp32_precision)
+            stack.enter_context(_preserved(operator))
         # Reading one of torch's two older switches raises if it contradicts fp32_precision. So they are set too,
         # unless the user's own settings contradict them already.
         with contextlib.suppress(RuntimeError):
@@ -38,11 +38,19 @@ def full_precision(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _restore(operator: Any, precision: str) -> None:
-    """An operator that inherited its precision from its backend goes on inheriting it."""
-    operator.fp32_precision = "none"
-    if operator.fp32_precision != precision:
-        operator.fp32_precision = precision
+@contextlib.contextmanager
+def _preserved(operator: Any) -> Iterator[None]:
+    """Restore an operator's precision. If it inherited that from ``torch.backends``, it goes on inheriting."""
+    effective = operator.fp32_precision
+    with torch.backends.flags(fp32_precision="none"):
+        own = operator.fp32_precision
+    try:
+        yield
+    finally:
+        for precision in (own, "none", effective):
+            operator.fp32_precision = precision
+            if operator.fp32_precision == effective:
+                break
 
 
 class _AutocastToFloat32(TorchFunctionMode):

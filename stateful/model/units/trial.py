@@ -57,7 +57,7 @@ class StandIn:
 
     Attributes:
         examples: the user's, and a varied one.
-        for_training: those of them that are enough for training. A detector, say, wants its targets then.
+        for_training: one of them that is enough for training, or none. A detector, say, wants its targets then.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -80,10 +80,11 @@ class StandIn:
     def use_example(self, example: Any) -> None:
         """Try groups on ``example``, and on what can be made of it."""
         self.examples = [example, varied_example(example, partial(self.run, self.model))]
-        for one in self.examples:
+        for one in reversed(self.examples):
             with contextlib.suppress(Exception):
                 self.run(self.model, one, training=True)
-                self.for_training.append(one)
+                self.for_training = [one]
+                break
 
     @staticmethod
     def run(model: nn.Module, example: Any, training: bool = False) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from ..names import clean_modules
-from ..roles import is_transposed
+from ..roles import is_transposed, role_in
 from .labels import Labels
 from .resizing import is_learned, own_tensors
 
@@ -22,13 +22,15 @@ def pin_partners_of_unreached(trace: Labels, model: nn.Module, tensors: Mapping[
     outputs: set[int] = set()
     around: dict[nn.Module, str] = {}
     for path, module in modules.items():
-        for tensor in (one for _, one in own_tensors(module) if one in unreached):
+        for key, tensor in own_tensors(module):
+            if tensor not in unreached:
+                continue
             why = f"the example does not reach {unreached[tensor]!r}, which may depend on them"
             trace.fixed.setdefault(unreached[tensor], "the example does not reach them")
             parts = path.split(".")
             for length in range(len(parts) + 1):
                 around.setdefault(modules[".".join(parts[:length])], why)
-            if tensor.dim() > 1:
+            if role_in(module, key, tensor.shape).axes is not None:
                 inputs.setdefault(tensor.shape[not is_transposed(module)], why)
                 outputs.add(tensor.shape[is_transposed(module)])
     for module, why in around.items():
