@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import compress
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...pure import OnAxes, apply_mask, plan, prune_wanda
+from ...pure.masks.budgets import matches
 from ...pure.masks.kernel import count_true
 from ...pure.validation import listed
 from ...pure.warning import warn
@@ -23,8 +25,8 @@ from ..sparsity.group import Group
 from ..sparsity.run import Run
 from ..sparsity.spec import GroupSpec
 from ..sparsity.start import first_masks, make_groups, start_groups
-from ..tensors import is_sharded
-from ..weights import SparseWeight, make_weight
+from ..tensors import is_sharded, whole
+from ..weights import SparseWeight, has_weights_outside, make_weight
 from ..writes import commit
 from .backup import Backup
 from .calibration import Calibration, Inputs
@@ -41,10 +43,10 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
 
         minimize ‖X Wᵀ - X W'ᵀ‖²  over the W' that have the required number of zeros
 
-    Biases, norms, embeddings and a language model's head stay dense by default, and so do layers that no calibration
-    batch reaches. Weights that are zero stay zero. If the call fails or is interrupted, the model is as it was: the
-    original weights wait in a temporary file meanwhile. Start with :doc:`/tutorials/prune-a-trained-model`;
-    :doc:`/guides/pruning` compares the methods.
+    Biases, norms, embeddings and a language model's head stay dense by default, and so do layers that are all zero or
+    that no calibration batch reaches. Weights that are zero stay zero. If the call fails or is interrupted, the model
+    is as it was: the original weights wait in a temporary file meanwhile. Start with
+    :doc:`/tutorials/prune-a-trained-model`; :doc:`/guides/pruning` compares the methods.
 
     Args:
         model: The model to prune. It runs in evaluation mode, and is left in the mode that it had.
@@ -111,14 +113,16 @@ class Pruning:
             for info in infos:
                 _check_can_prune(info, spec, solver)
         self._calibration = _calibration_for(model, calibration, chosen)
-        unreached = set(self._calibration.unreached if self._calibration else [])
-        reached = [(spec, [info for info in infos if info not in unreached]) for spec, infos in selection.groups]
-        self._is_reached = [bool(infos) for _, infos in reached]
+        left_dense = _new_layers(selection.groups) | set(self._calibration.unreached if self._calibration else [])
+        remaining = [_without(left_dense, spec, infos) for spec, infos in selection.groups]
+        self._has_weights = [bool(infos) for _, infos in remaining]
+        if not any(self._has_weights):
+            raise ValueError("There is nothing to prune: each selected weight is all zero, or no batch reaches it.")
 
         seed = as_seed(self._shared.get("seed", 0))
         self._run = Run(Replicas(self._shared.get("process_group", False if any(solvers) else None)), seed)
-        self._groups = make_groups(self._run, selection._replace(groups=[one for one in reached if one[1]]))
-        pairs = list(zip(self._groups, compress(solvers, self._is_reached), strict=True))
+        self._groups = make_groups(self._run, selection._replace(groups=[one for one in remaining if one[1]]))
+        pairs = list(zip(self._groups, compress(solvers, self._has_weights), strict=True))
         self._by_magnitude = [group for group, solver in pairs if solver is None]
         self._to_solve: dict[ParameterInfo, tuple[SparseWeight, Group, Solver]] = {
             weight.info: (weight, group, solver) for group, solver in pairs if solver for weight in group.weights
@@ -144,19 +148,18 @@ class Pruning:
                 "constant sparsity, or give this config to sparsify to prune gradually during training."
             )
         masks = [{weight.name: self._masks[weight.name] for weight in group.weights} for group in self._groups]
-        kept = config_that_keeps(list(compress(self._configs, self._is_reached)), self._shared, masks)
+        kept = config_that_keeps(list(compress(self._configs, self._has_weights)), self._shared, masks)
         return kept[0] if len(self._configs) == 1 else kept
 
     @torch.no_grad()
     def _solve_all(self, progress: bool, before_change: Callable[[ParameterInfo], object]) -> None:
         assert self._calibration is not None
-        kept = {weight.info: count_true(mask) for weight, mask in self._magnitude_masks.items()}
         diagonal_only, uncalibrated = {}, []
         for info, (weight, _, solver) in self._to_solve.items():
-            if kept.get(info, size := info.shape.numel()) < size:
+            if has_weights_outside(info.param, self._magnitude_masks[weight]):
                 diagonal_only[info] = solver is prune_wanda
             else:
-                self._masks[weight.name] = weight.mask
+                self._masks[weight.name] = self._magnitude_masks.pop(weight)
 
         def solve(info: ParameterInfo, inputs: Inputs | None) -> None:
             weight, group, solver = self._to_solve[info]
@@ -165,7 +168,7 @@ class Pruning:
                 uncalibrated.append(info.name)
                 values = apply_mask(info.param, mask)
             else:
-                sparsity, pattern = 1 - kept[info] / info.shape.numel(), OnAxes(group.spec.pattern, info.axes)
+                sparsity, pattern = 1 - count_true(mask) / info.shape.numel(), OnAxes(group.spec.pattern, info.axes)
                 values, mask = solver(info.param, inputs.statistics, sparsity, pattern)
             before_change(info)
             commit([partial(info.param.copy_, values), info.make_safe_to_prune])
@@ -206,6 +209,27 @@ def _calibration_for(
     if names:
         warn(f"No calibration batch reaches {listed(names)}, which stay dense. {advice}")
     return calibration
+
+
+def _new_layers(groups: list[tuple[GroupSpec, list[ParameterInfo]]]) -> set[ParameterInfo]:
+    """The weights that are to be ranked but are all zero, such as a new head's. They have learned nothing yet."""
+    ranked = [info for spec, infos in groups for info in infos if spec.init_method == "topk" and spec.units is None]
+    return {info for info in ranked if info.layer is None and not whole(info.param.detach()).any()}
+
+
+def _without(
+    left_dense: set[ParameterInfo], spec: GroupSpec, infos: list[ParameterInfo]
+) -> tuple[GroupSpec, list[ParameterInfo]]:
+    """A group without the weights that stay dense, and without the sparsities that it gives to those alone."""
+    staying = [info for info in infos if info not in left_dense]
+
+    def is_void(glob: str) -> bool:
+        named = {info for info in infos if matches(info.name, glob)}
+        return bool(named) and named <= left_dense
+
+    if by_glob := {glob: sparsity for glob, sparsity in spec.by_glob().items() if not is_void(glob)}:
+        spec = replace(spec, distribution=by_glob)
+    return spec, staying
 
 
 def _check_can_prune(info: ParameterInfo, spec: GroupSpec, solver: Solver | None) -> None:

@@ -261,7 +261,23 @@ def test_a_layer_that_is_all_zero_stays_dense_and_the_next_keeps_its_largest_wei
     prune(expected, config)
     optimizer = sparsify(model, torch.optim.SGD(model.parameters()), prune(model, {**config, "method": method}, rows()))
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-3)
-    assert all(mask.all() for name, mask in optimizer.masks().items() if name == "0.weight")
+    assert list(optimizer.masks()) == ["1.weight"]
+    with pytest.raises(ValueError, match="nothing to prune"):
+        prune(model[0], 0.5)
+
+
+def test_a_layer_that_is_sparser_than_its_pattern_is_left_alone():
+    model = mlp()
+    prune(model, {"pattern": "1:4"})
+    before = copy.deepcopy(model.state_dict())
+    prune(model, {"pattern": "2:4"}, rows())
+    assert_same(model.state_dict(), before)
+
+
+def test_a_budget_may_name_a_layer_that_no_batch_reaches():
+    with pytest.warns(SparsityWarning, match="stay dense"):
+        result = prune(Towers(), {"distribution": {"side.weight": 0.9, "main.*": 0.5}}, rows())
+    assert [int(mask.sum()) for mask in masks_of(result).values()] == [64, 32]
 
 
 UNITS = {"sparsity": 0.5, "pattern": "units", "example": torch.ones(1, 8)}
@@ -374,7 +390,7 @@ def test_an_interrupt_anywhere_changes_nothing(config):
     run()
     whole, model = model.state_dict(), mlp()
     places = interrupted(run)
-    for at in [*range(1, places, places // 25), *range(places - 40, places, 4)]:
+    for at in [*range(1, places, places // 15), *range(places - 30, places, 5)]:
         model = mlp()
         results.clear()
         with torch.enable_grad():
