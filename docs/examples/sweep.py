@@ -23,7 +23,8 @@ torch.manual_seed(0)
 images, labels = map(torch.tensor, load_digits(return_X_y=True))
 images, (train, test) = images.float() / 16, torch.randperm(len(images)).split(1400)
 model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-recipe = Recipe(ADAGRAD, RIGL, distribution="erk")
+# All members start from the same weights, so random first masks are what makes their seeds differ.
+recipe = Recipe(ADAGRAD, RIGL, distribution="erk", init_method="random")
 
 
 def init(sparsity, seed):
