@@ -20,7 +20,7 @@ FAULTS = {
     "a wrong bias correction in Adam": (
         "pure/optimizers/adam.py", "unbias / (1 - betas[0] ** step)", "unbias / (1 - betas[0])", "test_oracle"),
     "a sparse layer's moments left behind": (
-        "stateful/weights/compressed.py", "None, carry, moves", "None, lambda *_: [], moves", "test_oracle"),
+        "stateful/sparsity/weights/compressed.py", "None, carry, moves", "None, lambda *_: [], moves", "test_oracle"),
     "large tensors' moments never written back": (
         f"{BACKENDS}/portable.py", "zip(tensors, values, strict=True)", "zip(tensors[:1], values)", "test_oracle"),
     "no last GMP update": (
@@ -30,9 +30,9 @@ FAULTS = {
     "joined tensors' last moment never copied back": (
         f"{BACKENDS}/joining.py", "GRAD + 1, len(columns) - 1", "GRAD + 1, len(columns) - 2", "test_oracle"),
     "RigL grows by the masked gradient": (
-        "stateful/weights/masked.py", "if copy and grad is not None", "if False", "test_oracle"),
+        "stateful/sparsity/weights/masked.py", "if copy and grad is not None", "if False", "test_oracle"),
     "a sparse layer grows a weight that it keeps": (
-        "pure/masks/random_growth.py", "~is_kept(found, kept)", "~is_kept(found, kept[1:])", "test_oracle"),
+        "pure/masks/random/growth.py", "~is_kept(found, kept)", "~is_kept(found, kept[1:])", "test_oracle"),
     "only the first group updates": (
         "stateful/sparsity/run.py", "update_masks(due, ", "update_masks(due[:1], ", "test_oracle"),
     "a frozen layer is rewired": (
@@ -43,7 +43,7 @@ FAULTS = {
         f"{BACKENDS}/portable.py", "tensor[span].zero_()", "tensors[0][span].mul_(tensor is not tensors[0])",
         "test_runs::test_a_write_to_pruned_entries_is_undone_where_only_kept_ones_are_stepped"),
     "an interrupt cuts an update short": (
-        "stateful/writes.py", "if failed_at == done and isinstance(error, Exception):", "if done > 1:",
+        "stateful/inplace/writes.py", "if failed_at == done and isinstance(error, Exception):", "if done > 1:",
         "test_runs::TestAccidents"),
     "a replayed rule overwrites what it still needs": (
         f"{BACKENDS}/recording.py", "last_use[first] == index and ", "", "test_rules"),

@@ -13,7 +13,7 @@ from torch import nn
 
 from property_tests.strategies import SPECIAL, fractions, seeds
 from regrow import pure, stateful
-from regrow.stateful.tensors import bits, mask_each_, mask_one_
+from regrow.stateful.inplace.tensors import bits, mask_each_, mask_one_
 from tests.helpers import assert_same
 
 addresses = pytest.importorskip("regrow.pure.kernels.compiled.addresses", exc_type=ImportError)

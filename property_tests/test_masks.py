@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from property_tests.strategies import best, fractions, grouped_cases, rounded, scores_with_masks, seeds
 from regrow import pure
-from regrow.pure.masks.selection import comparable
-from regrow.pure.masks.streaming import best_in_tiles, split_count
-from regrow.stateful.tensors import mask_
+from regrow.pure.masks.selection.best import comparable
+from regrow.pure.masks.selection.streaming import best_in_tiles, split_count
+from regrow.stateful.inplace.tensors import mask_
 
 
 @given(scores_with_masks(), fractions)

@@ -17,11 +17,11 @@ from .algorithms import (
     random_score,
     track_movement,
 )
-from .convolution import sparse_conv2d
+from .checks import SparsityWarning
+from .kernels.convolution import sparse_conv2d
 from .kernels.layout import SparseLayout, sparse_layout
-from .linear import sparse_linear
-from .masks.axes import Axes
-from .masks.budgets import erk_budget
+from .kernels.linear import sparse_linear
+from .masks.budgets.shares import erk_budget
 from .masks.churn import mask_churn
 from .masks.make import (
     apply_mask,
@@ -31,8 +31,20 @@ from .masks.make import (
     make_mask_random,
     make_mask_topk_sparsity,
 )
-from .masks.patterns import Blocks, Channels, InputGroups, NOfM, OnAxes, OutputGroups, Pattern, Transposed, Unstructured
-from .masks.shapers import InputGroupScoreShaper, OutputGroupScoreShaper, ScoreFlattener, ScoreShaper
+from .masks.one_layer import make_mask_gmp, make_mask_rigl, make_mask_set, rescale_kept
+from .masks.structure.axes import Axes
+from .masks.structure.patterns import (
+    Blocks,
+    Channels,
+    InputGroups,
+    NOfM,
+    OnAxes,
+    OutputGroups,
+    Pattern,
+    Transposed,
+    Unstructured,
+)
+from .masks.structure.shapers import InputGroupScoreShaper, OutputGroupScoreShaper, ScoreFlattener, ScoreShaper
 from .one_shot.admm import prune_admm
 from .one_shot.sparsegpt import prune_sparsegpt
 from .one_shot.statistics import convolution_inputs, input_statistics
@@ -52,9 +64,8 @@ from .optimizers.rmsprop import RMSPROP, rmsprop_init, rmsprop_update
 from .optimizers.rprop import RPROP, rprop_init, rprop_update
 from .optimizers.rule import Rule
 from .optimizers.sgd import SGD, sgd_init, sgd_update
-from .predicates import is_freq_update_step, is_gmp_update_step, is_list_update_step
 from .public import publish
-from .schedules import (
+from .schedules.formulas import (
     constant_schedule,
     cosine_schedule,
     cycling_schedule,
@@ -65,10 +76,9 @@ from .schedules import (
     power_schedule,
     sequential_schedule,
 )
+from .schedules.predicates import is_freq_update_step, is_gmp_update_step, is_list_update_step
 from .step import STATE_DIMS, Recipe, sparse_init, sparse_update
 from .unit_plan import Units
-from .updates import make_mask_gmp, make_mask_rigl, make_mask_set, rescale_kept
-from .warning import SparsityWarning
 
 __all__ = [
     "ACDC",

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from .algorithms import RIGL, SET, Algorithm, Score, magnitude_score
-from .given_masks import check_sparse_enough, given_masks
-from .initial_scores import checkerboard_zeros_first, magnitude_then_noise, random_zeros_first
-from .masks.budgets import Budget, Distribution, Shares, global_budget, reads_weights, share_out
+from .algorithms.initial_scores import checkerboard_zeros_first, magnitude_then_noise, random_zeros_first
+from .masks.budgets.limits import Limits, global_limits_of
+from .masks.budgets.shares import Budget, Distribution, Shares, global_budget, reads_weights, share_out
 from .masks.candidates import JointLayers, MaskedLayer, stacked
 from .masks.compressed import CompressedLayer
-from .masks.limits import Limits, global_limits_of
+from .masks.given import check_sparse_enough, given_masks
 from .masks.make import apply_mask
-from .masks.patterns import Pattern, Unstructured, arranged_shape
-from .masks.selection import kept_at
-from .predicates import is_freq_update_step, is_gmp_update_step
-from .rewiring import rewire, rewire_jointly
+from .masks.rewiring import rewire, rewire_jointly
+from .masks.selection.best import kept_at
+from .masks.structure.patterns import Pattern, Unstructured, arranged_shape
 from .scalars import Scalar, Step, as_float, as_int, is_readable
+from .schedules.predicates import is_freq_update_step, is_gmp_update_step
 
 Layer: TypeAlias = MaskedLayer | CompressedLayer
 Kept: TypeAlias = dict[str, Tensor]

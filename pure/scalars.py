@@ -1,11 +1,10 @@
-"""Values that may be Python numbers or rankless tensors."""
+"""Values that may be Python numbers or tensors with no dimensions."""
 
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .devices import where_float64_works
 from .torch_private import is_batched, is_dispatch_mode_active, is_transformed
 
 Scalar: TypeAlias = float | Tensor
@@ -21,6 +20,17 @@ torch.library.register_vmap("regrow::in_any_member", lambda info, dims, flag: (i
 def in_any_member(flag: Tensor) -> Tensor:
     """Whether ``flag`` is true for any member of an enclosing ``vmap``. All members get the one, unbatched, answer."""
     return torch.ops.regrow.in_any_member(flag)
+
+
+def where_float64_works(tensor: Tensor) -> Tensor:
+    """``tensor`` itself, or a copy on the CPU if its device has no float64, as Apple's has not."""
+    if tensor.is_cpu or torch.compiler.is_compiling():
+        return tensor
+    try:
+        torch.ones(1, dtype=torch.float64, device=tensor.device)
+    except (TypeError, RuntimeError):
+        return tensor.cpu()
+    return tensor
 
 
 def as_float(value: Scalar) -> Tensor:

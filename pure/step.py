@@ -13,28 +13,27 @@ from . import plan
 from .algorithms import Algorithm, ScoreInput
 from .algorithms.algorithm import LATENT
 from .algorithms.state import initial_algorithm_state, latent_weights, tracked_state, with_decay
-from .learning_rate import power_of, with_scaled_lr
-from .lookup import Lookup
-from .masks.budgets import DISTRIBUTIONS, Budget, Distribution
-from .masks.candidates import MaskedLayer
-from .masks.make import apply_mask, check_mask
-from .masks.patterns import Pattern, Unstructured
-from .masks.selection import check_at_most_one, share_of
-from .optimizers.rule import Rule, State, apply_rule, initial_state
-from .pruned_layers import most_kept, most_kept_after, why_refills
-from .scalars import Scalar, Step, as_float, as_int, in_any_member, is_readable
-from .schedule_checks import check_is_constant, check_is_reached
-from .torch_private import is_batched
-from .transforms import batched_alike, masks_if, unaliased
-from .validation import (
+from .config.checks import (
     check_algorithm_settings,
     check_globs_match,
     check_has_update,
     check_pattern_sparsity,
     check_patterns_fit,
     check_phases_have_sparsity,
-    warn_of_regrown_channels,
 )
+from .lookup import Lookup
+from .masks.budgets.pruned_layers import most_kept, most_kept_after, why_refills
+from .masks.budgets.shares import DISTRIBUTIONS, Budget, Distribution
+from .masks.candidates import MaskedLayer
+from .masks.make import apply_mask, check_mask
+from .masks.selection.best import check_at_most_one, share_of
+from .masks.structure.patterns import Pattern, Unstructured
+from .optimizers.learning_rate import power_of, with_scaled_lr
+from .optimizers.rule import Rule, State, apply_rule, initial_state
+from .scalars import Scalar, Step, as_float, as_int, in_any_member, is_readable
+from .schedules.checks import check_is_constant, check_is_reached
+from .torch_private import is_batched
+from .transforms import batched_alike, masks_if, unaliased
 
 Tensors: TypeAlias = dict[str, Tensor]
 SparseState: TypeAlias = dict[str, Any]
@@ -304,7 +303,6 @@ def _check_first_masks(layers: list[MaskedLayer], first: Tensors, recipe: Recipe
         is_guarded = recipe.keep_zeros and layer.pattern != Unstructured()
         if is_guarded and (why := why_refills(layer.name, layer.weight, first[layer.name])):
             raise ValueError(why)
-    warn_of_regrown_channels({layer.name: layer.pattern for layer in layers}, recipe.algorithm)
 
 
 def sparse_init(

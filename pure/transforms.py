@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .masks.selection import batch_first
+from .masks.selection.best import batch_first
 from .scalars import is_readable
 from .torch_private import tree_leaves, tree_map
 

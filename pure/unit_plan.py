@@ -9,12 +9,13 @@ from torch import Tensor
 
 from . import plan
 from .algorithms import Algorithm, Score, magnitude_score, random_score
-from .masks.budgets import Budget, Distribution, matches
+from .config.checks import as_mask, check_mask_shape
+from .masks.budgets.shares import Budget, Distribution, matches
 from .masks.candidates import MaskedLayer
-from .masks.kernel import count_true
-from .masks.selection import kept_at
-from .masks.shapers import check_size
-from .masks.units import (
+from .masks.selection.best import kept_at
+from .masks.selection.kernel import count_true
+from .masks.structure.shapers import check_size
+from .masks.structure.units import (
     Flags,
     Slices,
     UnitGroup,
@@ -28,7 +29,6 @@ from .masks.units import (
     units_in_use,
 )
 from .scalars import Scalar
-from .validation import as_mask, check_mask_shape
 
 _Layers = Mapping[str, MaskedLayer]
 

@@ -2,9 +2,7 @@
 
 from ..pure.public import publish
 from .files.compact import load_compact, save_compact
-from .files.old_pickles import provide_old_modules
-from .functional_state import from_functional_state, to_functional_state
-from .layers.conversion import Conversion, to_sparse_layers
+from .files.migrations.pickles import provide_old_modules
 from .layers.convolution import SparseConv2d
 from .layers.linear import SparseLinear
 from .layers.replacing import dense_state_dict, to_dense_layers
@@ -31,11 +29,12 @@ from .optimizers import (
     RuleOptimizer,
     make_optimizer,
 )
+from .optimizers.scheduler import HyperParameterScheduler
+from .pruning.conversion import Conversion, to_sparse_layers
 from .pruning.one_shot import prune
 from .pruning.sensitivity import sensitivity
 from .pruning.sensitivity_table import Sensitivity
 from .pruning.shrinking import load_shrunk, shrink
-from .scheduler import HyperParameterScheduler
 from .schedules import make_hyperparam_schedule, make_update_schedule
 from .sparsity import (
     GMP,
@@ -47,6 +46,7 @@ from .sparsity import (
     sparsify,
 )
 from .sparsity.churn import ChurnMeter
+from .sparsity.functional_state import from_functional_state, to_functional_state
 
 __all__ = [
     "ASGD",

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import pure
+from ..pure.checks import check_integer, check_keys, check_number, choose, construct
 from ..pure.scalars import Scalar, Step, as_float, as_int
-from ..pure.schedules import check_milestones
-from .checks import check_integer, check_keys, check_number, choose, construct
-from .visit import visit_values
+from ..pure.schedules.formulas import check_milestones
+from .inplace.visit import visit_values
 
 __all__ = [
     "Constant",

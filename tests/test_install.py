@@ -83,7 +83,7 @@ def install(requirement, extras, home):
 THREE_PATHS = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL))
 WITHOUT_EXTRAS = """
 import contextlib, importlib.util, sys
-import regrow.stateful.training.cli as cli
+import regrow.stateful.cli as cli
 assert [name for name in ("numpy", "numba", "yaml", "tqdm") if importlib.util.find_spec(name)] == []
 assert small[0].out_features == 128
 open("text.txt", "w").write("Some words.")

@@ -15,16 +15,16 @@ TREES = {".".join(("regrow", *path.with_suffix("").parts)): ast.parse((ROOT / pa
 # A module may import from its own line and those above. It belongs to the longest name that it starts with.
 LEVELS = [
     ["pure"],
-    ["stateful"],
+    ["stateful.inplace"],
+    ["stateful.host", "stateful.schedules"],
     ["stateful.files"],
     ["stateful.optimizers", "stateful.layers"],
     ["stateful.model", "stateful.files.compact", "stateful.files.weight_file"],
-    ["stateful.weights"],
     ["stateful.sparsity"],
     ["stateful.pruning"],
-    ["stateful.layers.conversion", "stateful.functional_state", "stateful.__init__"],
+    ["stateful.__init__"],
     ["stateful.training"],
-    ["stateful.training.cli", "stateful.training.__main__"],
+    ["stateful.cli", "stateful.training.__main__"],
 ]
 TORCH_PRIVATE = "regrow.pure.torch_private"
 NOT_PRIVATE = {"_asdict", "_fields", "_replace"}  # of a NamedTuple

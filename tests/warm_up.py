@@ -15,7 +15,7 @@ for name in (
     "lightning",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.trainer",
-    "regrow.stateful.training.cli.train_command",
+    "regrow.stateful.cli.train_command",
     "pytest",
 ):
     importlib.import_module(name)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..lookup import Lookup
-from ..masks.noise import noise
+from ..masks.random.noise import noise
 from ..scalars import Step
 
 

@@ -8,7 +8,7 @@ import warnings
 
 from torch import Tensor, nn
 
-from ..warning import SparsityWarning
+from ..checks import SparsityWarning
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 """The types that a kernel may be called on directly. Any other subclass of ``Tensor`` must see each operation."""

@@ -11,11 +11,11 @@ from ..algorithms import Score, ScoreInput
 from ..algorithms.scores import evaluate
 from ..lookup import Lookup
 from ..scalars import Step, is_readable
-from .limits import Limits
-from .patterns import Pattern, Unstructured, arranged_shape
-from .selection import comparable, keep_best
-from .streaming import split_count
-from .tiled import can_select_in_tiles, select_in_tiles
+from .budgets.limits import Limits
+from .selection.best import comparable, keep_best
+from .selection.streaming import split_count
+from .selection.tiled import can_select_in_tiles, select_in_tiles
+from .structure.patterns import Pattern, Unstructured, arranged_shape
 
 Among: TypeAlias = Literal["all", "kept", "pruned"]
 

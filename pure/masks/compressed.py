@@ -11,12 +11,12 @@ from torch import Tensor
 from ..algorithms import Score, ScoreInput, random_score
 from ..scalars import Scalar, Step, as_int
 from .candidates import Among, MaskedLayer
-from .hashing import PERIOD, Hash
-from .patterns import Pattern, Unstructured
 from .positions import as_positions, look_up, merged, where_true
-from .random_growth import best_by_noise
-from .selection import keep_best
-from .streaming import best_in_tiles
+from .random.growth import best_by_noise
+from .random.hashing import PERIOD, Hash
+from .selection.best import keep_best
+from .selection.streaming import best_in_tiles
+from .structure.patterns import Pattern, Unstructured
 
 GradientRows: TypeAlias = Callable[[int, int], Tensor]
 """``rows(start, stop)`` gives those rows of a dense gradient that never exists whole, as a fresh contiguous tensor."""

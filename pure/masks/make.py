@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..scalars import Scalar, Step, as_int
-from .noise import noise
-from .patterns import NOfM
-from .selection import keep_best, kept_at, share_of
-from .shapers import ScoreFlattener, Shaped, Shaper
+from .random.noise import noise
+from .selection.best import keep_best, kept_at, share_of
+from .structure.patterns import NOfM
+from .structure.shapers import ScoreFlattener, Shaped, Shaper
 
 
 def check_mask(mask: Tensor, like: Tensor, name: str) -> None:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..masks.patterns import Pattern
-from ..masks.selection import keep_best, share_of
+from ..masks.selection.best import keep_best, share_of
+from ..masks.structure.patterns import Pattern
 from ..scalars import Scalar
 from .problem import Problem, cholesky, identity_like
 from .solving import Solution, as_operator, solve

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..masks.selection import keep_best
+from ..masks.selection.best import keep_best
 
 
 class Problem(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..masks.axes import Axes
 from ..masks.make import apply_mask
-from ..masks.patterns import NOfM, OnAxes, Pattern, Transposed, Unstructured
-from ..masks.selection import batch_first, kept_at
+from ..masks.selection.best import batch_first, kept_at
+from ..masks.structure.axes import Axes
+from ..masks.structure.patterns import NOfM, OnAxes, Pattern, Transposed, Unstructured
 from ..scalars import Scalar, is_readable
 from .precision import without_autocast
 from .problem import Problem, diagonal_of

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..masks.patterns import Pattern
-from ..masks.selection import keep_best
+from ..masks.selection.best import keep_best
+from ..masks.structure.patterns import Pattern
 from ..scalars import Scalar
 from .problem import Problem, cholesky, identity_like
 from .solving import Solution, as_operator, solve

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..masks.patterns import Pattern
-from ..masks.selection import keep_best
+from ..masks.selection.best import keep_best
+from ..masks.structure.patterns import Pattern
 from ..scalars import Scalar
 from .problem import Problem
 from .solving import Solution, as_operator, solve

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.masks.sorting import INTEGER_OF_SIZE
-from ...pure.validation import a_type
+from ...pure.checks import a_type
+from ...pure.masks.selection.sorting import INTEGER_OF_SIZE
 from ..layers.saving import state_for_files
 from .atomic import replacing
 from .safetensors_file import import_safetensors, opened, read_tensor

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..extras import require
+from ..host.extras import require
 from .stored import OpenFile, StoredTensor
 
 

@@ -16,10 +16,10 @@ from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from ...pure.masks.positions import as_dense_mask
 from ...pure.torch_private import buffers_by_name
-from .. import registry
-from ..files.old_pickles import without_caches
+from ..files.migrations.pickles import without_caches
 from ..files.sparse_entries import PARTS, read_sparse
-from ..writes import Write, commit
+from ..host import registry
+from ..inplace.writes import Write, commit
 from .averaging import CopyWatch
 from .gradient_record import GradientRecord, rows_of_dense
 from .kept_entries import kept_entries

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-from ...pure.convolution import Pair, sparse_conv2d, window_axes
+from ...pure.checks import choose
+from ...pure.kernels.convolution import Pair, sparse_conv2d, window_axes
 from ...pure.kernels.layout import SparseLayout
 from ...pure.masks.compressed import GradientRows
-from ..checks import choose
 from .base import SparseLayer
 from .gradient_record import rows_of_dense
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ...pure.masks.compressed import GradientRows
-from ..replicas import Replicas
+from ..host.replicas import Replicas
 
 _UNACCUMULATED_PASSES = 8  # how many results of torch.autograd.grad are remembered, in case one becomes the gradient
 

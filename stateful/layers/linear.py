@@ -5,12 +5,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ...pure.checks import check_flag, check_integer, check_number
 from ...pure.kernels.layout import SparseLayout
-from ...pure.linear import sparse_linear
+from ...pure.kernels.linear import sparse_linear
 from ...pure.masks.compressed import GradientRows
-from ...pure.masks.sampling import random_linear
-from ...pure.masks.selection import kept_at
-from ..checks import as_seed, check_flag, check_integer, check_number
+from ...pure.masks.selection.best import kept_at
+from ...pure.masks.selection.sampling import random_linear
+from ..host.random_state import as_seed
 from .base import SparseLayer
 from .kept_entries import MOST_INDEXED
 

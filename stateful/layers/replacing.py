@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...pure.kernels.layout import SparseLayout
+from ..inplace.writes import Write, commit
 from ..optimizers.base import params_of
-from ..writes import Write, commit
 from .base import NOT_COPIED, SAVED_BUFFERS, SparseLayer, buffers_of, plain_weight, stop_recording
 from .convolution import SparseConv2d
 from .kept_entries import kept_entries

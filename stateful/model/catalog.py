@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ...pure.validation import a_type
+from ...pure.checks import a_type
 from ..layers.base import SparseLayer, layer_of
+from .declared_axes import TaughtRoles
 from .info import ParameterInfo
 from .names import WRAPPER_NAMES, clean_modules, join
 from .parametrizations import computed_name, gain_name, has_weight_norm_hook, is_gain_of, is_weight_norm
 from .roles import Role, is_lookup_or_norm_name, is_matrix_outside_lookups, is_transposed, role_by_name, role_in
-from .teaching import TaughtRoles
 
 _HEAD = re.compile(r"(^|\.)(\w*_)?(head|classifier|logits|score|qa_outputs)\.")
 

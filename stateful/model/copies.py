@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...pure.masks.positions import as_dense_mask, as_positions
-from ...pure.weight_norm import from_saved_form, to_saved_form
-from ..tensors import mask_, placed_like, whole
-from ..writes import Write, commit
+from ...pure.parameters.weight_norm import from_saved_form, to_saved_form
+from ..inplace.tensors import mask_, placed_like, whole
+from ..inplace.writes import Write, commit
 from .catalog import describe
 from .parametrizations import converted_rows
 

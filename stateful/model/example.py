@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...pure.torch_private import tree_leaves
-from .. import random_state
+from ..host import random_state
+from ..host.modes import evaluating, uncompiled
 from ..layers.lazy_weight import READS_NO_VALUES
-from ..modes import evaluating, uncompiled
 from .names import clean_modules
 
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ...pure import Pattern
-from ...pure.masks.budgets import matches
-from ...pure.validation import listed
-from ..checks import suggestion
-from ..pattern_config import pattern_or_units
-from ..tensors import whole
+from ...pure.checks import listed, suggestion
+from ...pure.config.patterns import pattern_or_units
+from ...pure.masks.budgets.shares import matches
+from ..inplace.tensors import whole
 from .info import ParameterInfo
 from .quantized import is_quantized
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ...pure import Axes, OnAxes, Pattern, Transposed, Unstructured
-from ...pure.unprunable import follows_a_formula, removes_outputs
-from ...pure.weight_norm import from_saved_form, normalized_weight
+from ...pure.parameters.unprunable import follows_a_formula, removes_outputs
+from ...pure.parameters.weight_norm import from_saved_form, normalized_weight
+from ..inplace.tensors import placed_like, whole
 from ..layers.base import SparseLayer
-from ..tensors import placed_like, whole
 from . import parametrizations
 from .quantized import is_quantized
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from ..tensors import whole
+from ..inplace.tensors import whole
 from .catalog import Catalog
 from .example import run_example
 from .info import ParameterInfo

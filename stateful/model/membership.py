@@ -6,9 +6,9 @@ that has left the model may have been removed on purpose, so that is a warning a
 
 from collections.abc import Iterable
 
-from ...pure.validation import listed
-from ...pure.warning import warn
-from ..tensors import is_sharded
+from ...pure.checks import listed
+from ..host.warning import warn
+from ..inplace.tensors import is_sharded
 from .catalog import Catalog
 from .info import ParameterInfo
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ...pure import Pattern, Unstructured
-from ...pure.validation import has_pattern, listed
-from ...pure.warning import warn
-from ..tensors import whole
+from ...pure.checks import listed
+from ...pure.config.checks import has_pattern
+from ..host.warning import warn
+from ..inplace.tensors import whole
 from .info import ParameterInfo
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ...pure.weight_norm import from_saved_form, normalized_weight, to_saved_form
-from ..hooks import Hooks, hooks_of, put_hook
-from ..modes import evaluating
-from ..tensors import is_sharded, placed_like, whole
+from ...pure.parameters.weight_norm import from_saved_form, normalized_weight, to_saved_form
+from ..host.hooks import Hooks, hooks_of, put_hook
+from ..host.modes import evaluating
+from ..inplace.tensors import is_sharded, placed_like, whole
 
 _Conversion = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _ORIGINAL = re.compile(r"(^|.*\.)parametrizations\.(\w+)\.original\d*")

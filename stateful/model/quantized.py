@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..tensors import local
+from ..inplace.tensors import local
 
 
 def is_quantized(weight: Tensor) -> bool:

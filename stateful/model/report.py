@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...pure import Axes
-from ...pure.masks.kernel import count_true
-from ...pure.validation import listed
-from ...pure.weight_norm import from_saved_form
+from ...pure.checks import listed
+from ...pure.masks.selection.kernel import count_true
+from ...pure.parameters.weight_norm import from_saved_form
 from ..files.stored import tie_key
 from .parametrizations import computed_name, converted_rows
 from .roles import role_by_name

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...pure.checks import listed
 from ...pure.unit_plan import Units
-from ...pure.validation import listed
 
 NOT_SELECTED = "the config does not select it"
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...pure.optimizers.rule import Rule, State, initial_state
 from ...pure.scalars import as_float, is_zero
-from ..capture import refuse_graph_capture
-from ..files.old_pickles import without_caches
-from ..tensors import placed_like
+from ..files.migrations.pickles import without_caches
+from ..host.graph_capture import refuse_graph_capture
+from ..inplace.tensors import placed_like
 from .backends import make_backends
 from .backends.batch import Jobs, follow_parameter, make_batches
 from .backends.direct import step_directly

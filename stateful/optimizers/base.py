@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..visit import cloned, visit_values
+from ..inplace.visit import cloned, visit_values
 
 
 def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

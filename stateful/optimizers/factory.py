@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..checks import check_flag, check_number, choose, construct
+from ...pure.checks import check_flag, check_number, choose, construct
 from . import classes
 from .hyperparameters import CheckedOptimizer
 

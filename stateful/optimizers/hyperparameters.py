@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
-from ..checks import check_flag, check_number
+from ...pure.checks import check_flag, check_number
 from .adapter import RuleOptimizer, hyperparameter_names
 
 Check: TypeAlias = Callable[[str, Any], object]

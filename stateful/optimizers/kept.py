@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...pure.masks.compressed import carry_over, scatter_flat
 from ...pure.masks.positions import as_positions
-from ..writes import Write
+from ..inplace.writes import Write
 
 
 def kept_positions(mask: Tensor) -> Tensor:

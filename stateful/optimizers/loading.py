@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...pure.checks import a_type
 from ...pure.torch_private import takes_hooks
-from ...pure.validation import a_type
-from ..visit import cloned
+from ..inplace.visit import cloned
 from .base import Optimizer, params_of
 
 # State that may have its weight's shape but is no moment: Rprop's step sizes, and Adafactor's factors.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...pure.masks.compressed import scatter_flat
 from ...pure.optimizers.adafactor import ADAFACTOR
-from ..tensors import placed_like, whole
+from ..inplace.tensors import placed_like, whole
 from .base import Optimizer, params_of
 from .loading import NOT_MOMENTS
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..inplace.tensors import local
+from ..inplace.writes import commit
 from ..model.info import ParameterInfo
-from ..tensors import local
-from ..writes import commit
 
 
 class Backup:

@@ -14,15 +14,15 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from ...pure import input_statistics
+from ...pure.checks import a_type, listed
 from ...pure.one_shot.precision import without_autocast
 from ...pure.plan import all_finite
 from ...pure.torch_private import tree_leaves
-from ...pure.validation import a_type, listed
-from ...pure.warning import warn
-from .. import random_state
+from ..host import random_state
+from ..host.modes import evaluating, uncompiled
+from ..host.warning import warn
 from ..layers.lazy_weight import READS_NO_VALUES
 from ..model.info import ParameterInfo
-from ..modes import evaluating, uncompiled
 from .blocks import find_blocks
 from .padding import Padding
 from .products import Product, ProductFinder

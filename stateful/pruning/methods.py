@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from ...pure import prune_admm, prune_sparsegpt, prune_wanda
-from ..checks import choose, suggestion
+from ...pure.checks import choose, suggestion
 from ..sparsity.config import parse_config
 
 Solver: TypeAlias = Callable[..., tuple[Tensor, Tensor]]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...pure.torch_private import version_of
-from ..writes import commit
+from ..inplace.writes import commit
 
 
 class ModelState:

@@ -12,22 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from ...pure import OnAxes, apply_mask, plan, prune_wanda
-from ...pure.masks.budgets import matches
-from ...pure.masks.kernel import count_true
-from ...pure.validation import listed
-from ...pure.warning import warn
-from ..checks import as_seed, check_flag, check_is_module
+from ...pure.checks import check_flag, check_is_module, listed
+from ...pure.masks.budgets.shares import matches
+from ...pure.masks.selection.kernel import count_true
+from ..host.random_state import as_seed
+from ..host.replicas import Replicas
+from ..host.warning import warn
+from ..inplace.tensors import is_sharded, whole
+from ..inplace.writes import commit
 from ..model.info import ParameterInfo
-from ..replicas import Replicas
 from ..schedules import Constant
 from ..sparsity.config import select_by_configs
 from ..sparsity.group import Group
 from ..sparsity.run import Run
 from ..sparsity.spec import GroupSpec
 from ..sparsity.start import first_masks, make_groups, start_groups
-from ..tensors import is_sharded, whole
-from ..weights import SparseWeight, has_weights_outside, make_weight
-from ..writes import commit
+from ..sparsity.weights import SparseWeight, has_weights_outside, make_weight
 from .backup import Backup
 from .calibration import Calibration, Inputs
 from .language_models import catalog_for_pruning

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from ...pure.torch_private import intercepting_calls, tree_leaves, tree_map, without_function_modes
-from .. import random_state
+from ..host import random_state
 from ..layers.lazy_weight import READS_NO_VALUES
 from .model_state import ModelState
 from .padding import Padding

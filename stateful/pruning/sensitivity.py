@@ -8,19 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.validation import a_type
-from ..checks import check_is_module, check_number
-from ..model.doubts import warn_of_doubtful_weights
+from ...pure.checks import a_type, check_is_module, check_number
+from ..host.modes import evaluating
+from ..host.random_state import preserved
+from ..inplace.tensors import is_sharded, mask_
+from ..inplace.writes import commit
 from ..model.filters import assign, check_names
 from ..model.info import ParameterInfo
-from ..modes import evaluating
-from ..random_state import preserved
+from ..model.maskable import check_maskable
 from ..sparsity.algorithms import Filter
 from ..sparsity.group import Group
 from ..sparsity.spec import GroupSpec, check_settings, make_pattern
-from ..tensors import is_sharded, mask_
-from ..weights import SparseWeight, make_weight
-from ..writes import commit
+from ..sparsity.weights import SparseWeight, make_weight
 from .language_models import catalog_for_pruning
 from .sensitivity_table import Sensitivity
 
@@ -113,7 +112,7 @@ def _selected_weights(model: nn.Module, settings: dict[str, Any], spec: GroupSpe
     for weight in weights:
         weight.check(False, None)
     pattern = Group(dict(vars(spec)), weights).spec.pattern  # which checks that it fits each of them
-    warn_of_doubtful_weights([(info, pattern, None) for info in infos])
+    check_maskable([(info, pattern, None) for info in infos])
     return weights
 
 

@@ -6,9 +6,9 @@ import statistics
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...pure.masks.measured_budgets import harm_curve, sparsities_for_total, sparsities_within
-from ..checks import check_number
-from ..extras import require
+from ...pure.checks import check_number
+from ...pure.masks.budgets.measured import harm_curve, sparsities_for_total, sparsities_within
+from ..host.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

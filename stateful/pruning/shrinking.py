@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.masks.units import UnitGroup, kept_indices, removable, units_in_use, without_units
-from ...pure.validation import a_type, listed
-from ...pure.warning import warn
-from ..checks import check_is_module
+from ...pure.checks import a_type, check_is_module, listed
+from ...pure.masks.structure.units import UnitGroup, kept_indices, removable, units_in_use, without_units
+from ..host.modes import uncompiled
+from ..host.warning import warn
 from ..model.example import unwrapped
 from ..model.names import join
 from ..model.roles import is_transposed
@@ -19,7 +19,6 @@ from ..model.units.fit import check_layers_fit
 from ..model.units.precision import widened
 from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, tensors_of
 from ..model.units.trial import difference, outputs_of
-from ..modes import uncompiled
 from .transformers_config import update_config
 
 _NONE_MASKED = "none is masked"

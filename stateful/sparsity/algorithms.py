@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ... import pure
 from ...pure.algorithms import Score
-from ...pure.masks.budgets import Distribution
-from ..checks import check_keys
+from ...pure.checks import check_keys
+from ...pure.masks.budgets.shares import Distribution
 from .optimizer import SparsityOptimizer
 
 Filter: TypeAlias = str | Sequence[str] | Callable[[str, Tensor], bool] | None

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...pure.checks import a_type
 from ...pure.torch_private import HANDLES_GRAD_SCALING, takes_hooks
-from ...pure.validation import a_type
-from .. import registry
+from ..host import registry
+from ..inplace.tensors import is_sharded, local
 from ..model.membership import MembershipCheck
 from ..optimizers.base import params_of
-from ..tensors import is_sharded, local
-from ..weights import SparseWeight
 from .inner import make_inner
 from .learning_rate import ScaledRates, check_can_scale, nested_optimizers
 from .optimizer import SparsityOptimizer, add_matching, advance_as_step, catalog_of, run_of
 from .other_optimizers import watch
 from .spec import GroupSpec
+from .weights import SparseWeight
 
 _PROXIES = {
     "AcceleratedOptimizer": "call sparsify first, then prepare",

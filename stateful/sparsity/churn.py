@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from ...pure.checks import a_type
 from ...pure.masks.churn import kept_churn
-from ...pure.validation import a_type
-from ..tensors import whole
+from ..inplace.tensors import whole
 from .optimizer import SparsityOptimizer, run_of
 from .wrapper import SparsityWrapperOptimizer
 

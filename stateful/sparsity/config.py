@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from ... import pure
-from .. import registry
-from ..checks import check_integer, check_is_module, check_keys, choose
+from ...pure.checks import check_integer, check_is_module, check_keys, choose
+from ..host import registry
+from ..inplace.tensors import is_sharded
 from ..layers.replacing import was_replaced
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.filters import assign, check_held, check_names
 from ..optimizers.base import params_of
-from ..tensors import is_sharded
 from .algorithms import GMP, KEYWORDS, SET, RigL, Static
 from .attachment import check_can_attach
 from .optimizer import SparsityOptimizer

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ...pure import Algorithm, ScoreInput, plan
 from ...pure.algorithms.state import tracked_state
-from ...pure.validation import check_patterns_fit
+from ...pure.config.checks import check_patterns_fit
+from ..inplace.tensors import placed_like
+from ..inplace.writes import Write
 from ..schedules import FreqSchedule
-from ..tensors import placed_like
-from ..weights import Gradient, SparseWeight
-from ..writes import Write
 from .inner import Inner
 from .spec import DEFAULTS, NEEDS_A_MODEL, GroupSpec
+from .weights import Gradient, SparseWeight
 
 
 class Group:

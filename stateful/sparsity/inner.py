@@ -12,13 +12,13 @@ from torch import Tensor
 
 from ...pure.lookup import Lookup
 from ...pure.torch_private import version_of
+from ..inplace.tensors import SMALL, follow, mask_each_
+from ..inplace.writes import Write, commit
 from ..optimizers.adapter import RuleOptimizer, indices_of, kept_entries_of
 from ..optimizers.base import params_of
 from ..optimizers.kept import unpack
 from ..optimizers.loading import NOT_MOMENTS
-from ..tensors import SMALL, follow, mask_each_
-from ..weights import Change, SparseWeight
-from ..writes import Write, commit
+from .weights import Change, SparseWeight
 
 # Their moments are averages of the gradient: with no decay coupled to it, a zero gradient keeps a zero moment.
 _AVERAGING = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ...pure.learning_rate import lr_factor
 from ...pure.masks.candidates import count_kept, stacked
+from ...pure.optimizers.learning_rate import lr_factor
 from ...pure.torch_private import takes_hooks, version_of
+from ..inplace.tensors import whole
+from ..inplace.writes import commit
 from ..optimizers.base import params_of
-from ..tensors import whole
-from ..weights import SparseWeight
-from ..writes import commit
 from .group import Group
+from .weights import SparseWeight
 
 ParamGroup: TypeAlias = dict[str, Any]
 

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from ... import pure
-from ..checks import as_seed, check_keys
-from ..files.old_pickles import upgrade_sparsity
+from ...pure.checks import check_keys
+from ..files.migrations.pickles import upgrade_sparsity
+from ..host.random_state import as_seed
+from ..host.replicas import Replicas
+from ..inplace.tensors import local
+from ..inplace.visit import visit_values
+from ..inplace.writes import Write, commit
 from ..model.catalog import Catalog, ParameterInfo, describe
 from ..model.copies import prune_copy
 from ..model.filters import assign
 from ..model.measure import measure
 from ..model.report import Report
 from ..model.unit_report import count_units
-from ..replicas import Replicas
-from ..tensors import local
-from ..visit import visit_values
-from ..writes import Write, commit
 from . import saved
 from .inner import make_inner
 from .other_optimizers import HoldsMasks

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import registry
+from ..host import registry
 from ..optimizers.base import params_of
 
 

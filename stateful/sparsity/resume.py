@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.masks.kernel import count_true
-from ...pure.pruned_layers import why_refills
+from ...pure.masks.budgets.pruned_layers import why_refills
+from ...pure.masks.selection.kernel import count_true
 from ...pure.torch_private import version_of
-from .. import registry
-from ..hooks import add_load_hook
-from ..replicas import Replicas
-from ..tensors import local
-from ..weights import Change, SparseWeight, has_weights_outside
+from ..host import registry
+from ..host.hooks import add_load_hook
+from ..host.replicas import Replicas
+from ..inplace.tensors import local
 from .other_optimizers import watch
+from .weights import Change, SparseWeight, has_weights_outside
 
 _MISMATCH = (
     "{!r} has weights that are not zero where its mask prunes. Load the optimizer's state that belongs to these "

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ...pure import plan
-from ..capture import refuse_graph_capture
+from ..host.graph_capture import refuse_graph_capture
+from ..host.replicas import Replicas
+from ..inplace.writes import Write, commit
 from ..model.membership import check_still_in_module
-from ..replicas import Replicas
-from ..weights import SparseWeight
-from ..writes import Write, commit
 from .group import Group
 from .inner import Inner, writes_for
 from .resume import ResumeCheck
 from .update import Gradients, read_gradients, update_masks
+from .weights import SparseWeight
 
 
 class _Upcoming(NamedTuple):

@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 from ...pure import plan
+from ...pure.checks import check_integer
+from ...pure.config.checks import as_mask, check_mask_shape
 from ...pure.masks.positions import are_positions, as_positions
-from ...pure.validation import as_mask, check_mask_shape
-from ..checks import check_integer
 from ..files.sparse_entries import read_shape
+from ..host.replicas import Replicas
+from ..inplace.tensors import whole
+from ..inplace.visit import cloned
+from ..inplace.writes import Write, commit
 from ..model.catalog import Catalog
 from ..model.filters import formerly_selected
 from ..model.old_masks import check_saved_patterns
 from ..optimizers.moment_forms import WeightForm, with_moments_converted
-from ..replicas import Replicas
-from ..tensors import whole
-from ..visit import cloned
-from ..weights import Change, SparseWeight, make_weight
-from ..weights.base import States
-from ..writes import Write, commit
 from .group import Group
 from .inner import make_inner, writes_for
 from .run import Run
 from .spec import GroupSpec
+from .weights import Change, SparseWeight, make_weight
+from .weights.base import States
 
 MASKS_VERSION = 1
 POSITIONS_VERSION = 2  # each version is written only where a weight needs it

@@ -11,17 +11,17 @@ from torch import Tensor
 from ... import pure
 from ...pure import plan
 from ...pure.algorithms import Score
-from ...pure.learning_rate import power_of
-from ...pure.masks.budgets import DISTRIBUTIONS, Budget, Distribution
-from ...pure.schedule_checks import check_is_constant, check_is_reached, schedule_needs_algorithm
-from ...pure.unit_plan import Units, check_unit_settings
-from ...pure.validation import (
+from ...pure.checks import check_flag, check_integer, check_keys, check_number, choose, construct
+from ...pure.config.checks import (
     check_algorithm_settings,
     check_has_update,
     check_pattern_sparsity,
     check_phases_have_sparsity,
 )
-from ..checks import check_flag, check_integer, check_keys, check_number, choose, construct
+from ...pure.masks.budgets.shares import DISTRIBUTIONS, Budget, Distribution
+from ...pure.optimizers.learning_rate import power_of
+from ...pure.schedules.checks import check_is_constant, check_is_reached, schedule_needs_algorithm
+from ...pure.unit_plan import Units, check_unit_settings
 from ..schedules import (
     Constant,
     Cycling,

@@ -9,23 +9,24 @@ from torch import Tensor
 
 from ...pure import Unstructured, plan, rescale_kept
 from ...pure.algorithms.state import initial_algorithm_state
+from ...pure.config.checks import check_globs_match, why_channels_do_not_regrow, why_updates_are_too_rare
+from ...pure.masks.budgets.pruned_layers import most_kept, most_kept_after, why_refills
 from ...pure.masks.candidates import MaskedLayer
-from ...pure.pruned_layers import most_kept, most_kept_after, why_refills
-from ...pure.validation import check_globs_match, warn_of_rare_updates, warn_of_regrown_channels
+from ..host.warning import warn
+from ..inplace.tensors import local, placed_like, whole
+from ..inplace.writes import Write, commit
 from ..layers.loading import accept_sparse_entries
 from ..model.catalog import Catalog, ParameterInfo
-from ..model.doubts import warn_of_doubtful_weights
 from ..model.filters import check_names, nothing_selected, select
+from ..model.maskable import check_maskable
 from ..schedules import FreqSchedule
-from ..tensors import local, placed_like, whole
-from ..weights import Gradient, SparseWeight, make_weight
-from ..writes import Write, commit
 from .group import Group
 from .inner import writes_for
 from .resume import counts_that_remove
 from .run import Run
 from .spec import GroupSpec, check_settings
 from .units import with_whole_units
+from .weights import Gradient, SparseWeight, make_weight
 
 
 class Selection(NamedTuple):
@@ -122,11 +123,13 @@ def first_masks(run: Run, groups: list[Group]) -> tuple[dict[SparseWeight, Tenso
     weights = {weight.name: weight for group in groups for weight in group.weights}
     for name in run.replicas.differing(masks):
         masks[name] = placed_like(run.replicas.from_rank0(masks[name]), weights[name].param)
-    warn_of_doubtful_weights([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
+    check_maskable([(w.info, one.spec.pattern, one.spec.algorithm) for one in groups for w in one.weights])
     for group in groups:
-        warn_of_regrown_channels({weight.name: group.spec.pattern for weight in group.weights}, group.spec.algorithm)
-        if isinstance(group.spec.update, FreqSchedule):
-            warn_of_rare_updates(group.spec.algorithm, group.spec.update.freq)
+        if why := why_channels_do_not_regrow(group.spec.pattern, group.spec.algorithm):
+            warn(why)
+        update = group.spec.update
+        if isinstance(update, FreqSchedule) and (why := why_updates_are_too_rare(group.spec.algorithm, update.freq)):
+            warn(why)
     return {weights[name]: mask for name, mask in masks.items()}, targets
 
 

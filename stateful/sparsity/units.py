@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...pure.masks.units import UnitGroup
+from ...pure.masks.structure.units import UnitGroup
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.filters import select
 from ..model.unit_report import NOT_SELECTED, staying_lines

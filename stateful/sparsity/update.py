@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ...pure import Algorithm, plan
-from ..replicas import Replicas
-from ..tensors import local, local_mask_for
-from ..visit import cloned
-from ..weights import Change, Gradient, SparseWeight
-from ..writes import Write, commit
+from ..host.replicas import Replicas
+from ..inplace.tensors import local, local_mask_for
+from ..inplace.visit import cloned
+from ..inplace.writes import Write, commit
 from .group import Group
 from .inner import Inner, writes_for
+from .weights import Change, Gradient, SparseWeight
 
 
 class Gradients(NamedTuple):

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...pure.checks import a_type
 from ...pure.torch_private import state_dict_hooks
-from ...pure.validation import a_type
-from ..files.old_pickles import upgrade_wrapper
+from ..files.migrations.pickles import upgrade_wrapper
 from ..files.wrapper_state import split_sparsity, with_sparsity
+from ..inplace.visit import visit_values
+from ..inplace.writes import commit
 from ..model.report import Report
 from ..optimizers.base import Optimizer, params_of
 from ..optimizers.loading import check_is_mapping, load_checked
-from ..visit import visit_values
-from ..writes import commit
 from . import saved
 from .attachment import Attachment
 from .optimizer import SparsityOptimizer, catalog_of

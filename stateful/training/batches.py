@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...pure.validation import a_type
+from ...pure.checks import a_type
 
 Loss = Callable[[Any, Any], Tensor]
 Example = tuple[Any] | dict[str, Any]

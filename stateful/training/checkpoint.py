@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..checks import check_flag, check_integer
+from ...pure.checks import check_flag, check_integer
 from ..files.atomic import remove_leftovers
 from . import distributed
 from .callback import Callback, Loop

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..modes import evaluating
+from ..host.modes import evaluating
 from . import distributed
 from .batches import Loss, split_batch
 from .precision import Precision

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..extras import require
+from ..host.extras import require
 from . import distributed
 from .callback import Callback, Loop
 from .trainer import Trainer

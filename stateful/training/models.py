@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_integer, check_number
+from ...pure.checks import check_integer, check_number
 
 
 def mlp(shape: Sequence[int], outputs: int, *, hidden: Sequence[int] = (256, 128), dropout: float = 0.0) -> nn.Module:

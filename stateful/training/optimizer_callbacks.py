@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..checks import suggestion
+from ...pure.checks import suggestion
 from .callback import Callback
 
 if TYPE_CHECKING:

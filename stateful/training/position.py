@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import random_state
+from ..host import random_state
 
 
 @dataclass

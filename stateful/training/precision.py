@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from ..checks import choose
+from ...pure.checks import choose
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ATTEMPTS = 24  # each halves the scale, which starts at 2 ** 16

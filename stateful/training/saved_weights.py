@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...pure.checks import listed
 from ...pure.plan import all_finite
-from ...pure.validation import listed
-from ...pure.warning import warn
-from ..extras import require
 from ..files.sparse_entries import PARTS, SHAPE, read_sparse, sparse_prefixes, with_dense_weights
 from ..files.stored import StoredTensor, tie_key
 from ..files.weight_file import open_weights, read_all
 from ..files.weight_forms import looks_like_buffer, ordinary_form
+from ..host.extras import require
+from ..host.warning import warn
 from ..layers.base import SparseLayer
 from ..layers.saving import sparse_layers
 from ..model.catalog import describe

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import random_state
-from ..checks import check_integer, check_number
+from ...pure.checks import check_integer, check_number
 from ..files.checkpoint import read_checkpoint, write_checkpoint
+from ..host import random_state
+from ..host.replicas import Replicas
 from ..layers.saving import state_for_files
 from ..optimizers.base import params_of
-from ..replicas import Replicas
 from . import distributed
 from .batches import Batch, Loss, split_batch
 from .callback import Callback, Loop, check_hooks

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from regrow import pure
-from regrow.pure.masks import kernel
+from regrow.pure.masks.selection import kernel
 from tests.helpers import assert_same
 
 PATTERNS = [None, pure.NOfM(2, 4), pure.Blocks(2, 4), pure.Channels(), pure.OutputGroups(), pure.InputGroups(2)]

@@ -7,13 +7,15 @@ import torch
 
 from regrow.pure import Unstructured
 from regrow.pure.algorithms import gradient_score, magnitude_score, random_score
-from regrow.pure.initial_scores import random_zeros_first
-from regrow.pure.masks import positions, random_growth, tiled
+from regrow.pure.algorithms.initial_scores import random_zeros_first
+from regrow.pure.masks import positions
 from regrow.pure.masks.candidates import JointLayers, MaskedLayer
 from regrow.pure.masks.compressed import CompressedLayer
-from regrow.pure.masks.hashing import PERIOD, Hash
-from regrow.pure.masks.noise import noise
-from regrow.pure.masks.selection import keep_best
+from regrow.pure.masks.random import growth as random_growth
+from regrow.pure.masks.random.hashing import PERIOD, Hash
+from regrow.pure.masks.random.noise import noise
+from regrow.pure.masks.selection import tiled
+from regrow.pure.masks.selection.best import keep_best
 
 
 @pytest.fixture(params=["portable", ""], ids=["portable", "as installed"])

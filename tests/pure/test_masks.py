@@ -5,8 +5,8 @@ import torch
 
 from regrow import pure
 from regrow.pure import InputGroupScoreShaper, OutputGroupScoreShaper, make_mask_topk_sparsity
-from regrow.pure.masks import kernel
-from regrow.pure.masks.noise import noise
+from regrow.pure.masks.random.noise import noise
+from regrow.pure.masks.selection import kernel
 
 T, F = True, False
 SCORE = torch.tensor([[1.0, 2.0], [0.0, -1.0]])

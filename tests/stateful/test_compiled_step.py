@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from regrow import pure, stateful
-from regrow.stateful import RuleOptimizer, sparsify, tensors
+from regrow.stateful import RuleOptimizer, sparsify
+from regrow.stateful.inplace import tensors
 from regrow.stateful.optimizers.adapter import kept_entries_of
 from regrow.stateful.optimizers.backends import PortableBackend
 from tests.helpers import assert_invariant, assert_same, build, loss_at, snapshot, train

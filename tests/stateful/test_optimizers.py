@@ -9,8 +9,8 @@ import torch
 
 from regrow import pure, stateful
 from regrow.stateful import SGD, Adagrad, Adam, Lamb, Lion, Optimizer, RuleOptimizer, make_optimizer
+from regrow.stateful.inplace.tensors import TILE
 from regrow.stateful.optimizers.factory import for_packed_state
-from regrow.stateful.tensors import TILE
 from tests.helpers import CONFIGS, assert_invariant, assert_same, build, through_file, train
 
 DECOUPLED = {"weight_decay": 0.1, "decoupled_weight_decay": True}

@@ -8,7 +8,7 @@ from torch import nn
 
 from regrow import pure, stateful
 from regrow.stateful import sparsify
-from regrow.stateful.tensors import SMALL, TILE
+from regrow.stateful.inplace.tensors import SMALL, TILE
 from tests.helpers import assert_invariant, assert_same
 
 SHAPES = {

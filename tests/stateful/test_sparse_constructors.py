@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
-from regrow.pure.masks.sampling import random_positions
+from regrow.pure.masks.selection.sampling import random_positions
 from regrow.stateful import SparseLinear
 from tests.helpers import assert_same
 from tests.stateful.test_sparse_linear import Largest

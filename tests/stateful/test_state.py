@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from regrow import stateful
 from regrow.stateful import Adam, AdamW, RigL, SparsityWrapperOptimizer, dense_state_dict, sparsify, to_sparse_layers
-from regrow.stateful.writes import commit
+from regrow.stateful.inplace.writes import commit
 from tests.helpers import (
     CONFIGS,
     assert_invariant,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from regrow.stateful.training.cli import main
+from regrow.stateful.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def regrow(capsys):
 def no_picture(monkeypatch):
     """Drawing takes longer than a small run."""
     blank = SimpleNamespace(savefig=lambda file, format: None)
-    monkeypatch.setattr("regrow.stateful.training.cli.train_command.draw_summary", lambda *arguments: blank)
+    monkeypatch.setattr("regrow.stateful.cli.train_command.draw_summary", lambda *arguments: blank)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from subprocess import CompletedProcess
 import torch
 import yaml
 
-from regrow.stateful.training.cli import main
+from regrow.stateful.cli import main
 from tests.forks import fork
 
 RIGL = {"algorithm": "rigl", "sparsity": 0.5, "update": {"freq": 3}}

@@ -8,8 +8,8 @@ import yaml
 from matplotlib.image import imread
 
 from regrow.stateful import load_compact
-from regrow.stateful.training.cli import run_folder
-from regrow.stateful.training.cli.config import DEFAULTS, load_config
+from regrow.stateful.cli import run_folder
+from regrow.stateful.cli.config import DEFAULTS, load_config
 from regrow.stateful.training.models import mlp
 
 from .runs import RIGL, assert_equal, assert_same_run, checkpoint, contents, metrics, weights, write_config

@@ -14,9 +14,9 @@ import pytest
 import yaml
 from matplotlib.image import imread
 
-from regrow.stateful.training.cli.comparison import make_comparison
-from regrow.stateful.training.cli.comparison_picture import MAX_GROUPS, draw_comparison
-from regrow.stateful.training.cli.finished_runs import select_runs
+from regrow.stateful.cli.comparison import make_comparison
+from regrow.stateful.cli.comparison_picture import MAX_GROUPS, draw_comparison
+from regrow.stateful.cli.finished_runs import select_runs
 
 from .runs import RIGL, metrics, write_config
 
@@ -24,7 +24,7 @@ from .runs import RIGL, metrics, write_config
 @pytest.fixture
 def no_comparison_picture(monkeypatch):
     blank = SimpleNamespace(savefig=lambda file, **options: file.write(b"tEXtSoftware\0regrow compare"))
-    monkeypatch.setattr("regrow.stateful.training.cli.compare_command.draw_comparison", lambda comparison: blank)
+    monkeypatch.setattr("regrow.stateful.cli.compare_command.draw_comparison", lambda comparison: blank)
 
 
 def write_run(name, accuracy=0.5, last_loss=1.0, **config):

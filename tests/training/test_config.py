@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from regrow.stateful.training.cli.config import load_config, resolve_shares
-from regrow.stateful.training.cli.yaml_file import format_yaml
+from regrow.stateful.cli.config import load_config, resolve_shares
+from regrow.stateful.cli.yaml_file import format_yaml
 
 CLEAN = """\
 model: {type: mlp, hidden: [32]}

@@ -4,7 +4,7 @@ import struct
 import pytest
 import torch
 
-from regrow.stateful.training.cli.loaders import make_loaders
+from regrow.stateful.cli.loaders import make_loaders
 from regrow.stateful.training.datasets import digits, idx
 
 from .runs import assert_equal

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from regrow.stateful.training.cli.config import for_new_run
-from regrow.stateful.training.cli.environment import expanded
-from regrow.stateful.training.cli.settings import settings_of
+from regrow.stateful.cli.config import for_new_run
+from regrow.stateful.cli.environment import expanded
+from regrow.stateful.cli.settings import settings_of
 
 from .runs import contents, write_config
 from .test_overrides import load

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from regrow.stateful.training.cli.config import ADDED_LATER
-from regrow.stateful.training.cli.finished_runs import select_runs
-from regrow.stateful.training.cli.yaml_file import format_yaml, parse_yaml
+from regrow.stateful.cli.config import ADDED_LATER
+from regrow.stateful.cli.finished_runs import select_runs
+from regrow.stateful.cli.yaml_file import format_yaml, parse_yaml
 
 from .runs import RIGL, assert_same_run, checkpoint, metrics, weights, write_config
 

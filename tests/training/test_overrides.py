@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from regrow.stateful.training.cli.config import DEFAULTS, load_config
-from regrow.stateful.training.cli.overrides import parse_override
+from regrow.stateful.cli.config import DEFAULTS, load_config
+from regrow.stateful.cli.overrides import parse_override
 
 from .runs import assert_same_run, contents, write_config
 from .test_config import nested_aliases

@@ -5,7 +5,7 @@ import torch
 from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 
-from regrow.stateful.training.cli.picture import draw_summary
+from regrow.stateful.cli.picture import draw_summary
 
 
 def test_names_stay_text_and_grown_weights_show():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from regrow.stateful.training.cli.finished_runs import select_runs
+from regrow.stateful.cli.finished_runs import select_runs
 from regrow.stateful.training.models import mlp
 
 from .runs import GMP, RIGL, assert_equal, assert_same_run, checkpoint, contents, write_config

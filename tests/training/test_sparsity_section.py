@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from regrow.stateful.cli.config import DEFAULTS, for_new_run
 from regrow.stateful.sparsity.spec import ALGORITHMS
-from regrow.stateful.training.cli.config import DEFAULTS, for_new_run
 
 from .runs import GMP, assert_same_run, checkpoint, contents, metrics, write_config
 from .test_overrides import flags, load
@@ -80,7 +80,7 @@ def test_a_run_saved_without_the_defaults_resumes_without_them(regrow, project, 
 
     config = write_config(project, sparsity={"algorithm": "gmp", "sparsity": 0.5}, epochs=2)
     with monkeypatch.context() as patch:  # as an earlier release
-        patch.setattr("regrow.stateful.training.cli.train_command.for_new_run", lambda config: config)
+        patch.setattr("regrow.stateful.cli.train_command.for_new_run", lambda config: config)
         regrow("train", config, "--out", "unbroken")
         patch.setattr("regrow.stateful.training.LogSparsity.on_step_end", interrupt)
         for _ in range(2):

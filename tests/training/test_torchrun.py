@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from regrow.stateful.training.cli import main
+from regrow.stateful.cli import main
 from tests.stacks.ranks import RanksFailed, on_ranks
 
 from .runs import GMP, RIGL, assert_equal, assert_same_run, checkpoint, metrics, weights, write_config

@@ -7,7 +7,7 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from ...masks.hashing import Hash, mix
+from ...masks.random.hashing import Hash, mix
 from .addresses import array_of
 from .jit import kernel, part
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ....pure.masks.units import Slices, UnitGroup
+from ....pure.checks import a_type
+from ....pure.masks.structure.units import Slices, UnitGroup
 from ....pure.torch_private import tree_leaves
-from ....pure.validation import a_type
-from ...modes import uncompiled
-from ...tensors import is_sharded
+from ...host.modes import uncompiled
+from ...inplace.tensors import is_sharded
 from ..example import unwrapped
 from ..names import clean_modules
 from .labels import Axis, Labels

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....pure.masks.units import UnitGroup, best_units, kept_indices, unit_mask, without_units
+from ....pure.masks.structure.units import UnitGroup, best_units, kept_indices, unit_mask, without_units
 from ....pure.torch_private import tree_map
 from ..example import output_tensors, run_example
 from ..names import clean_modules

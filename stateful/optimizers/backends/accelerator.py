@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....pure.torch_private import foreach
-from ...tensors import bits, local, tiles
+from ...inplace.tensors import bits, local, tiles
 from ..kept import pack, unpack
 from .batch import Batch, Job, TorchBackend
 from .recording import GRAD, PARAM, Program

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....pure.optimizers.rule import Rule, State
 from ....pure.torch_private import foreach
-from ...tensors import follow, local
+from ...inplace.tensors import follow, local
 from .recording import Program, record
 
 

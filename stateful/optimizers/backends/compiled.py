@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 
-from ...tensors import can_run_compiled, local
+from ...inplace.tensors import can_run_compiled, local
 from .batch import Batch, Jobs, StepBackend
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ....pure import apply_mask
 from ....pure.optimizers.rule import Rule, State, apply_rule
-from ...tensors import placed_like
+from ...inplace.tensors import placed_like
 from ..kept import pack, unpack
 from .batch import Batch, Job, TorchBackend
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....pure.masks.kernel import count_true
+from ....pure.masks.selection.kernel import count_true
 from ....pure.torch_private import version_of
-from ...tensors import SMALL, bits, local, tile_size, tiles
-from ...writes import commit
+from ...inplace.tensors import SMALL, bits, local, tile_size, tiles
+from ...inplace.writes import commit
 from ..kept import kept_positions
 from .batch import Batch, Job, TorchBackend
 from .direct import step_directly

@@ -1,0 +1,160 @@
+"""One layer's mask update and rescaling, as functions of plain tensors."""
+
+import torch
+from torch import Tensor
+
+from ..algorithms import GMP, RIGL, SET, Algorithm
+from ..plan import all_finite, next_masks
+from ..scalars import Scalar, Step, as_float
+from .budgets.shares import Budget
+from .candidates import MaskedLayer
+from .make import apply_mask, check_mask
+from .structure.patterns import Pattern, Unstructured
+
+
+def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
+    """Prune a weight, and scale the kept entries so that the tensor has the mean square that it had before.
+
+    Pruning a freshly initialized layer at random shrinks the variance of its outputs, and this restores it::
+
+        weight * mask * sqrt(sum(weight²) / sum((weight * mask)²))
+
+    Args:
+        weight: The dense weight.
+        mask: A bool tensor of the same shape, true where a weight is kept.
+
+    Returns:
+        The pruned and scaled weight.
+
+    Example:
+        >>> from regrow.pure import rescale_kept
+        >>> rescale_kept(torch.ones(4), torch.tensor([True, False, False, False]))
+        tensor([2., 0., 0., 0.])
+    """
+    kept = apply_mask(weight, mask)
+    before, after = (as_float(tensor).square().sum() for tensor in (weight, kept))
+    ratio = torch.where(after > 0, before, 1) / torch.where(after > 0, after, 1)
+    return (as_float(kept) * ratio.sqrt()).to(weight.dtype).to(weight.device)
+
+
+def _one_layer(
+    algorithm: Algorithm,
+    weight: Tensor,
+    grad: Tensor | None,
+    mask: Tensor,
+    sparsity: Scalar | None,
+    drop_fraction: Scalar,
+    pattern: Pattern | None,
+    seed: Step = 0,
+    step: Step = 0,
+    name: str = "",
+) -> Tensor:
+    check_mask(mask, weight, "weight")
+    if grad is not None:
+        check_mask(mask, grad, "grad")
+    layer = MaskedLayer(name, weight, grad, mask, pattern or Unstructured(), seed, step)
+    return next_masks([layer], algorithm, Budget(sparsity, may_empty=True), drop_fraction)[name]
+
+
+def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None = None) -> Tensor:
+    """Make the mask of one :data:`~regrow.pure.GMP` update: keep the weights of largest absolute value.
+
+    Args:
+        weight: One layer's weight.
+        sparsity: The share of the weights to prune, from 0 to 1.
+        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
+
+    Returns:
+        A bool mask in the weight's shape, true where a weight is kept.
+
+    Example:
+        >>> from regrow.pure import make_mask_gmp
+        >>> make_mask_gmp(torch.tensor([1.0, -4.0, 3.0, 2.0]), 0.5).tolist()
+        [False, True, True, False]
+
+    References:
+        Zhu and Gupta, `To Prune, or Not to Prune: Exploring the Efficacy of Pruning for Model Compression
+        <https://arxiv.org/abs/1710.01878>`__, 2017.
+    """
+    return _one_layer(GMP, weight, None, torch.ones_like(weight, dtype=torch.bool), sparsity, 0, pattern)
+
+
+def make_mask_set(
+    weight: Tensor,
+    mask: Tensor,
+    sparsity: Scalar | None,
+    drop_fraction: Scalar,
+    seed: Step,
+    step: Step = 0,
+    *,
+    name: str = "",
+    pattern: Pattern | None = None,
+) -> Tensor:
+    """Make the mask of one :data:`~regrow.pure.SET` update: drop the smallest kept weights, then grow at random.
+
+    A weight that has just been dropped may be grown again.
+
+    Args:
+        weight: One layer's weight.
+        mask: Its present mask, true where a weight is kept.
+        sparsity: The sparsity of the new mask. With ``None`` it keeps as many weights as ``mask``.
+        drop_fraction: The share of the kept weights to drop. More are dropped if ``sparsity`` needs that.
+        seed: The seed of the random growth.
+        step: The step of this update. Each step grows other positions.
+        name: The parameter's name. Layers with different names grow different positions.
+        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
+
+    Returns:
+        The new mask.
+
+    Example:
+        >>> from regrow.pure import make_mask_set
+        >>> weight = torch.tensor([3.0, 1.0, 0.0, 0.0])
+        >>> mask = make_mask_set(weight, weight != 0, sparsity=None, drop_fraction=0.5, seed=0)
+        >>> bool(mask[0]), int(mask.sum())
+        (True, 2)
+
+    References:
+        Mocanu et al., `Scalable Training of Artificial Neural Networks with Adaptive Sparse Connectivity Inspired by
+        Network Science <https://arxiv.org/abs/1707.04780>`__, Nature Communications 2018.
+    """
+    return _one_layer(SET, weight, None, mask, sparsity, drop_fraction, pattern, seed, step, name)
+
+
+def make_mask_rigl(
+    weight: Tensor,
+    grad: Tensor,
+    mask: Tensor,
+    sparsity: Scalar | None,
+    drop_fraction: Scalar = 0.3,
+    *,
+    pattern: Pattern | None = None,
+) -> Tensor:
+    """Make the mask of one :data:`~regrow.pure.RIGL` update: drop the smallest weights, then grow by gradient.
+
+    A weight that has just been dropped may be grown again. If ``grad`` holds NaN or infinity, the mask stays as it
+    is. If it is all zero, there is nothing to grow by, and ``drop_fraction`` is not applied. Where a pattern ranks
+    rows or runs of weights separately, each is judged by its own gradient.
+
+    Args:
+        weight: One layer's weight.
+        grad: The dense gradient: that of the pruned weights too.
+        mask: The present mask, true where a weight is kept.
+        sparsity: The sparsity of the new mask. With ``None`` it keeps as many weights as ``mask``.
+        drop_fraction: The share of the kept weights to drop. More are dropped if ``sparsity`` needs that.
+        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
+
+    Returns:
+        The new mask.
+
+    Example:
+        >>> from regrow.pure import make_mask_rigl
+        >>> weight, grad = torch.tensor([3.0, 1.0, 0.0, 0.0]), torch.tensor([0.0, 0.0, 1.0, -2.0])
+        >>> make_mask_rigl(weight, grad, weight != 0, sparsity=0.5, drop_fraction=0.5).tolist()
+        [True, False, False, True]
+
+    References:
+        Evci et al., `Rigging the Lottery: Making All Tickets Winners <https://arxiv.org/abs/1911.11134>`__, ICML 2020.
+    """
+    updated = _one_layer(RIGL, weight, grad, mask, sparsity, drop_fraction, pattern)
+    return torch.where(all_finite([grad]), updated, mask)

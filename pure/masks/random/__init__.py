@@ -1,0 +1,1 @@
+"""Random scores that follow from a seed, a step and a name."""

@@ -1,0 +1,1 @@
+"""Find the best scores, exactly, in tensors of any size."""

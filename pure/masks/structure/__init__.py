@@ -1,0 +1,1 @@
+"""Which weights are ranked together, or pruned together."""

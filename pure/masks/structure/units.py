@@ -1,0 +1,158 @@
+"""Whole units: channels, neurons and heads, each with its entries in every tensor that depends on it.
+
+A :class:`UnitGroup` says where its units lie. One flag for each unit then gives both the masks and the smaller tensors.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...scalars import Scalar, where_float64_works
+from ..budgets.limits import fewest_of
+from ..selection.best import comparable, keep_best, kept_at
+
+Flags: TypeAlias = Mapping[str, Tensor]
+"""For each group, by name, whether each of its units is kept. Flags lie on the CPU."""
+
+
+class Slices(NamedTuple):
+    """Where the units of a group lie along one dimension of a parameter or a buffer.
+
+    Attributes:
+        role: ``"outputs"`` or ``"inputs"`` of a layer's weight, or ``"own"`` where each unit has entries that no other
+            uses: a bias, a batch norm, a depthwise filter.
+        units: for each index along ``dim`` its unit, or -1 if it belongs to none of this group.
+        groups: those of a convolution, if ``dim`` is 1 and so holds the channels of one group at a time. ``units`` then
+            lists the channels of all groups.
+    """
+
+    name: str
+    dim: int
+    role: Literal["outputs", "inputs", "own"]
+    units: tuple[int, ...]
+    groups: int = 1
+
+
+class UnitGroup(NamedTuple):
+    """Units that the same layers put out. It is named after the first of those.
+
+    Attributes:
+        kind: ``"channels"``, ``"neurons"`` or ``"heads"``.
+        parts: the units are so many equal runs, each of which keeps as many, for a grouped convolution.
+    """
+
+    name: str
+    kind: str
+    size: int
+    slices: tuple[Slices, ...]
+    parts: int = 1
+
+    def weights(self) -> list[Slices]:
+        """The slices of the layers that put out or read the units."""
+        return [one for one in self.slices if one.role != "own"]
+
+    def makers(self) -> list[str]:
+        """The names of the weights that put out the units."""
+        return [one.name for one in self.slices if one.role == "outputs"]
+
+
+def unit_means(group: UnitGroup, tensors: Mapping[str, Tensor]) -> Tensor:
+    """The mean of each unit's entries, over the group's weights. ``tensors`` has something of each weight's shape."""
+    sums, counts = torch.zeros(2, group.size + 1, dtype=torch.float64, device="cpu")
+    for one in group.weights():
+        tensor, units = comparable(tensors[one.name]), _index(one) % (group.size + 1)
+        rows = tensor.unflatten(0, (one.groups, -1)).transpose(1, one.dim + 1).flatten(2)
+        sums = sums.index_add(0, units, where_float64_works(rows).sum(2, dtype=torch.float64).flatten().cpu())
+        counts = counts + torch.bincount(units, minlength=group.size + 1) * rows.shape[2]
+    return (sums / counts)[:-1]
+
+
+def units_in_use(group: UnitGroup, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Flag the units that have an entry other than zero in ``tensors``, which are weights or masks."""
+    return unit_means(group, {one.name: tensors[one.name] != 0 for one in group.weights()}) > 0
+
+
+def removable(group: UnitGroup, kept: Tensor) -> Tensor:
+    """Add the fewest units to ``kept`` with which all parts keep as many, and at least one."""
+    parts = kept.reshape(group.parts, -1)
+    return keep_best(parts, parts.sum(1).amax().clamp(min=1)).flatten()
+
+
+def allowed_count(group: UnitGroup, wanted: int, multiple_of: int = 1, max_sparsity: float | None = None) -> int:
+    """The nearest count to ``wanted`` that is whole or a multiple, keeps a unit, and does not pass ``max_sparsity``."""
+    step = _step(group, multiple_of)
+    fewest = 1 if max_sparsity is None else max(fewest_of(group.size, max_sparsity), 1)
+    counts = [group.size, *reversed(range(math.ceil(fewest / step) * step, group.size, step))]
+    return min(counts, key=lambda count: abs(count - wanted))
+
+
+def global_counts(
+    groups: Sequence[UnitGroup],
+    scores: Mapping[str, Tensor],
+    sparsity: Scalar,
+    multiple_of: int = 1,
+    max_sparsity: float | None = None,
+) -> dict[str, int]:
+    """How many units each group keeps if all compete. Units that can only go together compete by their mean score."""
+
+    def ranked(group: UnitGroup) -> Tensor:
+        best_first = _ordered(scores[group.name]).reshape(group.parts, -1).sort(descending=True).values.t().flatten()
+        runs = best_first.split(_step(group, multiple_of))
+        means = torch.cat([run.mean().expand(len(run)) for run in runs]) if len(runs) < group.size else best_first
+        fewest = allowed_count(group, 0, multiple_of, max_sparsity)
+        return torch.cat([means.new_full([fewest], math.inf), means[fewest:]])
+
+    sizes = [group.size for group in groups]
+    chosen = keep_best(torch.cat([ranked(group) for group in groups]), kept_at(sparsity, sum(sizes)).cpu())
+    return {group.name: int(flags.sum()) for group, flags in zip(groups, chosen.split(sizes), strict=True)}
+
+
+def best_units(group: UnitGroup, scores: Tensor, count: int) -> Tensor:
+    """Flag the best ``count`` units, as many in each part."""
+    return keep_best(scores.reshape(group.parts, -1), count // group.parts).flatten()
+
+
+def kept_indices(groups: Sequence[UnitGroup], kept: Flags) -> dict[str, dict[int, Tensor]]:
+    """For each tensor and each of its dimensions that has units, flags of the shape ``(groups, indices)``."""
+    indices: dict[str, dict[int, Tensor]] = {}
+    for group in groups:
+        flags = torch.cat([kept[group.name], kept[group.name].new_ones(1)])
+        for one in group.slices:
+            dims = indices.setdefault(one.name, {})
+            dims[one.dim] = flags[_index(one)].reshape(one.groups, -1) & dims.get(one.dim, True)
+    return indices
+
+
+def unit_mask(like: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """The mask of one tensor, from its :func:`kept_indices`."""
+    mask = torch.ones(like.shape, dtype=torch.bool, device=like.device)
+    for dim, flags in indices.items():
+        shape = [len(flags), *(-1 if other == dim else 1 for other in range(like.dim()))]
+        mask = (mask.unflatten(0, (len(flags), -1)) & flags.to(like.device).reshape(shape)).flatten(0, 1)
+    return mask
+
+
+def without_units(tensor: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """What is left of one tensor, from its :func:`kept_indices`."""
+    for dim, flags in sorted(indices.items(), reverse=True):  # dimension 0 tells the groups apart, so it comes last
+        pairs = zip(tensor.chunk(len(flags)), flags, strict=True)
+        tensor = torch.cat([part.index_select(dim, keep.nonzero()[:, 0].to(part.device)) for part, keep in pairs])
+    return tensor
+
+
+def _index(slices: Slices) -> Tensor:
+    return torch.tensor(slices.units, device="cpu")
+
+
+def _ordered(scores: Tensor) -> Tensor:
+    """NaN ranks last, and infinity is left for units that must stay."""
+    return scores.nan_to_num(nan=-1e300, posinf=1e300, neginf=-1e300)
+
+
+def _step(group: UnitGroup, multiple_of: int) -> int:
+    """The counts of a group are multiples of this. A head of 64 channels is a multiple of 8 by itself."""
+    channels = math.gcd(*(one.units.count(0) for one in group.weights()))
+    return math.lcm(group.parts, multiple_of // math.gcd(multiple_of, channels))

@@ -1,0 +1,1 @@
+"""What a parameter is for, and whether it should be pruned."""

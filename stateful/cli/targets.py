@@ -1,0 +1,84 @@
+"""The user's own model, data, loss and callbacks, named in a config as ``module:callable``."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...pure.checks import a_type, construct, suggestion
+
+
+def call_target(key: str, section: Mapping[str, Any], folder: str) -> Any:
+    """Import the section's ``target``, looking in ``folder`` first, and call it with its ``args``."""
+    return _call(key, _find(key, section["target"], folder), section)
+
+
+def make_loss_target(section: Mapping[str, Any], folder: str) -> Any:
+    """A loss target either makes the loss from its ``args``, or is the loss, and takes them after output and target."""
+    target = _find("loss", section["target"], folder)
+    if (parameters := _parameters(target)) is None:
+        return functools.partial(target, **section["args"])
+    unfilled = [
+        p
+        for p in parameters
+        if p.default is p.empty and p.name not in section["args"] and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    is_instance = hasattr(target, "forward") and not inspect.isclass(target)
+    if is_instance or (len(unfilled) >= 2 and not inspect.isclass(target)):
+        return functools.partial(target, **section["args"]) if section["args"] else target
+    return _call("loss", target, section)
+
+
+@contextlib.contextmanager
+def explain_errors(what: str) -> Iterator[None]:
+    """Turn any failure of the user's code into one message, which keeps the line that failed."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = Path(__file__).parents[2]
+        libraries = (str(ours / "pure"), str(ours / "stateful"), sys.prefix, sys.base_prefix, "<")
+        theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+        raise ValueError(f"{what}: {kind}{error}{place}") from error
+
+
+def _find(key: str, target: object, folder: str) -> Callable[..., Any]:
+    module_name, _, attribute = target.partition(":") if isinstance(target, str) else ("", "", "")
+    module_name, attribute = module_name.strip(), attribute.strip()
+    if not module_name or not attribute:
+        raise ValueError(f"{key}.target is {target!r}, but must be 'module:callable', such as 'my_code:MyClass'.")
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+        importlib.invalidate_caches()
+    with explain_errors(f"{key}.target is {target!r}, but {module_name!r} cannot be imported from {folder}"):
+        found: Any = importlib.import_module(module_name)
+    where = getattr(found, "__file__", None) or module_name
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            raise ValueError(f"{key}.target is {target!r}, but {where} has no {name!r}.{suggestion(name, dir(found))}")
+        found = getattr(found, name)
+    if not callable(found):
+        raise ValueError(f"{key}.target is {target!r}, which is {a_type(found)}, but must be callable.")
+    return found
+
+
+def _call(key: str, target: Callable[..., Any], section: Mapping[str, Any]) -> Any:
+    with explain_errors(f"{key}.target {section['target']!r} failed"):
+        if _parameters(target) is None:
+            return target(**section["args"])
+        return construct(f"{key}.args", target, section["args"])
+
+
+def _parameters(target: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """``None`` for a callable written in C, which may have no signature."""
+    try:
+        return list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):
+        return None

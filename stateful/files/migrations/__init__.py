@@ -1,0 +1,1 @@
+"""Bring what earlier releases stored into today's form."""

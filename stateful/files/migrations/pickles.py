@@ -1,0 +1,74 @@
+"""Read the models and wrappers that regrow 0.1.0 pickled. Those pickles name private modules and classes that are gone.
+
+Each such class is loaded as a bare object with the same attributes, which the ``upgrade`` functions turn into today's
+plain state.
+"""
+
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from ...inplace.tensors import local
+
+_GONE = {
+    "optimizers.joining": ["Joiner"],
+    "sparsity.budget": ["Budget"],
+    "sparsity.catalog": ["Entry"],
+    "sparsity.engine": ["Engine"],
+    "sparsity.first_cut": ["FirstCut"],
+    "sparsity.moments": ["Moments"],
+    "sparsity.replicas": ["Replicas"],
+    "sparsity.slots": ["MaskSlot", "LayerSlot"],
+}
+
+
+class _Attributes:
+    """Stands in for a class that is gone."""
+
+
+def provide_old_modules(package: str, moved: Mapping[str, list[type]]) -> None:
+    """Let ``pickle`` find the old modules of ``package``. ``moved`` lists classes that live on, by old module."""
+    contents: dict[str, dict[str, type]] = {path: dict.fromkeys(names, _Attributes) for path, names in _GONE.items()}
+    contents.update({path: {cls.__name__: cls for cls in classes} for path, classes in moved.items()})
+    for path, classes in contents.items():
+        module = sys.modules[f"{package}.{path}"] = ModuleType(f"{package}.{path}", __doc__)
+        vars(module).update(classes)
+
+
+def without_caches(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of an optimizer or a sparse layer, less what 0.1.0 stored of its caches."""
+    return {key: value for key, value in state.items() if key not in ("_joiner", "_kept", "_factors")}
+
+
+def upgrade_wrapper(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of a ``SparsityWrapperOptimizer``, in today's form."""
+    return {**state, "configs": state["rules"]} if "rules" in state else state
+
+
+def upgrade_sparsity(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of a ``SparsityOptimizer``, in today's form."""
+    if "_engine" not in state:
+        return state
+    engine, cut = state["_engine"], vars(state["_engine"].cut)
+    slots = [slot for budget in engine.budgets for slot in budget.slots]
+    untouched = all(float(local(slot.param).detach().sum().real) == total for slot, total in cut["_left"].items())
+    mismatched = vars(engine)["_verdict"]
+    check = {
+        "pending": engine.unchecked,
+        "mismatched": None if mismatched is None else [slot.name for slot in mismatched],
+        "first_counts": {slot.name: count for slot, count in cut["_kept"].items()} if untouched else {},
+        "denser": cut["_denser"] if untouched else [],
+    }
+    run = {
+        "seed": engine.seed,
+        "step": engine.step,
+        "process_group": engine.replicas.group,
+        "ranks_agree": engine.ranks_agree,
+        "updates": [budget.updates for budget in engine.budgets],
+        "weights": {slot.name: {"target": slot.target, "loaded_mask": vars(slot).get("expected")} for slot in slots},
+        "managed": [(moments.optimizer, moments.names) for moments in engine.managed],
+        "check": check,
+    }
+    parameters = [{k: v for k, v in vars(entry).items() if k != "owner"} for entry in state["_entries"].values()]
+    return {**{k: v for k, v in state.items() if k[0] != "_"}, "parameters": parameters, "run": run}

@@ -1,0 +1,1 @@
+"""What regrow uses of the program that it runs in: its ranks, generators, modes, hooks and packages."""

@@ -1,0 +1,1 @@
+"""Write to tensors and to nested state, whole or not at all."""

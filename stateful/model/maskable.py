@@ -1,0 +1,35 @@
+"""Refuse weights in which a mask would not do what the config says."""
+
+from collections.abc import Sequence
+
+from ...pure import Algorithm, Blocks, Pattern, Unstructured
+from ...pure.checks import listed
+from .info import ParameterInfo
+
+
+def check_maskable(chosen: Sequence[tuple[ParameterInfo, Pattern, Algorithm | None]]) -> None:
+    """Raise a ``ValueError`` for the first kind of fault, which names all the weights that have it."""
+    if unknown := [info for info, pattern, _ in chosen if info.guessed and _depends_on_axes(pattern, info)]:
+        names = [info.name for info in unknown]
+        raise ValueError(
+            f"Nothing says which dimensions of {listed(names)} are inputs, so the pattern cannot be laid along them. "
+            "Pass the model itself, and give the module an attribute such as "
+            f"sparsity_axes = {{{names[0].rpartition('.')[2]!r}: regrow.pure.{unknown[0].axes}}}, or use exclude."
+        )
+    if chains := {info.name: info.chain for info, *_ in chosen if info.chain is not None and not info.keeps_zeros}:
+        kinds = {type(step).__name__.lstrip("_") for chain in chains.values() for step in chain.children()}
+        raise ValueError(
+            f"The parametrization of {listed(list(chains))} ({', '.join(sorted(kinds))}) does not keep zeros, so "
+            "pruning would change the layer's weight without making it sparse. Remove the parametrization, or name "
+            "the parameter in exclude."
+        )
+    if names := [info.name for info, *_ in chosen if info.gain is not None and info.module is None]:
+        raise ValueError(
+            f"Weight normalization gives NaN once a row of {listed(names)} has no weight left. Pass the model, and "
+            "not only its parameters, so that such a row gives zeros."
+        )
+
+
+def _depends_on_axes(pattern: Pattern, info: ParameterInfo) -> bool:
+    is_square = isinstance(pattern, Blocks) and pattern.rows == pattern.columns and len(info.shape) == 2
+    return pattern != Unstructured() and not is_square

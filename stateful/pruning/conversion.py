@@ -1,0 +1,164 @@
+"""Prune a model, and choose which of its layers become sparse layers."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...pure.checks import a_type, check_flag, check_integer
+from ...pure.kernels.choice import uses_compiled
+from ...pure.kernels.cost import Use, is_faster_than_dense
+from ...pure.kernels.operators import is_supported
+from ..host.random_state import as_seed
+from ..host.replicas import Replicas
+from ..inplace.tensors import is_sharded
+from ..inplace.writes import commit
+from ..layers.replacing import prepare_sparse, sparse_class, why_not_replaceable
+from ..model.catalog import Catalog
+from ..model.example import Usage, observe
+from ..model.info import ParameterInfo
+from ..sparsity.config import parse_config, select_by_configs
+from ..sparsity.run import Run
+from ..sparsity.spec import GroupSpec
+from ..sparsity.start import make_groups, start_groups
+from ..sparsity.weights import SparseWeight
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Which layers :func:`~regrow.stateful.to_sparse_layers` converted, and why not the others. It prints as a list.
+
+    Attributes:
+        converted: The names of the weights that are in sparse layers.
+        masked: For each other pruned weight, by name, the reason why it stays in its dense layer.
+        convolutions: Those of ``converted`` that are in a :class:`~regrow.stateful.SparseConv2d`. The others are in a
+            :class:`~regrow.stateful.SparseLinear`.
+
+    Example:
+        >>> from regrow.stateful import to_sparse_layers
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 3), torch.nn.Flatten(), torch.nn.Linear(16, 8))
+        >>> print(to_sparse_layers(model, 0.75, force=True))
+        2.weight: SparseLinear
+        0.weight: stays masked: a Conv2d converts only with an example
+    """
+
+    converted: tuple[str, ...]
+    masked: dict[str, str]
+    convolutions: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"{one}: {'SparseConv2d' if one in self.convolutions else 'SparseLinear'}" for one in self.converted]
+        return "\n".join([*lines, *(f"{name}: stays masked: {reason}" for name, reason in self.masked.items())])
+
+
+def _why_no_kernel(info: ParameterInfo) -> str | None:
+    module: Any = info.module
+    if sparse_class(module) is None or module.weight is not info.param:
+        return f"it is not the weight of a plain nn.Linear, nn.Conv2d or Conv1D, but in {a_type(module)}"
+    if isinstance(module, nn.Conv2d) and module.groups > 1:
+        return f"the convolution has {module.groups} groups"
+    if len(info.names) > 1:
+        return f"it is tied to {info.names[1]}"
+    if is_sharded(info.param):
+        return "it is sharded"
+    if not is_supported(info.param):
+        return f"the kernel takes float32 or float64 on the CPU, not {info.param.dtype} on {info.param.device}"
+    return why_not_replaceable(module)
+
+
+def _why_masked(weight: SparseWeight, spec: GroupSpec, usage: Usage | None, force: bool) -> str | None:
+    if weight.info.layer is not None:
+        return None
+    if reason := _why_no_kernel(weight.info) or spec.why_not_compressed():
+        return reason
+    if usage is None:
+        return f"a {type(weight.info.module).__name__} converts only with an example"
+    if usage.read_directly:
+        return "the model reads the weight itself, outside a call of the layer"
+    if usage.by_keyword:
+        return "the model passes the layer's input by keyword"
+    if not usage.shapes:
+        return "the example never reaches it"
+    uses = [Use(*(_batched(shape, len(weight.shape) - 1) for shape in call)) for call in usage.shapes]
+    if force or is_faster_than_dense(weight.shape.numel(), weight.count(), uses):
+        return None
+    return f"dense is faster for {weight.count():,} of {weight.shape.numel():,} weights"
+
+
+def _batched(shape: torch.Size, dimensions: int) -> tuple[int, ...]:
+    """``shape`` as one batch of rows or images, which have as many ``dimensions``."""
+    return shape[:-dimensions].numel(), *shape[-dimensions:]
+
+
+def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -> dict[Any, Usage]:
+    layers: list[Any] = [info.module for info in catalog.infos.values() if _why_no_kernel(info) is None]
+    if example is not None:
+        return observe(model, layers, example)
+    rows = torch.Size([batch_size])
+    linear = [one for one in layers if type(one) is nn.Linear]
+    return {one: Usage([(rows + one.weight.shape[1:], rows + one.weight.shape[:1])]) for one in linear}
+
+
+def to_sparse_layers(
+    model: nn.Module, config: Any = None, *, example: Any = None, batch_size: int = 128, force: bool = False
+) -> Conversion:
+    """Prune ``model``, and convert each layer to one that computes only its kept weights, where that is faster.
+
+    Masks alone do not speed up the forward and backward passes; :class:`~regrow.stateful.SparseLinear` and
+    :class:`~regrow.stateful.SparseConv2d` do, in float32 and float64 on the CPU. To train the model, call this before
+    you make the optimizer, and give :func:`~regrow.stateful.sparsify` the same config.
+    :doc:`/guides/speed-and-memory` says which layers convert.
+
+    Args:
+        model: The module to prune and convert, in place.
+        config: A config of :func:`~regrow.stateful.sparsify`, which by default keeps the largest weights. For a
+            model that is pruned already, leave it out: the weights' zeros are then the masks.
+        example: A batch of inputs, a tuple of the model's arguments, or a dict of its keywords. It is run once, to
+            see the size of each layer's input. Without it only ``nn.Linear`` layers convert.
+        batch_size: Without an example, how many rows a layer is taken to see at a time.
+        force: Whether to convert even where the dense layer is estimated to be faster.
+
+    Returns:
+        A :class:`~regrow.stateful.Conversion`, which says what became of each pruned weight.
+
+    Raises:
+        ValueError: If the config is wrong or does not fit the model. The model is then unchanged.
+
+    Example:
+        >>> from regrow.stateful import sparsify, to_sparse_layers
+        >>> model = torch.nn.Sequential(torch.nn.Linear(20, 10))
+        >>> config = {"algorithm": "rigl", "sparsity": 0.9, "update": {"freq": 100}}
+        >>> to_sparse_layers(model, config, force=True).converted
+        ('0.weight',)
+        >>> optimizer = sparsify(model, torch.optim.Adam(model.parameters()), config)
+        >>> model[0]
+        SparseLinear(20, 10, kept=20, bias=True)
+    """
+    batch_size, force = check_integer("batch_size", batch_size, 1), check_flag("force", force)
+    configs, shared = parse_config({"init_method": "from_zeros"} if config is None else config)
+    catalog = Catalog.of(model)
+    usages = _usages(model, catalog, example, batch_size)
+    uses_compiled()  # the cost model asks only after pruning, when it is too late to refuse REGROW_KERNELS
+    replicas = Replicas(shared.get("process_group"))
+    run = Run(replicas, replicas.gather(as_seed(shared.get("seed")))[0])
+    groups = make_groups(run, select_by_configs(catalog, list(catalog.infos.values()), configs))
+    weights = {weight: group.spec for group in groups for weight in group.weights}
+    masked: dict[str, str] = {}
+
+    def choose() -> None:
+        own = {one.name: _why_masked(one, spec, usages.get(one.info.module), force) for one, spec in weights.items()}
+        by_rank = [own] if example is None else replicas.gather(own)  # each rank may have another example
+        masked.update({name: reason for reasons in by_rank for name, reason in reasons.items() if reason})
+
+    def convert(weight: SparseWeight) -> None:
+        if weight.name in masked:
+            weight.before_step()  # latent weights stay in the model, for sparsify to start from
+        elif sparse_class(weight.info.module) is not None:
+            commit([prepare_sparse(weight.info.module, weight.mask)])
+
+    start_groups(run, groups, [choose, *(partial(convert, weight) for weight in weights)])
+    converted = [weight for weight in weights if weight.name not in masked]
+    convolutions = [weight.name for weight in converted if len(weight.shape) == 4]
+    return Conversion(tuple(weight.name for weight in converted), masked, tuple(convolutions))
