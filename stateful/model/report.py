@@ -14,6 +14,7 @@ from ...pure.checks import listed
 from ...pure.masks.selection.kernel import count_true
 from ...pure.parameters.weight_norm import from_saved_form
 from ..files.stored import tie_key
+from ..host.table import table_lines
 from .parametrizations import computed_name, converted_rows
 from .roles import role_by_name
 from .unit_report import staying_lines
@@ -197,7 +198,7 @@ class Report:
     def __repr__(self) -> str:
         head = ["layer", "shape", "kept", "of", "target", "sparsity", "zeros"]
         head += ["bytes", "of dense", "mult-adds", "of dense"]
-        lines = _table([head, *map(_cells, [*self.layers, self.selected, self.model])])
+        lines = table_lines([head], list(map(_cells, self.layers)), [_cells(self.selected), _cells(self.model)], left=2)
         held = [] if self.optimizer_bytes is None else [f"optimizer state and masks: {self.optimizer_bytes:,} bytes"]
         return "\n".join([*lines, *held, *self._unit_lines(), *self._notes()])
 
@@ -214,7 +215,7 @@ class Report:
         ]
         adds = cells("mult-adds", "", model.dense_multiply_adds, model.multiply_adds)
         table.append(adds if model.multiply_adds_known else ["mult-adds", "", "unknown", "unknown", "-"])
-        return ["", *_table(table), *staying_lines(self.staying)]
+        return ["", *table_lines(table[:1], table[1:-2], table[-2:], left=2), *staying_lines(self.staying)]
 
     def _notes(self) -> Iterator[str]:
         if not self.model.multiply_adds_known:
@@ -230,17 +231,6 @@ def count_zeros(nonzero: Tensor, mask: Tensor | None, size: int) -> tuple[float,
     """The ``zeros`` and ``outside_mask`` of a row, from flags for the stored ones of ``size`` weights."""
     outside = 0 if mask is None or mask.shape != nonzero.shape else count_true(nonzero & ~mask.to(nonzero.device))
     return 1 - count_true(nonzero) / size if size else 0.0, outside
-
-
-def _table(table: list[list[str]]) -> list[str]:
-    """Lay out a head, rows and two totals. The first two columns are text."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join(c.ljust(w) if i < 2 else c.rjust(w) for i, (c, w) in enumerate(zip(cells, widths, strict=True)))
-        for cells in table
-    ]
-    divider = "-" * len(lines[0])
-    return [lines[0], divider, *lines[1:-2], divider, *lines[-2:]]
 
 
 def _cells(row: Row) -> list[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ...pure.checks import check_number
 from ...pure.masks.budgets.measured import harm_curve, sparsities_for_total, sparsities_within
 from ..host.extras import require
+from ..host.table import table_lines
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -101,11 +102,8 @@ class Sensitivity:
         return figure
 
     def __repr__(self) -> str:
-        table = self._cells()
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        head, *lines = ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table)
-        divider = "-" * len(head)
-        return "\n".join([head, divider, *lines, divider, f"unpruned: {self.baseline:.5g}"])
+        head, *rows = self._cells()
+        return "\n".join([*table_lines([head], rows, []), f"unpruned: {self.baseline:.5g}"])
 
     def _harms(self) -> dict[str, list[float]]:
         return {name: harm_curve(values, self.baseline) for name, values in self.values.items()}
