@@ -1,4 +1,8 @@
-"""Every public name has a whole docstring, and every example in a docstring runs."""
+"""Every public name has a whole docstring, and every example in a docstring runs.
+
+A docstring may leave its arguments, example and paper to another public name. It then says, in its summary or in the
+paragraph after it, "See :func:`~regrow.pure.name`", or the same with ``:class:``.
+"""
 
 import doctest
 import importlib
@@ -30,6 +34,24 @@ def section(text, *titles):
     return "".join(re.findall(rf"^(?:{'|'.join(titles)}):\n((?: .*\n|\n)+)", text + "\n", re.MULTILINE))
 
 
+def pointed_to(text):
+    """The public names to which the first two paragraphs of ``text`` send the reader."""
+    opening = "\n\n".join(text.split("\n\n")[:2])
+    return re.findall(r"See\s+:(?:func|class):`~?(regrow\.[\w.]+)`", opening)
+
+
+def whole_docstring(name):
+    """The docstring of ``name`` with those that it points to. A class that points may also rely on its bases."""
+    texts = [docstring(name)]
+    targets = pointed_to(texts[0])
+    assert [target for target in targets if target not in PUBLIC or target == name] == []
+    texts += [docstring(target) for target in targets]
+    if targets and inspect.isclass(PUBLIC[name]):
+        bases = [base for base in PUBLIC[name].__mro__[1:] if base in PUBLIC.values()]
+        texts += ["Args:\n" + section(inspect.getdoc(base), "Args") for base in bases]
+    return "\n\n".join(texts)
+
+
 def gaps(text, function):
     """What ``text`` leaves out of the signature of ``function``."""
     signature = inspect.signature(function)
@@ -41,7 +63,7 @@ def gaps(text, function):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_a_summary_its_arguments_an_example_and_its_paper(name):
-    text, value = docstring(name), PUBLIC[name]
+    text, value = whole_docstring(name), PUBLIC[name]
     assert re.match(r".+\.\n\n", text), "a summary of one line"
     assert ">>> " in section(text, "Example", "Examples")
     if name not in VALUES and not (inspect.isclass(value) and issubclass(value, Exception)):
@@ -81,5 +103,5 @@ def test_the_examples_run(monkeypatch, tmp_path):
         failed += [test.name] if runner.run(test).failed else []
     assert failed == []
     ran = {inspect.cleandoc(test.docstring) for test in tests if test.examples}
-    assert [name for name in PUBLIC if docstring(name) not in ran] == []
+    assert [name for name in PUBLIC if ">>> " in docstring(name) and docstring(name) not in ran] == []
     assert list(tmp_path.iterdir()) == []
