@@ -10,18 +10,10 @@ _MOMENTS = ("square_avg", "acc_delta")
 
 
 def adadelta_init(param: Tensor) -> State:
-    """Make the state that Adadelta starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.adadelta_update` will step.
+    """Make the state that Adadelta starts from, for one parameter. See :func:`~regrow.pure.adadelta_update`.
 
     Returns:
         Zeros under ``"square_avg"`` and ``"acc_delta"``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import adadelta_init
-        >>> sorted(adadelta_init(torch.ones(2, 3)))
-        ['acc_delta', 'square_avg', 'step']
     """
     return zeros(param, *_MOMENTS)
 
@@ -79,16 +71,4 @@ def adadelta_update(
 
 
 ADADELTA = Rule(adadelta_init, adadelta_update, sparsified=_MOMENTS)
-"""Adadelta as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.adadelta_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ADADELTA, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ADADELTA), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['acc_delta', 'square_avg', 'step']
-
-References:
-    Zeiler, `ADADELTA: An Adaptive Learning Rate Method <https://arxiv.org/abs/1212.5701>`__, 2012.
-"""
+"""Adadelta as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adadelta_update`."""

@@ -28,22 +28,11 @@ def _factor_shape(param: Tensor, dim: int) -> list[int]:
 
 
 def adafactor_init(param: Tensor) -> State:
-    """Make the state that Adafactor starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.adafactor_update` will step.
+    """Make the state that Adafactor starts from, for one parameter. See :func:`~regrow.pure.adafactor_update`.
 
     Returns:
         Zeros under ``"row_var"`` and ``"col_var"``, and a ``"step"`` of 0. A tensor of fewer than two dimensions has
         ``"variance"`` in place of those two.
-
-    Raises:
-        RuntimeError: If a parameter is complex.
-
-    Example:
-        >>> from regrow.pure import adafactor_init
-        >>> sorted(adafactor_init(torch.ones(2, 3)))
-        ['col_var', 'row_var', 'step']
     """
     check_real("Adafactor", param)
     if param.dim() < 2:
@@ -151,17 +140,4 @@ ADAFACTOR = Rule(
     packable=False,
     complex_as_pairs=False,
 )
-"""Adafactor as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.adafactor_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ADAFACTOR, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ADAFACTOR), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['col_var', 'row_var', 'step']
-
-References:
-    Shazeer and Stern, `Adafactor: Adaptive Learning Rates with Sublinear Memory Cost
-    <https://arxiv.org/abs/1804.04235>`__, 2018.
-"""
+"""Adafactor as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adafactor_update`."""

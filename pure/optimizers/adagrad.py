@@ -8,19 +8,13 @@ from .terms import add_ratio, add_square, advance, descent, plus, root, zeros
 
 
 def adagrad_init(param: Tensor, initial_accumulator_value: Scalar = 0.0) -> State:
-    """Make the state that Adagrad starts from, for one parameter.
+    """Make the state that Adagrad starts from, for one parameter. See :func:`~regrow.pure.adagrad_update`.
 
     Args:
-        param: The tensor that :func:`~regrow.pure.adagrad_update` will step.
         initial_accumulator_value: The value that each sum of squared gradients starts from.
 
     Returns:
         ``"sum"``, filled with ``initial_accumulator_value``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import adagrad_init
-        >>> sorted(adagrad_init(torch.ones(2, 3)))
-        ['step', 'sum']
     """
     state = zeros(param, "sum")
     return {**state, "sum": plus(state["sum"], initial_accumulator_value)}
@@ -82,17 +76,4 @@ ADAGRAD = Rule(
     init_options=("initial_accumulator_value",),
     init_only=("initial_accumulator_value",),
 )
-"""Adagrad as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.adagrad_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ADAGRAD, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ADAGRAD), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['step', 'sum']
-
-References:
-    Duchi et al., `Adaptive Subgradient Methods for Online Learning and Stochastic Optimization
-    <https://jmlr.org/papers/v12/duchi11a.html>`__, JMLR 2011.
-"""
+"""Adagrad as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adagrad_update`."""

@@ -13,20 +13,11 @@ def _moments(amsgrad: bool) -> tuple[str, ...]:
 
 
 def adam_init(param: Tensor, amsgrad: bool = False) -> State:
-    """Make the state that Adam starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.adam_update` will step.
-        amsgrad: Whether to divide by the largest average of the squared gradient so far (AMSGrad).
+    """Make the state that Adam starts from, for one parameter. See :func:`~regrow.pure.adam_update`.
 
     Returns:
         Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0. With ``amsgrad``, also
         ``"max_exp_avg_sq"``.
-
-    Example:
-        >>> from regrow.pure import adam_init
-        >>> sorted(adam_init(torch.ones(2, 3)))
-        ['exp_avg', 'exp_avg_sq', 'step']
     """
     return zeros(param, *_moments(amsgrad))
 
@@ -100,19 +91,10 @@ def adam_update(
 
 
 def adamw_init(param: Tensor, amsgrad: bool = False) -> State:
-    """Make the state that AdamW starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.adamw_update` will step.
-        amsgrad: Whether to divide by the largest average of the squared gradient so far (AMSGrad).
+    """Make the state that AdamW starts from, for one parameter. See :func:`~regrow.pure.adamw_update`.
 
     Returns:
         The same state as :func:`~regrow.pure.adam_init`.
-
-    Example:
-        >>> from regrow.pure import adamw_init
-        >>> sorted(adamw_init(torch.ones(2, 3)))
-        ['exp_avg', 'exp_avg_sq', 'step']
     """
     return adam_init(param, amsgrad)
 
@@ -165,30 +147,6 @@ def adamw_update(
 
 
 ADAM = Rule(adam_init, adam_update, sparsified=_moments(amsgrad=True), init_options=("amsgrad",))
-"""Adam as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.adam_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ADAM, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ADAM), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'exp_avg_sq', 'step']
-
-References:
-    Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`__, ICLR 2015.
-"""
+"""Adam as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adam_update`."""
 ADAMW = Rule(adamw_init, adamw_update, sparsified=_moments(amsgrad=True), init_options=("amsgrad",))
-"""AdamW as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.adamw_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ADAMW, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ADAMW), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'exp_avg_sq', 'step']
-
-References:
-    Loshchilov and Hutter, `Decoupled Weight Decay Regularization <https://arxiv.org/abs/1711.05101>`__, ICLR 2019.
-"""
+"""AdamW as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adamw_update`."""

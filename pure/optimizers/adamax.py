@@ -11,18 +11,10 @@ _MOMENTS = ("exp_avg", "exp_inf")
 
 
 def adamax_init(param: Tensor) -> State:
-    """Make the state that Adamax starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.adamax_update` will step.
+    """Make the state that Adamax starts from, for one parameter. See :func:`~regrow.pure.adamax_update`.
 
     Returns:
         Zeros under ``"exp_avg"`` and ``"exp_inf"``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import adamax_init
-        >>> sorted(adamax_init(torch.ones(2, 3)))
-        ['exp_avg', 'exp_inf', 'step']
     """
     return zeros(param, *_MOMENTS)
 
@@ -78,16 +70,4 @@ def adamax_update(
 
 
 ADAMAX = Rule(adamax_init, adamax_update, sparsified=_MOMENTS)
-"""Adamax as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.adamax_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ADAMAX, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ADAMAX), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'exp_inf', 'step']
-
-References:
-    Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`__, ICLR 2015.
-"""
+"""Adamax as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adamax_update`."""

@@ -8,19 +8,13 @@ from .terms import add_scaled, advance, decayed, descent, in_dtype_of, rankless,
 
 
 def asgd_init(param: Tensor, lr: Scalar = 1e-2) -> State:
-    """Make the state that ASGD starts from, for one parameter.
+    """Make the state that ASGD starts from, for one parameter. See :func:`~regrow.pure.asgd_update`.
 
     Args:
-        param: The tensor that :func:`~regrow.pure.asgd_update` will step.
         lr: The learning rate. The first update uses its own ``lr`` in place of this one.
 
     Returns:
         Zeros under ``"ax"``, and a ``"step"`` of 0. ``"eta"`` is ``lr``, and ``"mu"`` is 1.
-
-    Example:
-        >>> from regrow.pure import asgd_init
-        >>> sorted(asgd_init(torch.ones(2, 3)))
-        ['ax', 'eta', 'mu', 'step']
     """
     return {**zeros(param, "ax"), "eta": rankless(lr), "mu": rankless(1.0)}
 
@@ -86,17 +80,4 @@ def asgd_update(
 
 
 ASGD = Rule(asgd_init, asgd_update, sparsified=("ax",), init_options=("lr",))
-"""ASGD as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.asgd_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import ASGD, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(ASGD), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['ax', 'eta', 'mu', 'step']
-
-References:
-    Polyak and Juditsky, `Acceleration of Stochastic Approximation by Averaging <https://doi.org/10.1137/0330046>`__,
-    SIAM Journal on Control and Optimization, 1992.
-"""
+"""ASGD as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.asgd_update`."""

@@ -10,18 +10,10 @@ from .terms import add_scaled, descent, times
 
 
 def lamb_init(param: Tensor) -> State:
-    """Make the state that Lamb starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.lamb_update` will step.
+    """Make the state that Lamb starts from, for one parameter. See :func:`~regrow.pure.lamb_update`.
 
     Returns:
         Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import lamb_init
-        >>> sorted(lamb_init(torch.ones(2, 3)))
-        ['exp_avg', 'exp_avg_sq', 'step']
     """
     return adam_init(param)
 
@@ -81,17 +73,4 @@ def lamb_update(
 
 
 LAMB = Rule(lamb_init, lamb_update, sparsified=("exp_avg", "exp_avg_sq"), elementwise=False)
-"""Lamb as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.lamb_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import LAMB, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(LAMB), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'exp_avg_sq', 'step']
-
-References:
-    You et al., `Large Batch Optimization for Deep Learning: Training BERT in 76 Minutes
-    <https://arxiv.org/abs/1904.00962>`__, ICLR 2020.
-"""
+"""Lamb as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.lamb_update`."""

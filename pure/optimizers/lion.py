@@ -9,18 +9,10 @@ from .terms import add_scaled, advance, average, decayed, descent, zeros
 
 
 def lion_init(param: Tensor) -> State:
-    """Make the state that Lion starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.lion_update` will step.
+    """Make the state that Lion starts from, for one parameter. See :func:`~regrow.pure.lion_update`.
 
     Returns:
         Zeros under ``"exp_avg"``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import lion_init
-        >>> sorted(lion_init(torch.ones(2, 3)))
-        ['exp_avg', 'step']
     """
     return zeros(param, "exp_avg")
 
@@ -72,16 +64,4 @@ def lion_update(
 
 
 LION = Rule(lion_init, lion_update, sparsified=("exp_avg",))
-"""Lion as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.lion_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import LION, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(LION), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'step']
-
-References:
-    Chen et al., `Symbolic Discovery of Optimization Algorithms <https://arxiv.org/abs/2302.06675>`__, 2023.
-"""
+"""Lion as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.lion_update`."""

@@ -28,22 +28,10 @@ def check_muon_options(ns_steps: int, adjust_lr_fn: str | None) -> None:
 
 
 def muon_init(param: Tensor) -> State:
-    """Make the state that Muon starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.muon_update` will step.
+    """Make the state that Muon starts from, for one parameter. See :func:`~regrow.pure.muon_update`.
 
     Returns:
         Zeros under ``"momentum_buffer"``. As in ``torch.optim.Muon``, there is no count of steps.
-
-    Raises:
-        ValueError: If a parameter is not a matrix.
-        RuntimeError: If a parameter is complex.
-
-    Example:
-        >>> from regrow.pure import muon_init
-        >>> sorted(muon_init(torch.ones(2, 3)))
-        ['momentum_buffer']
     """
     _check_is_real_matrix(param)
     return {"momentum_buffer": torch.zeros_like(param)}
@@ -137,17 +125,4 @@ def muon_update(
 MUON = Rule(
     muon_init, muon_update, sparsified=("momentum_buffer",), elementwise=False, packable=False, complex_as_pairs=False
 )
-"""Muon as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.muon_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import MUON, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(MUON), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['momentum_buffer']
-
-References:
-    Jordan et al., `Muon: An optimizer for hidden layers in neural networks
-    <https://kellerjordan.github.io/posts/muon/>`__, 2024.
-"""
+"""Muon as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.muon_update`."""

@@ -22,19 +22,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def nadam_init(param: Tensor) -> State:
-    """Make the state that NAdam starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.nadam_update` will step.
+    """Make the state that NAdam starts from, for one parameter. See :func:`~regrow.pure.nadam_update`.
 
     Returns:
         Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0. ``"mu_product"``, the product of the
         momenta so far, is 1.
-
-    Example:
-        >>> from regrow.pure import nadam_init
-        >>> sorted(nadam_init(torch.ones(2, 3)))
-        ['exp_avg', 'exp_avg_sq', 'mu_product', 'step']
     """
     return {**zeros(param, *_MOMENTS), "mu_product": rankless(1.0)}
 
@@ -102,16 +94,4 @@ def nadam_update(
 
 
 NADAM = Rule(nadam_init, nadam_update, sparsified=_MOMENTS)
-"""NAdam as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.nadam_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import NADAM, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(NADAM), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'exp_avg_sq', 'mu_product', 'step']
-
-References:
-    Dozat, `Incorporating Nesterov Momentum into Adam <https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ>`__, 2016.
-"""
+"""NAdam as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.nadam_update`."""

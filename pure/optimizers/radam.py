@@ -11,18 +11,10 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def radam_init(param: Tensor) -> State:
-    """Make the state that RAdam starts from, for one parameter.
-
-    Args:
-        param: The tensor that :func:`~regrow.pure.radam_update` will step.
+    """Make the state that RAdam starts from, for one parameter. See :func:`~regrow.pure.radam_update`.
 
     Returns:
         Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import radam_init
-        >>> sorted(radam_init(torch.ones(2, 3)))
-        ['exp_avg', 'exp_avg_sq', 'step']
     """
     return zeros(param, *_MOMENTS)
 
@@ -102,17 +94,4 @@ def radam_update(
 
 
 RADAM = Rule(radam_init, radam_update, sparsified=_MOMENTS)
-"""RAdam as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.radam_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import RADAM, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(RADAM), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['exp_avg', 'exp_avg_sq', 'step']
-
-References:
-    Liu et al., `On the Variance of the Adaptive Learning Rate and Beyond <https://arxiv.org/abs/1908.03265>`__, ICLR
-    2020.
-"""
+"""RAdam as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.radam_update`."""

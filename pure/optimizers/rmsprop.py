@@ -24,21 +24,14 @@ def _averages(momentum: Scalar | None, centered: bool) -> tuple[str, ...]:
 
 
 def rmsprop_init(param: Tensor, momentum: Scalar | None = None, centered: bool = False) -> State:
-    """Make the state that RMSprop starts from, for one parameter.
+    """Make the state that RMSprop starts from, for one parameter. See :func:`~regrow.pure.rmsprop_update`.
 
     Args:
-        param: The tensor that :func:`~regrow.pure.rmsprop_update` will step.
         momentum: The momentum that the updates will use. With the number 0, the state has no buffer.
-        centered: Whether to divide by the gradient's standard deviation, in place of its root mean square.
 
     Returns:
         Zeros under ``"square_avg"`` and ``"momentum_buffer"``, and a ``"step"`` of 0. With ``centered``, also
         ``"grad_avg"``.
-
-    Example:
-        >>> from regrow.pure import rmsprop_init
-        >>> sorted(rmsprop_init(torch.ones(2, 3)))
-        ['momentum_buffer', 'square_avg', 'step']
     """
     return zeros(param, *_averages(momentum, centered))
 
@@ -106,17 +99,4 @@ def rmsprop_update(
 RMSPROP = Rule(
     rmsprop_init, rmsprop_update, sparsified=_averages(None, centered=True), init_options=("momentum", "centered")
 )
-"""RMSprop as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.rmsprop_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import RMSPROP, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(RMSPROP), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['momentum_buffer', 'square_avg', 'step']
-
-References:
-    Hinton, `Overview of mini-batch gradient descent
-    <https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf>`__, lecture slides, 2012.
-"""
+"""RMSprop as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.rmsprop_update`."""

@@ -9,19 +9,13 @@ from .terms import advance, descent, in_dtype_of, zeros
 
 
 def rprop_init(param: Tensor, lr: Scalar = 1e-2) -> State:
-    """Make the state that Rprop starts from, for one parameter.
+    """Make the state that Rprop starts from, for one parameter. See :func:`~regrow.pure.rprop_update`.
 
     Args:
-        param: The tensor that :func:`~regrow.pure.rprop_update` will step.
         lr: The first step size. The first update uses its own ``lr`` in place of this one.
 
     Returns:
         Zeros under ``"prev"``, and a ``"step"`` of 0. ``"step_size"`` is filled with ``lr``.
-
-    Example:
-        >>> from regrow.pure import rprop_init
-        >>> sorted(rprop_init(torch.ones(2, 3)))
-        ['prev', 'step', 'step_size']
     """
     state = zeros(param, "prev", "step_size")
     return {**state, "step_size": state["step_size"] + in_dtype_of(param, lr)}
@@ -86,17 +80,4 @@ def rprop_update(
 
 # A pruned weight keeps its step size: with one of zero, it could not move once it is regrown.
 RPROP = Rule(rprop_init, rprop_update, sparsified=("prev",), init_options=("lr",))
-"""Rprop as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.rprop_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import RPROP, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(RPROP), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['prev', 'step', 'step_size']
-
-References:
-    Riedmiller and Braun, `A Direct Adaptive Method for Faster Backpropagation Learning: The RPROP Algorithm
-    <https://ieeexplore.ieee.org/document/298623>`__, 1993.
-"""
+"""Rprop as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.rprop_update`."""

@@ -9,19 +9,13 @@ from .terms import add_scaled, advance, descent, times, zeros
 
 
 def sgd_init(param: Tensor, momentum: Scalar | None = None) -> State:
-    """Make the state that SGD starts from, for one parameter.
+    """Make the state that SGD starts from, for one parameter. See :func:`~regrow.pure.sgd_update`.
 
     Args:
-        param: The tensor that :func:`~regrow.pure.sgd_update` will step.
         momentum: The momentum that the updates will use. With the number 0, the state has no buffer.
 
     Returns:
         Zeros under ``"momentum_buffer"``, and a ``"step"`` of 0.
-
-    Example:
-        >>> from regrow.pure import sgd_init
-        >>> sorted(sgd_init(torch.ones(2, 3)))
-        ['momentum_buffer', 'step']
     """
     return zeros(param) if is_zero(momentum) else zeros(param, "momentum_buffer")
 
@@ -84,17 +78,4 @@ def sgd_update(
 
 
 SGD = Rule(sgd_init, sgd_update, sparsified=("momentum_buffer",), init_options=("momentum",))
-"""SGD as a :class:`~regrow.pure.Rule`, for a :class:`~regrow.pure.Recipe`.
-
-:func:`~regrow.pure.sgd_update` has the formula and the hyperparameters.
-
-Example:
-    >>> from regrow.pure import SGD, Recipe, sparse_init
-    >>> params, state = sparse_init({"w": torch.ones(4, 4)}, Recipe(SGD), sparsity=0.25)
-    >>> sorted(state["optimizer"]["w"])
-    ['momentum_buffer', 'step']
-
-References:
-    Sutskever et al., `On the Importance of Initialization and Momentum in Deep Learning
-    <https://proceedings.mlr.press/v28/sutskever13.pdf>`__, ICML 2013.
-"""
+"""SGD as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.sgd_update`."""
