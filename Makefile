@@ -5,7 +5,11 @@ BIN := $(VENV)/bin
 # pip is told not to compile packages to bytecode, which takes most of its time. Python does so for what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-quick test-bounds test-torch test-device lint docs
+# Lay the checkout out as the package is installed, in the temporary folder $tmp.
+LINK_PACKAGE = tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && mkdir "$$tmp/regrow" && \
+	ln -s "$(CURDIR)/stateful/top_level/__init__.py" "$(CURDIR)/pure" "$(CURDIR)/stateful" "$$tmp/regrow"
+
+.PHONY: train test test-quick test-bounds test-torch test-device lint docs reinstall
 
 train: $(VENV)/.train
 	$(BIN)/regrow train $(ARGS)
@@ -36,25 +40,25 @@ test-torch:
 test-device:
 	@for python in $(PYTHON) $(BIN)/python; do $$python -c "import torch" 2>/dev/null && break; python=; done; \
 		test -n "$$python" || { echo "No torch was found: name a Python that has it, with PYTHON=..."; exit 2; }; \
-		tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && ln -s "$(CURDIR)" "$$tmp/regrow" && \
+		$(LINK_PACKAGE) && \
 		export PYTHONPATH="$$tmp$${PYTHONPATH:+:$$PYTHONPATH}" && \
 		{ $$python -c "import pytest" 2>/dev/null || $$python -m pip install --quiet --target "$$tmp" pytest; } && \
 		REGROW_TEST_DEVICE=present $$python -m pytest tests/device $(ARGS) && \
 		$$python -m tests.benchmarks.device
 
-# mypy finds a package by its path, so the checkout is linked under the package's name.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && ln -s "$(CURDIR)" "$$tmp/regrow" && \
-		MYPYPATH="$$tmp" $(BIN)/mypy -p regrow.pure -p regrow.stateful
+	$(LINK_PACKAGE) && MYPYPATH="$$tmp" $(BIN)/mypy -p regrow
 
 # The site, in build/docs. A warning, such as a broken link or a public name on no page, is an error.
 docs: $(VENV)/.docs
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --doctree-dir build/doctrees docs build/docs
 
 # One stamp for each extra. torch goes first, so that no other package chooses its version.
-$(VENV)/.train $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml
+# The editable install keeps its links in build/, and is made again if they were deleted.
+LINKS_MISSING := $(if $(wildcard build/__editable__.regrow-*),,reinstall)
+$(VENV)/.train $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml stateful/top_level/__init__.py $(LINKS_MISSING)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH)
 	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"

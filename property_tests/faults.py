@@ -64,6 +64,7 @@ FAULTS = {
 
 def is_caught(path, right, wrong, properties):
     with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(ROOT / "stateful" / "top_level", Path(folder, "regrow"))
         for name in ("pure", "stateful"):
             shutil.copytree(ROOT / name, Path(folder, "regrow", name))
         Path(folder, "regrow", path).write_text((ROOT / path).read_text().replace(right, wrong))

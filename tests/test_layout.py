@@ -24,7 +24,7 @@ LEVELS = [
     ["stateful.pruning"],
     ["stateful.__init__"],
     ["stateful.training"],
-    ["stateful.cli", "stateful.training.__main__"],
+    ["stateful.cli", "stateful.training.__main__", "stateful.top_level"],
 ]
 TORCH_PRIVATE = "regrow.pure.torch_private"
 NOT_PRIVATE = {"_asdict", "_fields", "_replace"}  # of a NamedTuple

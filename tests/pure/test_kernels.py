@@ -245,6 +245,7 @@ def test_a_read_only_install_caches_in_the_home_folder_or_not_at_all(tmp_path):
     pytest.importorskip("numba")
     package = tmp_path / "site" / "regrow" / "pure"
     shutil.copytree(Path(regrow.pure.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(regrow.__file__, package.parent)  # without it the installed package would be imported
     (package / "kernels" / "compiled" / "__pycache__").touch()  # a file in the way stops root too
     (tmp_path / "file").touch()
 
