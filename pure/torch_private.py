@@ -4,9 +4,8 @@ Two classes also override private methods that torch calls: ``_load_from_state_d
 ``_update_lr`` in ``HyperParameterScheduler``, which keeps that base class's ``_step_count`` and ``_last_lr`` too.
 """
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +23,6 @@ __all__ = [
     "constant_when_compiled",
     "coo_parts",
     "foreach",
-    "intercepting_calls",
     "is_batched",
     "is_dispatch_mode_active",
     "is_forward_mode",
@@ -123,22 +121,6 @@ def as_plain_tensors() -> Any:
 def without_function_modes() -> Any:
     """A context in which no ``TorchFunctionMode`` sees a call."""
     return torch._C.DisableTorchFunction()
-
-
-@contextlib.contextmanager
-def intercepting_calls(modules: Iterable[torch.nn.Module], intercept: Callable[..., Any]) -> Iterator[None]:
-    """A call of one of ``modules`` becomes ``intercept(module, call, *args, **kwargs)``. ``call`` runs the hooks."""
-    key = "_compiled_call_impl"  # where Module.compile puts its replacement
-    earlier = {module: vars(module).get(key) for module in modules}
-    try:
-        for module in earlier:
-            vars(module)[key] = partial(intercept, module, module._call_impl)
-        yield
-    finally:
-        for module, call in earlier.items():
-            vars(module)[key] = call
-            if call is None:
-                del vars(module)[key]
 
 
 @cache  # which registers it once, and keeps the library alive

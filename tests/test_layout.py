@@ -17,16 +17,18 @@ LEVELS = [
     ["pure"],
     ["stateful.inplace"],
     ["stateful.host", "stateful.schedules"],
+    ["stateful.files.migrations"],
+    ["stateful.optimizers"],
+    ["stateful.layers"],
     ["stateful.files"],
-    ["stateful.optimizers", "stateful.layers"],
-    ["stateful.model", "stateful.files.compact", "stateful.files.weight_file"],
+    ["stateful.model"],
     ["stateful.sparsity"],
     ["stateful.pruning"],
     ["stateful.__init__"],
     ["stateful.training"],
     ["stateful.cli", "stateful.training.__main__", "stateful.top_level"],
 ]
-TORCH_PRIVATE = "regrow.pure.torch_private"
+TORCH_PRIVATE = ("regrow.pure.torch_private", "regrow.stateful.host.torch_private")
 NOT_PRIVATE = {"_asdict", "_fields", "_replace"}  # of a NamedTuple
 
 
@@ -86,7 +88,7 @@ def test_imports_point_one_way():
 
 
 def test_no_module_uses_anothers_private_names():
-    found = {module: foreign_private_names(tree) for module, tree in TREES.items() if module != TORCH_PRIVATE}
+    found = {module: foreign_private_names(tree) for module, tree in TREES.items() if module not in TORCH_PRIVATE}
     assert {module: names for module, names in found.items() if names} == {}
     sample = "from a import _b\nfrom c._d import e\nx._f\ngetattr(x, '_g')\nself._own = 1\ny._own"
     assert foreign_private_names(ast.parse(sample)) == ["_b", "_d", "_f", "_g"]

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ..files.compact import collides_with_pretrained, save_compact
-from ..files.sparse_entries import PARTS, sparse_prefixes
 from ..files.stored import StoredTensor
 from ..files.weight_file import WeightFile, open_weights, read_all
 from ..files.weight_forms import sparse_weight
 from ..host.warning import warn
+from ..layers.sparse_entries import PARTS, sparse_prefixes
 from ..training.saved_weights import has_nan, warn_of_nan
 from .file_report import report_file
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..layers.sparse_entries import sparse_prefixes
 from .atomic import replacing
-from .sparse_entries import sparse_prefixes
 from .torch_file import TorchFile, save_to
 
 FORMAT = "regrow.checkpoint"

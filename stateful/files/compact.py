@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from ...pure.checks import a_type
 from ...pure.masks.selection.sorting import INTEGER_OF_SIZE
 from ..layers.saving import state_for_files
+from ..layers.sparse_entries import read_sparse, sparse_prefixes
 from .atomic import replacing
 from .safetensors_file import import_safetensors, opened, read_tensor
-from .sparse_entries import read_sparse, sparse_prefixes
 from .stored import OpenFile, StoredTensor, tie_key
 from .weight_forms import sparse_weight
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sparse_entries import KeptWeights
+from ..layers.sparse_entries import KeptWeights
 
 _REMAP_BYTES = 16 << 20
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from ...pure.masks.positions import are_positions
+from ..layers.sparse_entries import KeptWeights, read_shape
 from .checkpoint import check_checkpoint, is_checkpoint
 from .compact import is_compact, open_compact
 from .distributed_checkpoint import METADATA, open_distributed
 from .nesting import Keys, find_sparsity, find_weights, value_at
 from .safetensors_file import open_plain
-from .sparse_entries import KeptWeights, read_shape
 from .stored import OpenFile, StoredSparse, StoredTensor, tie_key
 from .torch_file import TorchFile, is_placeholder, why_foreign
 

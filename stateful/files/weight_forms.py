@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .sparse_entries import PARTS, SHAPE, KeptWeights, read_sparse, sparse_prefixes
+from ..layers.sparse_entries import PARTS, SHAPE, KeptWeights, read_sparse, sparse_prefixes
 from .stored import StoredSparse, StoredTensor
 
 # The endings of a weight's and its mask's names: torch.nn.utils.prune, a masking parametrization, a masked layer.

@@ -16,8 +16,7 @@ from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from ...pure.masks.positions import as_dense_mask
 from ...pure.torch_private import buffers_by_name
-from ..files.migrations.pickles import without_caches
-from ..files.sparse_entries import PARTS, read_sparse
+from ..files.migrations import without_caches
 from ..host import registry
 from ..inplace.writes import Write, commit
 from .averaging import CopyWatch
@@ -26,6 +25,7 @@ from .kept_entries import kept_entries
 from .lazy_weight import dense_weight
 from .loading import covering_positions
 from .read_only import ReadOnly
+from .sparse_entries import PARTS, read_sparse
 
 SAVED_BUFFERS = ("row_starts", "columns")
 NOT_COPIED = ("gradient_record", "copy_watch", "watched_copies")

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...pure.masks.positions import is_kept, padded
-from ..files.sparse_entries import PARTS, with_dense_weights
 from ..host import registry
 from ..host.hooks import add_load_hook
+from .sparse_entries import PARTS, with_dense_weights
 
 
 def covering_positions(nonzero: Tensor, values: Tensor, positions: Tensor) -> Tensor:

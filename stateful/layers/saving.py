@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..files.sparse_entries import SHAPE, with_dense_weights
 from .base import SparseLayer
+from .sparse_entries import SHAPE, with_dense_weights
 
 
 def sparse_layers(model: nn.Module) -> dict[str, SparseLayer]:

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from ...pure.torch_private import intercepting_calls, tree_leaves, tree_map, without_function_modes
+from ...pure.torch_private import tree_leaves, tree_map, without_function_modes
 from ..host import random_state
+from ..host.torch_private import intercepting_calls
 from ..layers.lazy_weight import READS_NO_VALUES
 from .model_state import ModelState
 from .padding import Padding

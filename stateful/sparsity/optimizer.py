@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ... import pure
 from ...pure.checks import check_keys
-from ..files.migrations.pickles import upgrade_sparsity
+from ..files.migrations import upgrade_sparsity
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..inplace.tensors import local

@@ -13,11 +13,11 @@ from ...pure import plan
 from ...pure.checks import check_integer
 from ...pure.config.checks import as_mask, check_mask_shape
 from ...pure.masks.positions import are_positions, as_positions
-from ..files.sparse_entries import read_shape
 from ..host.replicas import Replicas
 from ..inplace.tensors import whole
 from ..inplace.visit import cloned
 from ..inplace.writes import Write, commit
+from ..layers.sparse_entries import read_shape
 from ..model.catalog import Catalog
 from ..model.filters import formerly_selected
 from ..model.old_masks import check_saved_patterns

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ...pure.checks import listed
 from ...pure.plan import all_finite
-from ..files.sparse_entries import PARTS, SHAPE, read_sparse, sparse_prefixes, with_dense_weights
 from ..files.stored import StoredTensor, tie_key
 from ..files.weight_file import open_weights, read_all
 from ..files.weight_forms import looks_like_buffer, ordinary_form
@@ -19,6 +18,7 @@ from ..host.extras import require
 from ..host.warning import warn
 from ..layers.base import SparseLayer
 from ..layers.saving import sparse_layers
+from ..layers.sparse_entries import PARTS, SHAPE, read_sparse, sparse_prefixes, with_dense_weights
 from ..model.catalog import describe
 
 
