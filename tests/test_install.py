@@ -142,9 +142,7 @@ print(*sys.modules["regrow"].__path__)
 """
 
 
-def test_from_a_wheel_with_torch_alone_the_three_paths_run_and_each_command_names_its_extra(
-    wheel, mypy_folder, tmp_path
-):
+def test_from_a_wheel_with_torch_alone_the_readme_runs_and_each_command_names_its_extra(wheel, mypy_folder, tmp_path):
     packages = install(wheel, [], tmp_path / "environment")
     out = run(tmp_path / "environment" / "bin" / "python", "-c", THREE_PATHS + WITHOUT_EXTRAS, cwd=tmp_path)
     assert re.findall(r"its '(\w+)' extra", out) == ["train", "train", "train", "transformers"]
