@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = "stateful/optimizers/backends"
-COMPILED = "pure/kernels/compiled"
+COMPILED = "stateful/inplace/compiled"
 # What is wrong: the file, the text that is right, the text that replaces it, and the properties to try.
 FAULTS = {
     "no skip on a gradient that is not finite": (

@@ -16,7 +16,7 @@ from regrow import pure, stateful
 from regrow.stateful.inplace.tensors import bits, mask_each_, mask_one_
 from tests.helpers import assert_same
 
-addresses = pytest.importorskip("regrow.pure.kernels.compiled.addresses", exc_type=ImportError)
+addresses = pytest.importorskip("regrow.stateful.inplace.compiled.addresses", exc_type=ImportError)
 
 OPTIMIZERS = [
     (stateful.SGD, {}),

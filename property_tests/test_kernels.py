@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from property_tests.strategies import seeds
 from regrow.pure import SparseLayout, sparse_conv2d, sparse_layout, sparse_linear
-from regrow.pure.kernels import operators, portable
+from regrow.pure.kernels import portable
+from regrow.pure.kernels import results as allocation
 
 layers = pytest.importorskip("regrow.pure.kernels.compiled.layers", exc_type=ImportError)
 from regrow.pure.kernels.compiled import few_rows, schedule  # noqa: E402
@@ -165,8 +166,8 @@ def test_kernels_read_and_write_nothing_beside_their_memory(case, cut_small):
     with contextlib.ExitStack() as stack:
         for module in (layers, schedule, few_rows):
             stack.enter_context(mock.patch.object(module, "np", guarded_numpy))
-        for name in ("_empty", "_empty_output"):
-            stack.enter_context(mock.patch.object(operators, name, guards.around(getattr(operators, name))))
+        stack.enter_context(mock.patch.object(allocation, "_empty", guards.around(allocation._empty)))
+        stack.enter_context(mock.patch.object(layers, "empty_output", guards.around(layers.empty_output)))
         actual = sparse_results(case, cut_small=cut_small, place=guards.copy)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert all(np.array_equal(side, before, equal_nan=True) for side, before in guards.sides)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import is_dispatch_mode_active, is_forward_mode, is_transformed, suggest_memory_format
+from ..torch_private import is_dispatch_mode_active, is_forward_mode, is_transformed
 from . import portable
 from .choice import PLAIN_TYPES, uses_compiled
 from .layout import SparseLayout, check_layout
-from .window import axes_of
+from .results import count_outputs, empty_gradients, empty_output
 
 
 def is_supported(weight: Tensor) -> bool:
@@ -32,24 +32,25 @@ def sparse_product(
             f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} on {x.device} and the weights "
             f"are {values.dtype} on {values.device}."
         )
-    if bias is not None and bias.shape != (outputs := _outputs(layout, transposed),):
-        raise ValueError(f"bias has shape {tuple(bias.shape)}, but the layout has {outputs} outputs.")
-    if bias is not None and bias.dtype != values.dtype:
-        bias = bias.to(values.dtype)
+    if bias is not None:
+        outputs = count_outputs(layout, transposed)
+        if bias.shape != (outputs,):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, but the layout has {outputs} outputs.")
+        if bias.dtype != values.dtype:
+            bias = bias.to(values.dtype)
     if is_forward_mode():  # in which torch takes the derivative of a custom operator to be zero
         return portable.dense_product(x, values, bias, layout, transposed, window)
-    if _is_watched(x, values):
+    if _needs_operator(x, values):
         if torch.jit.is_tracing():
             _refuse_onnx()
         return _forward_operator(x, values, bias, list(layout), transposed, window)
-    if torch.is_grad_enabled() and (
-        values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
-    ):
+    needs_grad = values.requires_grad or x.requires_grad or (bias is not None and bias.requires_grad)
+    if needs_grad and torch.is_grad_enabled():
         return _Product.apply(x, values, bias, layout, transposed, window)
     return _forward(x, values, bias, layout, transposed, window)
 
 
-def _is_watched(*tensors: Tensor) -> bool:
+def _needs_operator(*tensors: Tensor) -> bool:
     """Whether a compiler, tracer or transform must see an operator. Calling one costs more than a small product."""
     if torch.compiler.is_compiling() or is_dispatch_mode_active() or torch.jit.is_tracing():
         return True
@@ -60,7 +61,9 @@ def _kernels(tensors: Sequence[Tensor]) -> tuple[ModuleType, SparseLayout]:
     """The kernels to use, and the layout, checked."""
     layout = tensors if isinstance(tensors, SparseLayout) else SparseLayout(*tensors)
     check_layout(layout)
-    return _compiled() if uses_compiled() else portable, layout
+    if uses_compiled():
+        return _compiled(), layout
+    return portable, layout
 
 
 @functools.cache
@@ -68,18 +71,7 @@ def _compiled() -> ModuleType:
     return importlib.import_module(".compiled.layers", __package__)
 
 
-def _outputs(layout: Sequence[Tensor], transposed: bool) -> int:
-    return layout[2 if transposed else 0].numel() - 1
-
-
-def _empty(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Images come out in the memory format that torch's convolution chooses for ``x``."""
-    if len(shape) == 4 and x.stride(1) <= x.stride(3):  # other images are seen to be channels first without the call
-        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
-    return x.new_empty(shape)
-
-
-def _empty_output(
+def _fake_forward(
     x: Tensor,
     values: Tensor,
     bias: Tensor | None,
@@ -87,15 +79,8 @@ def _empty_output(
     transposed: bool = False,
     window: Sequence[int] | None = None,
 ) -> Tensor:
-    if window is None:
-        return x.new_empty(x.shape[0], _outputs(layout, transposed))
-    image = [axis.output_size(x.shape[2 + i]) for i, axis in enumerate(axes_of(window))]
-    return _empty(x, (x.shape[0], _outputs(layout, transposed), *image))
-
-
-def _fake_forward(*arguments: Any) -> Tensor:
     _refuse_onnx()
-    return _empty_output(*arguments)
+    return empty_output(x, layout, transposed, window)
 
 
 def _refuse_onnx() -> None:
@@ -113,23 +98,11 @@ def _forward(
     window: Sequence[int] | None = None,
 ) -> Tensor:
     kernels, layout = _kernels(layout)
-    out = _empty_output(x, values, bias, layout, transposed, window)
-    if out.numel():
-        kernels.forward(out, x, values, bias, layout, transposed, window)
-    return out
+    return kernels.forward(x, values, bias, layout, transposed, window)
 
 
-def _empty_gradients(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    layout: Sequence[Tensor],
-    transposed: bool,
-    window: Sequence[int] | None,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    shapes = (x.shape, values.shape, grad.shape[1:2])
-    return [_empty(x, shape if needed else (0,)) for shape, needed in zip(shapes, wanted, strict=True)]
+def _fake_backward(grad: Tensor, x: Tensor, values: Tensor, *others: Any) -> list[Tensor]:
+    return empty_gradients(grad, x, values, wanted=others[-1])
 
 
 def _backward(
@@ -142,11 +115,9 @@ def _backward(
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     kernels, layout = _kernels(layout)
-    grads = _empty_gradients(grad, x, values, layout, transposed, window, wanted)
     if grad.numel() == 0:
-        return [one.zero_() for one in grads]
-    kernels.backward([one if one.numel() else None for one in grads], grad, x, values, layout, transposed, window)
-    return grads
+        return [one.zero_() for one in empty_gradients(grad, x, values, wanted)]
+    return kernels.backward(grad, x, values, layout, transposed, window, wanted)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
@@ -160,25 +131,27 @@ def _sizes(*tensors: Tensor) -> list[tuple[torch.Size, torch.dtype]]:
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    """Those of ``x``, ``values`` and the bias. The operator, unlike its function, refuses a second derivative."""
+    """The gradients of ``x``, ``values`` and the bias."""
     if is_forward_mode():
         raise NotImplementedError("For a forward-mode derivative, run a sparse layer's forward pass in that mode too.")
     x, values, *layout = ctx.saved_tensors
     if ctx.sizes != _sizes(x, values, *layout):  # autograd does not notice an assignment to .data
         raise ValueError("The input, weights or layout of a sparse layer changed in shape or dtype before backward.")
     wanted = ctx.needs_input_grad[:3]
-    backward = _backward_operator if torch.is_grad_enabled() or _is_watched(grad) else _backward
+    # The operator refuses a second derivative, which the plain function would silently leave out.
+    backward = _backward_operator if torch.is_grad_enabled() or _needs_operator(grad) else _backward
     grads = backward(grad, x, values, layout, ctx.transposed, ctx.window, wanted)
     return [one if needed else None for one, needed in zip(grads, wanted, strict=True)]
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    """torch leaves out the arguments that have their default value."""
-    return (*_gradients(ctx, grad), [None] * len(SparseLayout._fields), None, None)[: len(ctx.needs_input_grad)]
+    """One gradient for each of the operator's arguments."""
+    gradients = (*_gradients(ctx, grad), [None] * len(SparseLayout._fields), None, None)
+    return gradients[: len(ctx.needs_input_grad)]  # torch leaves out the arguments that have their default value
 
 
 class _Product(torch.autograd.Function):
-    """The operator's derivative, without the operator."""
+    """The product and its derivative for eager calls, which saves the cost of dispatching an operator."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -194,4 +167,4 @@ _forward_operator = torch.library.custom_op("regrow::sparse_linear", _forward, m
 _forward_operator.register_fake(_fake_forward)
 _forward_operator.register_autograd(_differentiate, setup_context=_save_for_backward)
 _backward_operator = torch.library.custom_op("regrow::sparse_linear_backward", _backward, mutates_args=())
-_backward_operator.register_fake(_empty_gradients)
+_backward_operator.register_fake(_fake_backward)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .layout import CORRUPT, SparseLayout, is_in_range, layout_positions
+from .results import empty_gradients, empty_output
 from .window import axes_of
 
 _BATCH_TILE = 128
@@ -16,60 +17,55 @@ _UNFOLDED = 1 << 20  # how many entries of unfolded windows exist at a time, unl
 
 
 def forward(
-    out: Tensor,
-    x: Tensor,
-    values: Tensor,
-    bias: Tensor | None,
-    layout: SparseLayout,
-    transposed: bool,
-    window: Sequence[int] | None,
-) -> None:
-    """Fill ``out``."""
+    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Sequence[int] | None
+) -> Tensor:
+    """The product of the batch ``x``."""
     matrix = _matrix(values.detach(), layout, transposed)
-    x, bias = x.detach(), None if bias is None else bias.detach()
+    x = x.detach()
+    if bias is not None:
+        bias = bias.detach()
     if window is None:
-        _multiply(out, x, *matrix, bias)
-        return
+        return _multiply(x, *matrix, bias)
+    out = empty_output(x, layout, transposed, window)
+    if out.numel() == 0:
+        return out
     for images in _image_ranges(out, layout):
-        windows = _unfolded(x[images], window)
-        rows = x.new_empty(len(windows), out.shape[1])
-        _multiply(rows, windows, *matrix, bias)
+        rows = _multiply(_unfolded(x[images], window), *matrix, bias)
         out[images] = rows.view(-1, *out.shape[2:], out.shape[1]).permute(0, 3, 1, 2)
+    return out
 
 
 def backward(
-    grads: Sequence[Tensor | None],
     grad: Tensor,
     x: Tensor,
     values: Tensor,
     layout: SparseLayout,
     transposed: bool,
     window: Sequence[int] | None,
-) -> None:
-    """Fill those ``grads`` that are wanted: of ``x``, of ``values`` and of the bias."""
-    grad_x, grad_values, grad_bias = grads
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """The gradients of ``x``, of ``values`` and of the bias. One that is not ``wanted`` has no entries."""
     grad, x, values = grad.detach(), x.detach(), values.detach()
     if not is_in_range(layout.row_starts, layout.columns, len(layout.column_starts) - 1):
         raise ValueError(CORRUPT)  # of the operations here, the sampled product alone does not check its indices
-    matrix = None if grad_x is None else _matrix(values, layout, not transposed)
-    if grad_bias is not None:
+    grad_x, grad_values, grad_bias = empty_gradients(grad, x, values, wanted)
+    matrix = _matrix(values, layout, not transposed) if grad_x.numel() else None
+    if grad_bias.numel():
         torch.sum(grad, 0 if window is None else (0, 2, 3), out=grad_bias)
-    if grad_values is not None:
-        grad_values.zero_()
     if window is None:
-        if grad_x is not None and matrix is not None:
-            _multiply(grad_x, grad, *matrix)
-        if grad_values is not None:
-            _add_sampled_product(grad_values, *((x, grad) if transposed else (grad, x)), layout)
-        return
+        if matrix is not None:
+            grad_x = _multiply(grad, *matrix)
+        if grad_values.numel():
+            grad_values = _sampled_product(x, grad, layout) if transposed else _sampled_product(grad, x, layout)
+        return [grad_x, grad_values, grad_bias]
+    grad_values.zero_()
     for images in _image_ranges(grad, layout):
         rows = grad[images].permute(0, 2, 3, 1).reshape(-1, grad.shape[1])
-        if grad_x is not None and matrix is not None:
-            windows = x.new_empty(len(rows), len(layout.column_starts) - 1)
-            _multiply(windows, rows, *matrix)
-            grad_x[images] = _folded(windows, grad_x[images].shape, window)
-        if grad_values is not None:
-            _add_sampled_product(grad_values, rows, _unfolded(x[images], window), layout)
+        if matrix is not None:
+            grad_x[images] = _folded(_multiply(rows, *matrix), grad_x[images].shape, window)
+        if grad_values.numel():
+            grad_values += _sampled_product(rows, _unfolded(x[images], window), layout)
+    return [grad_x, grad_values, grad_bias]
 
 
 def dense_product(
@@ -102,28 +98,31 @@ def _transposed(matrix: Tensor) -> Tensor:
     return torch.native_channel_shuffle(pixel, rows).reshape(columns, rows)
 
 
-def _multiply(
-    out: Tensor, x: Tensor, starts: Tensor, indices: Tensor, values: Tensor, bias: Tensor | None = None
-) -> None:
+def _multiply(x: Tensor, starts: Tensor, indices: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
     """``x`` times a sparse matrix. With ``x`` transposed, an output is a weighted sum of rows: an embedding bag."""
+    out = x.new_empty(len(x), len(starts) - 1)
+    if out.numel() == 0:
+        return out
     rows = _BATCH_TILE if x.shape[1] * _BATCH_TILE * x.element_size() <= _CACHE else _BATCH_TILE // 2
     for start in range(0, len(x), rows):
-        bags = torch.embedding_bag(
-            _transposed(x[start : start + rows]), indices, starts, False, 0, False, values, True
-        )[0]
+        tile = _transposed(x[start : start + rows])
+        bags = torch.embedding_bag(tile, indices, starts, False, 0, False, values, include_last_offset=True)[0]
         if bias is None:
             out[start : start + rows] = _transposed(bags)
         else:
             torch.add(_transposed(bags), bias, out=out[start : start + rows])
+    return out
 
 
-def _add_sampled_product(values: Tensor, left: Tensor, right: Tensor, layout: SparseLayout) -> None:
-    """Add ``left.T @ right``, at the kept positions alone."""
+def _sampled_product(left: Tensor, right: Tensor, layout: SparseLayout) -> Tensor:
+    """``left.T @ right``, at the kept positions alone."""
+    values = left.new_zeros(len(layout.columns))
+    shape = (left.shape[1], right.shape[1])
     with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors beta
-        shape = (left.shape[1], right.shape[1])
         sampled = torch.sparse_csr_tensor(layout.row_starts, layout.columns, values, shape, check_invariants=False)
     for left_tile, right_tile in zip(left.split(2 * _BATCH_TILE), right.split(2 * _BATCH_TILE), strict=True):
         torch.sparse.sampled_addmm(sampled, _transposed(left_tile), _transposed(right_tile).T, out=sampled)
+    return values
 
 
 def _image_ranges(out: Tensor, layout: SparseLayout) -> list[slice]:

@@ -2,13 +2,15 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...pure.kernels.choice import uses_compiled
+from ...pure.checks import SparsityWarning
+from ...pure.kernels.choice import choose_kernels
 from ...pure.masks.selection.sorting import INTEGER_OF_SIZE
 from ...pure.torch_private import is_dispatch_mode_active, is_zero_tensor, without_negation
 
@@ -127,9 +129,22 @@ def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
             part.mul_(factor)
 
 
+def check_kernels() -> bool:
+    """Return whether the kernels are compiled. If they are not because Numba is broken, warn of that once."""
+    compiled, warning = choose_kernels()
+    if warning is not None:
+        _warn_once(warning)
+    return compiled
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, SparsityWarning, stacklevel=1)
+
+
 def can_run_compiled() -> bool:
     """Whether compiled kernels may write to tensors now. A mode that watches torch's operations would not see it."""
-    return not is_dispatch_mode_active() and uses_compiled()
+    return not is_dispatch_mode_active() and check_kernels()
 
 
 def mask_each_(groups: Sequence[Sequence[Tensor]], masks: Sequence[Tensor | None]) -> None:
@@ -151,7 +166,7 @@ def mask_one_(tensor: Tensor, mask: Tensor) -> None:
 @functools.cache
 def _masking() -> Any:
     """Imported on first use, and then faster than by an import statement."""
-    from ...pure.kernels.compiled import masking
+    from .compiled import masking
 
     return masking
 

@@ -18,6 +18,7 @@ from ...pure.masks.positions import as_dense_mask
 from ...pure.torch_private import buffers_by_name
 from ..files.migrations import without_caches
 from ..host import registry
+from ..inplace.tensors import check_kernels
 from ..inplace.writes import Write, commit
 from .averaging import CopyWatch
 from .gradient_record import GradientRecord, rows_of_dense
@@ -77,6 +78,7 @@ class SparseLayer(nn.Module, ABC):
                 f"bias is {bias.dtype} of shape {tuple(bias.shape)} on {bias.device}, but the weight is {weight.dtype} "
                 f"with {outputs} outputs on {weight.device}."
             )
+        check_kernels()
         positions, values = kept_entries(weight, mask)
         self.was_dense = weight.layout == torch.strided
         self.values = nn.Parameter(values)

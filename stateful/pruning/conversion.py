@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from ...pure.checks import a_type, check_flag, check_integer
-from ...pure.kernels.choice import uses_compiled
 from ...pure.kernels.cost import Use, is_faster_than_dense
 from ...pure.kernels.operators import is_supported
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
-from ..inplace.tensors import is_sharded
+from ..inplace.tensors import check_kernels, is_sharded
 from ..inplace.writes import commit
 from ..layers.replacing import prepare_sparse, sparse_class, why_not_replaceable
 from ..model.catalog import Catalog
@@ -140,7 +139,7 @@ def to_sparse_layers(
     configs, shared = parse_config({"init_method": "from_zeros"} if config is None else config)
     catalog = Catalog.of(model)
     usages = _usages(model, catalog, example, batch_size)
-    uses_compiled()  # the cost model asks only after pruning, when it is too late to refuse REGROW_KERNELS
+    check_kernels()  # the cost model asks only after pruning, when it is too late to refuse REGROW_KERNELS
     replicas = Replicas(shared.get("process_group"))
     run = Run(replicas, replicas.gather(as_seed(shared.get("seed")))[0])
     groups = make_groups(run, select_by_configs(catalog, list(catalog.infos.values()), configs))

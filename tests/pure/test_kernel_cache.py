@@ -7,9 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from regrow.pure import SparsityWarning
 from regrow.pure.kernels import choice
+from regrow.stateful import SGD, SparseLinear
+from regrow.stateful.inplace import tensors
 
 numba = pytest.importorskip("numba")
 from regrow.pure.kernels.compiled import cache, jit, threads  # noqa: E402
@@ -25,9 +28,9 @@ def double(number):
     return number + number
 
 
-def is_loaded(number=21):
+def is_loaded(number=21, function=double):
     """Run the kernel as a new process would, and return whether it came from the cache."""
-    kernel = jit.kernel(double)
+    kernel = jit.kernel(function)
     assert kernel(number) == 2 * number
     return bool(kernel.stats.cache_hits)
 
@@ -61,30 +64,49 @@ def test_a_full_disk_only_leaves_the_kernel_uncached():
 
 def test_a_change_to_any_imported_source_compiles_again(folder, monkeypatch):
     (folder / "kernels").mkdir()
-    (folder / "kernels" / "loop.py").write_text("def f():\n    from .. import helper")
+    source = folder / "kernels" / "loop.py"
+    source.write_text("def double(number):\n    return number + number\ndef other():\n    from .. import helper")
     (folder / "helper.py").write_text("from .numbers import PRIME")
-    monkeypatch.setattr(cache, "__file__", str(folder / "kernels" / "cache.py"))
     monkeypatch.setattr(cache, "_build_key", cache._build_key.__wrapped__)
+    module = {"__name__": __name__}
+    exec(compile(source.read_text(), source, "exec"), module)
     loaded = []
     for prime in (3, 3, 5):
         (folder / "numbers.py").write_text(f"PRIME = {prime}")
-        loaded.append(is_loaded())
+        loaded.append(is_loaded(function=module["double"]))
     assert loaded == [False, True, False]
 
 
 @pytest.fixture
 def asked_anew(monkeypatch):
     monkeypatch.delenv("REGROW_KERNELS", raising=False)
-    monkeypatch.setattr(choice, "_can_compile", choice._can_compile.__wrapped__)
+    monkeypatch.setattr(choice, "_best_available", choice._best_available.__wrapped__)
+    tensors._warn_once.cache_clear()
 
 
 def test_without_the_jit_the_kernels_are_portable(asked_anew, monkeypatch):
     monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
-    assert not choice.uses_compiled()
+    assert choice.choose_kernels() == (False, None)
 
 
-def test_without_torchs_parallel_for_the_kernels_are_portable(asked_anew, monkeypatch):
+def step():
+    param = torch.nn.Parameter(torch.ones(2))
+    param.grad = torch.ones(2)
+    SGD([param], lr=0.5).step()
+    assert param.tolist() == [0.5, 0.5]
+
+
+def multiply():
+    assert SparseLinear(torch.ones(3, 2))(torch.ones(2)).shape == (3,)
+
+
+@pytest.mark.parametrize("work", [step, multiply])
+def test_without_torchs_parallel_for_the_shell_warns_once_of_portable_kernels(asked_anew, monkeypatch, recwarn, work):
     monkeypatch.delitem(sys.modules, threads.__name__)
     monkeypatch.setattr(ctypes, "CDLL", lambda path: object())
-    with pytest.warns(SparsityWarning, match="portable kernels.*torch_parallel_for"):
-        assert not choice.uses_compiled()
+    assert not choice.uses_compiled()
+    assert len(recwarn) == 0
+    with pytest.warns(SparsityWarning, match="portable kernels.*torch_parallel_for") as caught:
+        work()
+        work()
+    assert len(caught) == 1

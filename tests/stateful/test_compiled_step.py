@@ -16,7 +16,7 @@ from regrow.stateful.optimizers.adapter import kept_entries_of
 from regrow.stateful.optimizers.backends import PortableBackend
 from tests.helpers import assert_invariant, assert_same, build, loss_at, snapshot, train
 
-formula = pytest.importorskip("regrow.pure.kernels.compiled.formula", exc_type=ImportError)
+formula = pytest.importorskip("regrow.stateful.inplace.compiled.formula", exc_type=ImportError)
 
 STORAGES = {"masked": 0.5, "packed": {"sparsity": 0.5, "packed": True}}
 

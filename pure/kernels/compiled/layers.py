@@ -15,9 +15,10 @@ from torch import Tensor
 
 from .. import portable
 from ..layout import CORRUPT, SparseLayout
+from ..results import empty_gradients, empty_output
 from ..window import Axis, axes_of
 from . import few_rows
-from .addresses import array_of
+from .arrays import array_of
 from .products import Pass, Scratch, run_pass
 from .schedule import Cuts, Reading, empty_schedule, fill_schedule, make_cuts
 from .tiles import Placement, tile_size
@@ -31,50 +32,50 @@ _NO_WINDOW = (Axis(1, 1, 1, 0, 0),) * 2
 
 
 def forward(
-    out: Tensor,
-    x: Tensor,
-    values: Tensor,
-    bias: Tensor | None,
-    layout: SparseLayout,
-    transposed: bool,
-    window: Sequence[int] | None,
-) -> None:
-    """Fill ``out``."""
+    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Sequence[int] | None
+) -> Tensor:
+    """The product of the batch ``x``."""
+    out = empty_output(x, layout, transposed, window)
+    if out.numel() == 0:
+        return out
     weights = array_of(values)
-    none = weights[:0]
-    addends = none if bias is None else array_of(bias)
+    empty = weights[:0]
+    addends = empty if bias is None else array_of(bias)
     if window is None and x.shape[0] <= few_rows.MOST_ROWS:
         if not few_rows.multiply(array_of(out), array_of(x), *_rows(layout), weights, addends, transposed):
             raise ValueError(CORRUPT)
-        return
+        return out
     plan = _plan(False, x, out, len(weights), transposed, window)
     if plan is None:
-        return portable.forward(out, x, values, bias, layout, transposed, window)
-    (source, source_last), (target, target_last) = _images(x), _images(out)
-    _run(plan, Pass(source, target, none, source_last, target_last, False, addends, none, none), weights, layout)
+        return portable.forward(x, values, bias, layout, transposed, window)
+    source, source_last = _images(x)
+    target, target_last = _images(out)
+    _run(plan, Pass(source, target, empty, source_last, target_last, False, addends, empty, empty), weights, layout)
+    return out
 
 
 def backward(
-    grads: Sequence[Tensor | None],
     grad: Tensor,
     x: Tensor,
     values: Tensor,
     layout: SparseLayout,
     transposed: bool,
     window: Sequence[int] | None,
-) -> None:
-    """Fill those ``grads`` that are wanted: of ``x``, of ``values`` and of the bias."""
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """The gradients of ``x``, of ``values`` and of the bias. One that is not ``wanted`` has no entries."""
     weights = array_of(values)
-    none = weights[:0]
     plan = _plan(True, x, grad, len(weights), transposed, window)
     if plan is None:
-        return portable.backward(grads, grad, x, values, layout, transposed, window)
+        return portable.backward(grad, x, values, layout, transposed, window, wanted)
+    grad_x, grad_values, grad_bias = empty_gradients(grad, x, values, wanted)
+    empty = weights[:0]
     source, source_last = _images(grad)
-    target, target_last = (none, False) if grads[0] is None else _images(grads[0])
-    inputs, inputs_last = (none, False) if grads[1] is None else _images(x)
-    grad_values, grad_bias = (none if one is None else array_of(one) for one in grads[1:])
-    work = Pass(source, target, inputs, source_last, target_last, inputs_last, none, grad_values, grad_bias)
-    _run(plan, work, weights, layout)
+    target, target_last = _images(grad_x) if grad_x.numel() else (empty, False)
+    inputs, inputs_last = _images(x) if grad_values.numel() else (empty, False)
+    sums = [array_of(tensor) if tensor.numel() else empty for tensor in (grad_values, grad_bias)]
+    _run(plan, Pass(source, target, inputs, source_last, target_last, inputs_last, empty, *sums), weights, layout)
+    return [grad_x, grad_values, grad_bias]
 
 
 class _Plan(NamedTuple):

@@ -8,7 +8,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from ...masks.random.hashing import Hash, mix
-from .addresses import array_of
+from .arrays import array_of
 from .jit import kernel, part
 
 _LOW_BITS = numpy.uint64(0x7F7F7F7F7F7F7F7F)

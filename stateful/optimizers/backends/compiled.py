@@ -9,8 +9,8 @@ from ...inplace.tensors import can_run_compiled, local
 from .batch import Batch, Jobs, StepBackend
 
 if TYPE_CHECKING:
-    from ....pure.kernels.compiled.formula import Loop
-    from ....pure.kernels.compiled.step import Step
+    from ...inplace.compiled.formula import Loop
+    from ...inplace.compiled.step import Step
 
 
 class CompiledBackend(StepBackend):
@@ -37,7 +37,7 @@ class CompiledBackend(StepBackend):
 
 
 def _compile(batch: Batch) -> "Loop | None":
-    from ....pure.kernels.compiled.formula import compile_loop
+    from ...inplace.compiled.formula import compile_loop
 
     program = batch.program
     if program is None or program.operations is None:
@@ -47,7 +47,7 @@ def _compile(batch: Batch) -> "Loop | None":
 
 def _prepare(loop: "Loop", jobs: Jobs, moments: Sequence[str]) -> "Step":
     """The jobs are all dense, all masked or all packed."""
-    from ....pure.kernels.compiled.step import prepare_packed_step, prepare_step
+    from ...inplace.compiled.step import prepare_packed_step, prepare_step
 
     operands = [jobs.params, jobs.grads, *([state[name] for state in jobs.states] for name in moments)]
     masks: list[Any] = jobs.masks

@@ -16,8 +16,8 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from ....pure.kernels.compiled.vectors import splat
 from .addresses import LOOP
-from .vectors import splat
 
 _FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 _VECTOR_BYTES = 32

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....pure.kernels.compiled.jit import kernel, part
+from ....pure.kernels.compiled.threads import in_parallel
 from .addresses import (
     FIRST,
     INTEGERS,
@@ -23,8 +25,6 @@ from .addresses import (
     total_of,
 )
 from .formula import Loop
-from .jit import kernel, part
-from .threads import in_parallel
 
 # After the sizes, a table has the addresses of the weights, the gradients and each moment. It ends with these columns.
 _MASK = -1

@@ -18,11 +18,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from ...torch_private import is_zero_tensor
-from ..choice import PLAIN_TYPES
-from .jit import part
+from ....pure.kernels.choice import PLAIN_TYPES
+from ....pure.kernels.compiled.jit import part
 
 SIZE, FIRST = 0, 1
 """The columns that each table starts with: a count of entries, and the address of a tensor that is written to."""
@@ -79,16 +77,6 @@ def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
         return tensor.data_ptr()
     except RuntimeError:  # it has no memory of its own, as within torch.func
         return 0
-
-
-def array_of(tensor: Tensor) -> Any:
-    """The values as a contiguous array, in the tensor's own memory where that holds them so.
-
-    ``tensor.numpy()`` would forbid for good that the tensor is resized, so it is called on an alias.
-    """
-    if tensor.is_neg() or is_zero_tensor(tensor):
-        tensor = tensor.clone()
-    return from_dlpack(to_dlpack(tensor.contiguous())).numpy()
 
 
 def memory_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Memory:

@@ -12,9 +12,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from ....pure.kernels.compiled.jit import kernel, part
+from ....pure.kernels.compiled.threads import in_parallel
 from .addresses import FIRST, INTEGERS, SIZE, address_of, array_at, grain_for, make_table, memory_of, prefetch, total_of
-from .jit import kernel, part
-from .threads import in_parallel
 
 _MASK = 2
 _LANES = 32
