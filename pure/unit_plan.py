@@ -236,5 +236,5 @@ def _scores(group: UnitGroup, layers: _Layers, score: Score) -> Tensor:
 def _sparsity_of(group: UnitGroup, budget: Budget) -> Scalar:
     """By glob, the first that matches a weight which puts out the group's units."""
     by_glob = budget.distribution if isinstance(budget.distribution, Mapping) else {}
-    own = [value for glob, value in by_glob.items() if any(matches(name, glob) for name in group.makers())]
+    own = [value for glob, value in by_glob.items() if any(matches(name, glob) for name in group.producers())]
     return budget.capped(own[0] if own else None)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from ..host import random_state
+from ..model.inputs import Inputs
 from ..optimizers import make_optimizer
 from ..optimizers.factory import for_packed_state
 from ..optimizers.scheduler import HyperParameterScheduler
@@ -19,7 +20,7 @@ from ..sparsity import sparsify
 from ..sparsity.config import parse_config
 from ..sparsity.spec import GroupSpec
 from ..training import distributed
-from ..training.batches import Example, Loss, split_batch
+from ..training.batches import Loss, split_batch
 from ..training.callback import Callback, check_hooks
 from ..training.datasets import DATASETS
 from ..training.models import LOSSES, MODELS
@@ -49,7 +50,7 @@ class Experiment:
     val_loader: DataLoader
     conversion: str | None
     """What ``sparse_layers`` chose."""
-    example: Example | None
+    example: Inputs | None
     """Under the pattern ``"units"``, the batch by which they are found."""
 
 
@@ -105,7 +106,7 @@ def _optimizer_for(sparsity: Any, optimizer: Config) -> Config:
     return for_packed_state(optimizer) if any(group.get("packed") for group in groups) else optimizer
 
 
-def _with_example(sparsity: Any, example: Example) -> tuple[Any, Example | None]:
+def _with_example(sparsity: Any, example: Inputs) -> tuple[Any, Inputs | None]:
     """Give ``example`` to the entries that have the pattern ``"units"``, and return it too if there are any."""
     groups, shared = ([], {}) if sparsity is None else parse_config(sparsity)
     with_units = [group for group in groups if GroupSpec.parse(group).units is not None]
@@ -168,15 +169,15 @@ def _callback(key: str, section: Config, folder: str) -> Callback:
     return callback
 
 
-def _try_a_batch(model: nn.Module, loss: Loss | None, loader: DataLoader, precision: Precision) -> Example:
+def _try_a_batch(model: nn.Module, loss: Loss | None, loader: DataLoader, precision: Precision) -> Inputs:
     """Check that data, model and loss go together, and return the inputs. This also gives lazy layers their shapes."""
     with explain_errors("The data cannot be batched"):
         first = next(iter(loader))
     batch = split_batch(first, loss).to(precision.device)
-    has_keywords = isinstance(batch.inputs, dict)
+    has_keywords = bool(batch.inputs.kwargs)
     hint = " (if the model computes its own loss, set loss: null)" if has_keywords and loss is not None else ""
     with torch.no_grad(), precision.autocast():
-        inputs = batch.inputs if isinstance(batch.inputs, dict) else batch.inputs[0]
+        inputs = batch.inputs.args[0] if batch.inputs.args else batch.inputs.kwargs
         with explain_errors(f"The model fails on a batch of {_describe(inputs)}{hint}"):
             output = batch.run(model.eval())
         given = f"outputs of {_describe(batch.predictions_in(output))} and targets of {_describe(batch.targets)}"

@@ -20,7 +20,7 @@ from torch import Tensor
 from ...pure.checks import a_type, check_integer, listed
 from ...pure.masks.selection.kernel import count_true
 from ..host.extras import require
-from ..pruning.language_models import batches_of, perplexity, token_rows
+from ..model.transformers.language_models import batches_of, perplexity, token_rows
 from ..pruning.methods import parse_methods
 from ..pruning.one_shot import Pruning
 from ..training.distributed import choose_device

@@ -22,3 +22,8 @@ def clean_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def join(path: str, key: str) -> str:
     """``path.key``."""
     return f"{path}.{key}" if path else key
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside the wrappers of ``torch.compile`` and DDP."""
+    return [module for path, module in clean_modules(model) if not path][-1]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ...pure import Axes
-from .transformers_layers import is_from_transformers, is_transformers_weight, transformers_axes
+from .transformers.layers import is_from_transformers, is_transformers_weight, transformers_axes
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TORCH_LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)

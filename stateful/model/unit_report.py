@@ -20,7 +20,7 @@ def count_units(patterns: Sequence[Units], masks: Mapping[str, Tensor]) -> tuple
     for pattern in patterns:
         kept = pattern.kept_units(masks)
         counts |= {group.name: (group.kind, group.size, int(kept[group.name].sum())) for group in pattern.groups}
-        pruned |= {name for group in pattern.groups for name in group.makers()} - dict(pattern.staying).keys()
+        pruned |= {name for group in pattern.groups for name in group.producers()} - dict(pattern.staying).keys()
         # One entry of a list of configs knows the reason, and the others only that they leave the weight alone.
         staying |= {name: why for name, why in pattern.staying if name not in staying or why != NOT_SELECTED}
     return counts, {name: why for name, why in staying.items() if name not in pruned}

@@ -1,67 +1,53 @@
 """Gather the input statistics of a model's weights, block by block."""
 
-import contextlib
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
 from ...pure import input_statistics
 from ...pure.checks import a_type, listed
 from ...pure.one_shot.precision import without_autocast
 from ...pure.plan import all_finite
-from ...pure.torch_private import tree_leaves
 from ..host import random_state
-from ..host.modes import evaluating, uncompiled
 from ..host.warning import warn
-from ..layers.lazy_weight import READS_NO_VALUES
 from ..model.info import ParameterInfo
+from ..model.inputs import Inputs
+from ..model.products import Product
 from .blocks import find_blocks
-from .padding import Padding
-from .products import Product, ProductFinder
-from .replay import Batch, Block, Replay, copy_of
-
-Trace: TypeAlias = list[tuple[Block, ParameterInfo, "Inputs"]]
-"""The products of one batch in order, each with its block, its weight, and the checksum of its inputs."""
+from .replay import Block, Observer, Pass, Replay
 
 _FEWEST_SAMPLES = 64  # with fewer, the solvers can do worse than magnitude, in narrow and in wide layers alike
 _WHAT_A_BATCH_IS = (
-    "A batch holds the model's inputs without targets: a tensor, a tuple of arguments, or a dict of keyword arguments."
+    "A batch holds the model's inputs without targets: a tensor, a tuple of arguments, or a dict of keyword arguments. "
+    "A dict whose keys do not fit forward is passed as one argument."
 )
 
 
 @dataclass
-class Inputs:
+class InputStatistics:
     """The statistics of what a weight was multiplied by, and over how many samples."""
 
     statistics: Tensor
     samples: int
 
 
-def as_batches(calibration: Any) -> list[Batch]:
-    """Read an iterable of batches, or one batch. Each is copied as it comes, since a loader may reuse its memory."""
-    if isinstance(calibration, Tensor | Mapping | PackedSequence):
-        calibration = [calibration]
-    if isinstance(calibration, str) or not (isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")):
-        raise TypeError(f"calibration is {a_type(calibration)}, but must be a list or a loader of batches.")
-    batches = []
-    with random_state.preserved(torch.device("cpu")):  # a loader draws its seed
-        for number, batch in enumerate(calibration):
-            if isinstance(batch, Tensor | PackedSequence):
-                batch = (batch,)
-            if not isinstance(batch, Mapping | tuple | list):
-                raise TypeError(f"Calibration batch {number} is {a_type(batch)}. {_WHAT_A_BATCH_IS}")
-            arguments = ((), dict(batch)) if isinstance(batch, Mapping) else (tuple(batch), {})
-            if any(not isinstance(leaf, Tensor) or leaf.numel() for leaf in tree_leaves(arguments)):
-                batches.append(Batch(*copy_of(arguments)))
-    return batches
+class _Traced(NamedTuple):
+    """One product, with a checksum of its inputs."""
+
+    block: Block
+    info: ParameterInfo
+    checksum: Tensor
+    samples: int
+
+
+_Trace: TypeAlias = list[_Traced]
+"""The products of one batch, in order."""
 
 
 class Calibration:
@@ -75,63 +61,66 @@ class Calibration:
     def __init__(
         self, model: nn.Module, calibration: Any, calibrated: list[ParameterInfo], watched: list[ParameterInfo]
     ) -> None:
-        self._model, self._blocks = model, find_blocks(model, [info.param for info in calibrated])
-        self._replay = Replay(model, ProductFinder(calibrated), next(model.parameters()).device)
-        self.samples: dict[ParameterInfo, int] = {}
+        self._model = model
+        self._blocks = find_blocks(model, [info.param for info in calibrated])
+        self._replay = Replay(model, calibrated)
+        self.samples: Counter[ParameterInfo] = Counter()
         self.unreached = [*calibrated, *watched]
-        given = as_batches(calibration)
-        with self._attached():
-            self._batches = [part for batch in given for part in self._without_padding(batch)]
+        given = _read_batches(model, calibration)
+        with self._replay.attached(self._blocks):
+            self._batches = [part for inputs in given for part in self._without_padding(inputs)]
             if not self._batches:
                 raise ValueError("calibration has no batches, or only padding. Give some inputs of the model.")
             self._trace = self._survey()
             self._check_replay()
 
     def run(
-        self, diagonal_only: Mapping[ParameterInfo, bool], solve: Callable[[ParameterInfo, Inputs | None], None]
+        self,
+        diagonal_only: Mapping[ParameterInfo, bool],
+        solve: Callable[[ParameterInfo, InputStatistics | None], None],
     ) -> None:
         """Call ``solve`` once for each weight in ``diagonal_only``, as soon as its statistics are complete.
 
         Later blocks are fed by the weights as ``solve`` leaves them. A weight that several blocks use waits for the
         last of them. One that no batch multiplies by comes at the end, with ``None``.
         """
-        schedule = _Schedule(self._replay, self._blocks, self._trace, diagonal_only)
-        torch.clear_autocast_cache()  # which holds casts of the weights as they were
-        with self._attached():
-            for info, inputs in schedule.statistics(self._batches):
-                solve(info, inputs)
-                del inputs
+        gatherer = _Gatherer(self._replay, self._blocks, self._trace, diagonal_only)
+        torch.clear_autocast_cache()  # it holds casts of the weights as they were
+        with self._replay.attached(self._blocks):
+            for info, statistics in gatherer.statistics(self._batches):
+                solve(info, statistics)
+                del statistics
                 torch.clear_autocast_cache()
 
-    @contextlib.contextmanager
-    def _attached(self) -> Iterator[None]:
-        with evaluating(self._model), uncompiled(), self._replay.attached(self._blocks):
-            yield
-
-    def _without_padding(self, batch: Batch) -> list[Batch]:
-        """The parts of ``batch`` without padding. If the model does not run on those, the batch with its padding."""
-        if not (padding := Padding(self._model, batch.args, batch.kwargs)):
-            return [batch]
+    def _without_padding(self, inputs: Inputs) -> list[Pass]:
+        """The parts of a batch without padding. If the model does not run on those, the batch with its padding."""
+        padding = inputs.padding(self._model)
+        if padding is None:
+            return [Pass(inputs)]
         try:
-            parts = [Batch(*arguments) for arguments in padding.parts()]
+            parts = [Pass(Inputs(args, kwargs)) for args, kwargs in padding.parts()]
             if parts:
-                self._replay.observe_all(min(parts, key=_size), lambda *_: None)
+                smallest = min(parts, key=lambda part: sum(map(Tensor.numel, part.inputs.tensors())))
+                self._replay.observe_all(smallest, lambda *_: None)
         except Exception:  # such as that of a model which takes only one length
-            return [Batch(batch.args, batch.kwargs, padding)]
+            return [Pass(inputs, padding)]
         return parts
 
-    def _survey(self) -> Trace:
+    def _survey(self) -> _Trace:
         """Run batches until each weight is reached and has enough samples. Return the trace of the first."""
-        traces, needed, reads = [], {}, _ParameterReads(self._model)
+        # TorchScript shows no calls, so all of its parameters count as read.
+        scripted = [module for module in self._model.modules() if isinstance(module, torch.jit.ScriptModule)]
+        read: set[Tensor] = {param for module in scripted for param in module.parameters()}
+        needed = {}
         for batch in self._batches:
-            with reads:
-                traces.append(_trace(self._replay, batch))
-            for _, info, inputs in traces[-1]:
-                self.samples[info] = self.samples.get(info, 0) + inputs.samples
-                needed[info] = min(inputs.statistics.shape[-1], _FEWEST_SAMPLES)
-            del traces[1:]
-            # A product with no samples, as of an expert that got no token, reads its weight but does not reach it.
-            self.unreached = [info for info in self.unreached if not self.samples.get(info, info.param in reads.seen)]
+            trace, parameters = _trace(self._replay, batch)
+            read |= parameters
+            if batch is self._batches[0]:
+                first_trace = trace
+            for product in trace:
+                self.samples[product.info] += product.samples
+                needed[product.info] = min(product.checksum.shape[-1], _FEWEST_SAMPLES)
+            self.unreached = [info for info in self.unreached if not self._is_reached(info, read)]
             short = [info for info, count in self.samples.items() if 0 < count < needed[info]]
             if not short and not self.unreached:
                 break
@@ -141,17 +130,24 @@ class Calibration:
                 f"gets {self.samples[short[0]]} samples, and needs at least {needed[short[0]]}. Give more batches, "
                 "exclude the layer, or give it method='magnitude'."
             )
-        return traces[0]
+        return first_trace
+
+    def _is_reached(self, info: ParameterInfo, read: set[Tensor]) -> bool:
+        if info in self.samples:  # a product may have no samples, as that of an expert which got no token
+            return self.samples[info] > 0
+        return info.param in read
 
     def _check_replay(self) -> None:
         """Stop reusing the blocks' outputs if that gives other inputs than a whole call of the model does."""
         first = self._batches[0]
         traces = [(first, self._trace)]
-        if other := next((batch for batch in self._batches[1:] if _differ(first, batch)), None):
-            traces.append((other, _trace(self._replay, other)))
+        for other in self._batches[1:]:
+            if _differ(first.inputs, other.inputs):
+                traces.append((other, _trace(self._replay, other)[0]))
+                break
         if _is_repeatable(self._replay, traces):
             return
-        if not _agree(_trace(self._replay, first), self._trace):
+        if not _agree(_trace(self._replay, first)[0], self._trace):
             raise ValueError(
                 "The model computes other values when it gets the same batch again, so it cannot be calibrated: it "
                 "keeps a state outside its modules' attributes, or has a random generator of its own. Reset that at "
@@ -164,97 +160,122 @@ class Calibration:
         )
 
 
-class _ParameterReads(TorchFunctionMode):
-    """Notes each parameter that some call of torch computes with. TorchScript shows no calls, so all of its count."""
+def _read_batches(model: nn.Module, calibration: Any) -> list[Inputs]:
+    """Read an iterable of batches, or one batch. Empty batches are left out."""
+    if isinstance(calibration, Tensor | Mapping | PackedSequence):
+        calibration = [calibration]
+    if isinstance(calibration, str) or not (isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")):
+        raise TypeError(f"calibration is {a_type(calibration)}, but must be a list or a loader of batches.")
+    batches = []
+    with random_state.preserved(torch.device("cpu")):  # a loader draws its seed
+        for number, batch in enumerate(calibration):
+            if isinstance(batch, list):  # what a loader makes of a tuple
+                batch = tuple(batch)
+            if not isinstance(batch, Tensor | Mapping | tuple):
+                raise TypeError(f"Calibration batch {number} is {a_type(batch)}. {_WHAT_A_BATCH_IS}")
+            inputs = Inputs.of(batch, model).copy()
+            if any(not isinstance(leaf, Tensor) or leaf.numel() for leaf in inputs.leaves()):
+                batches.append(inputs)
+    return batches
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        scripted = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
-        self.seen: set[Tensor] = {param for module in scripted for param in module.parameters()}
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in READS_NO_VALUES:
-            self.seen.update(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter))
-        return func(*args, **(kwargs or {}))
-
-
-class _Schedule:
-    """Chooses the next block. ``trace`` shows the order of the blocks, and how often one batch uses each weight."""
+class _Gatherer:
+    """Takes all batches from block to block. ``trace`` shows their order, and how often one batch uses each weight."""
 
     def __init__(
         self,
         replay: Replay,
         blocks: Mapping[nn.Module, set[Tensor]],
-        trace: Trace,
+        trace: _Trace,
         diagonal_only: Mapping[ParameterInfo, bool],
     ) -> None:
-        self._replay, self._diagonal_only = replay, diagonal_only
-        self._order = {block: index for index, block in enumerate(dict.fromkeys(block for block, _, _ in trace))}
+        self._replay = replay
+        self._diagonal_only = diagonal_only
+        self._order: dict[Block, int] = {}
         self._weights: dict[Block, set[Tensor]] = {block: set(held) for block, held in blocks.items()}
-        for block, info, _ in trace:
-            self._weights.setdefault(block, set()).add(info.param)
-        self._uses_left = Counter(info for _, info, _ in trace)
+        for product in trace:
+            self._order.setdefault(product.block, len(self._order))
+            self._weights.setdefault(product.block, set()).add(product.info.param)
+        self._uses_left = Counter(product.info for product in trace)
         self._pending = {info.param: info for info in diagonal_only}
-        self._gathered: dict[ParameterInfo, Inputs] = {}
+        self._gathered: dict[ParameterInfo, InputStatistics] = {}
 
-    def statistics(self, batches: list[Batch]) -> Iterator[tuple[ParameterInfo, Inputs | None]]:
+    def statistics(self, batches: list[Pass]) -> Iterator[tuple[ParameterInfo, InputStatistics | None]]:
         """Each weight with its statistics. The batches go on only when the next weight is asked for."""
-        waiting, passed_dense, has_started_again = batches, False, False
+        waiting = batches
+        has_passed_shared = has_restarted = False
         while self._pending:
             for batch in waiting:
                 self._replay.advance(batch, self._has_pending)
-            if not (ahead := [batch.next for batch in batches if batch.next is not None]):
+            ahead = [batch.next for batch in batches if batch.next is not None]
+            if not ahead:
                 break
             block = min(ahead, key=lambda one: self._order.get(one, -1))  # first a branch that the trace has missed
             waiting = [batch for batch in batches if batch.next == block]
-            self._uses_left -= reduce(operator.or_, map(self._gather, waiting))
-            for info in self._gathered:
-                _check_finite(info, self._gathered[info].statistics)
-            yield from map(self._finish, [info for info in self._gathered if not self._uses_left[info]])
-            # Batches pass a shared weight while it is dense. They start again once, so that time stays linear in depth.
-            passed_dense |= bool(self._gathered)
-            if passed_dense and not self._gathered and not has_started_again:
+            self._gather(waiting)
+            for info in list(self._gathered):
+                if not self._uses_left[info]:
+                    yield self._finish(info)
+            # The batches pass a shared weight while it is still dense. Once it is solved they start again, but only
+            # once, so that the time stays linear in the depth.
+            if self._gathered:
+                has_passed_shared = True
+            elif has_passed_shared and not has_restarted:
                 batches[:] = [batch.from_start() for batch in batches]
-                waiting, has_started_again = batches, True
-        yield from map(self._finish, list(self._pending.values()))
+                waiting = batches
+                has_restarted = True
+        for info in list(self._pending.values()):
+            yield self._finish(info)
 
     def _has_pending(self, block: Block) -> bool:
-        weights = [info.param for info in block] if isinstance(block, tuple) else self._weights[block]
-        return any(weight in self._pending for weight in weights)
+        if isinstance(block, tuple):
+            return any(info.param in self._pending for info in block)
+        return any(weight in self._pending for weight in self._weights[block])
 
-    def _gather(self, batch: Batch) -> Counter[ParameterInfo]:
-        """Add the statistics of the block that ``batch`` waits before, and return how often it used each weight."""
-        uses: Counter[ParameterInfo] = Counter()
+    def _gather(self, batches: list[Pass]) -> None:
+        """Add the statistics of the block that ``batches`` wait before, and count its uses of each weight."""
+        most_uses: Counter[ParameterInfo] = Counter()
+        for batch in batches:
+            uses: Counter[ParameterInfo] = Counter()
+            self._replay.observe_next(batch, partial(self._add, batch, uses))
+            most_uses |= uses
+        self._uses_left -= most_uses
+        for info, gathered in self._gathered.items():
+            _check_finite(info, gathered.statistics)
 
-        def add(_: Block, product: Product) -> None:
-            if (info := product.info).param in self._pending:
-                uses[info] += 1
-                inputs = _measure(product, batch, partial(input_statistics, diagonal=self._diagonal_only[info]))
-                if inputs.samples and (total := self._gathered.setdefault(info, inputs)) is not inputs:
-                    total.statistics += inputs.statistics
-                    total.samples += inputs.samples
+    def _add(self, batch: Pass, uses: Counter[ParameterInfo], block: Block, product: Product) -> None:
+        info = product.info
+        if info.param not in self._pending:
+            return
+        uses[info] += 1
+        statistics, samples = _measure(product, batch, partial(input_statistics, diagonal=self._diagonal_only[info]))
+        if info in self._gathered:
+            self._gathered[info].statistics += statistics
+            self._gathered[info].samples += samples
+        elif samples:
+            self._gathered[info] = InputStatistics(statistics, samples)
 
-        self._replay.observe_next(batch, add)
-        return uses
-
-    def _finish(self, info: ParameterInfo) -> tuple[ParameterInfo, Inputs | None]:
+    def _finish(self, info: ParameterInfo) -> tuple[ParameterInfo, InputStatistics | None]:
         return self._pending.pop(info.param), self._gathered.pop(info, None)
 
 
-def _measure(product: Product, batch: Batch, statistics: Callable[[Tensor, int], Tensor]) -> Inputs:
+def _measure(product: Product, batch: Pass, statistics: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, int]:
+    """The ``statistics`` of a product's inputs without padding, and the number of samples."""
+
     def summary(rows: Tensor, groups: int) -> tuple[Tensor, int]:
         if batch.padding is not None:
             rows = batch.padding.real_rows(rows)
         return statistics(rows, groups), rows.shape[:-1].numel()
 
     with without_autocast(product.info.param.device):
-        return Inputs(*product.measure(summary))
+        return product.measure(summary)
 
 
 def _checksum(rows: Tensor, groups: int) -> Tensor:
     """A sum for each feature that tells batches apart however large they are, since the samples' signs vary."""
     rows = rows.reshape(-1, rows.shape[-1]).to(torch.promote_types(rows.dtype, torch.float32))
-    return (torch.arange(len(rows), device=rows.device).to(rows.dtype).cos() @ rows).reshape(groups, -1)
+    factors = torch.arange(len(rows), device=rows.device).to(rows.dtype).cos()
+    return (factors @ rows).reshape(groups, -1)
 
 
 def _check_finite(info: ParameterInfo, statistics: Tensor) -> None:
@@ -265,54 +286,49 @@ def _check_finite(info: ParameterInfo, statistics: Tensor) -> None:
         )
 
 
-def _tensors(batch: Batch) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves((batch.args, batch.kwargs)) if isinstance(leaf, Tensor)]
-
-
-def _size(batch: Batch) -> int:
-    return sum(tensor.numel() for tensor in _tensors(batch))
-
-
-def _differ(first: Batch, second: Batch) -> bool:
+def _differ(first: Inputs, second: Inputs) -> bool:
     """Whether the tensors of two batches differ, or cannot be compared."""
-    pairs = list(zip(_tensors(first), _tensors(second), strict=False))
+    pairs = list(zip(first.tensors(), second.tensors(), strict=False))
     return not pairs or any(a.is_nested or a.layout != torch.strided or not a.equal(b.to(a.device)) for a, b in pairs)
 
 
-def _tracer(trace: Trace, batch: Batch) -> Callable[[Block, Product], None]:
-    return lambda block, product: trace.append((block, product.info, _measure(product, batch, _checksum)))
+def _tracer(trace: _Trace, batch: Pass) -> Observer:
+    return lambda block, product: trace.append(_Traced(block, product.info, *_measure(product, batch, _checksum)))
 
 
-def _trace(replay: Replay, batch: Batch) -> Trace:
-    trace: Trace = []
+def _trace(replay: Replay, batch: Pass) -> tuple[_Trace, set[Tensor]]:
+    """The products of a whole call of the model, and the parameters that it has read."""
+    trace: _Trace = []
     try:
-        replay.observe_all(batch, _tracer(trace, batch))
+        read = replay.observe_all(batch, _tracer(trace, batch))
     except Exception as error:
         error.add_note(f"prune has called the model on a calibration batch. {_WHAT_A_BATCH_IS}")
         raise
-    for _, info, inputs in trace:
-        _check_finite(info, inputs.statistics)
-    return trace
+    for product in trace:
+        _check_finite(product.info, product.checksum)
+    return trace, read
 
 
-def _agree(found: Trace, expected: Trace) -> bool:
-    return len(found) == len(expected) and all(
-        info is other
-        and torch.allclose(new.statistics, old.statistics, rtol=1e-2, atol=1e-2 * float(old.statistics.abs().mean()))
-        for (_, info, new), (_, other, old) in zip(found, expected, strict=True)
+def _agree(found: _Trace, expected: _Trace) -> bool:
+    if [product.info for product in found] != [product.info for product in expected]:
+        return False
+    return all(
+        torch.allclose(new.checksum, old.checksum, rtol=1e-2, atol=1e-2 * float(old.checksum.abs().mean()))
+        for new, old in zip(found, expected, strict=True)
     )
 
 
-def _is_repeatable(replay: Replay, traces: list[tuple[Batch, Trace]]) -> bool:
+def _is_repeatable(replay: Replay, traces: list[tuple[Pass, _Trace]]) -> bool:
     """Whether each weight gets the same inputs block by block as it does in one call of the model.
 
     The batches take turns, as they will in calibration. That shows a value which one of them has left behind.
     """
-    runs: list[tuple[Batch, Trace, Trace]] = [(batch.from_start(), [], expected) for batch, expected in traces]
+    runs: list[tuple[Pass, _Trace, _Trace]] = [(batch.from_start(), [], expected) for batch, expected in traces]
     try:
         while unfinished := [(batch, found, expected) for batch, found, expected in runs if len(found) < len(expected)]:
             for batch, _, expected in unfinished:
-                replay.advance(batch, {block for block, _, _ in expected}.__contains__)
+                with_products = {product.block for product in expected}
+                replay.advance(batch, waits_before=with_products.__contains__)
             for batch, found, _ in unfinished:
                 if batch.next is None:
                     return False

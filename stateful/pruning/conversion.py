@@ -16,8 +16,8 @@ from ..inplace.tensors import check_kernels, is_sharded
 from ..inplace.writes import commit
 from ..layers.replacing import prepare_sparse, sparse_class, why_not_replaceable
 from ..model.catalog import Catalog
-from ..model.example import Usage, observe
 from ..model.info import ParameterInfo
+from ..model.usage import Usage, find_usages
 from ..sparsity.config import parse_config, select_by_configs
 from ..sparsity.run import Run
 from ..sparsity.spec import GroupSpec
@@ -91,13 +91,13 @@ def _batched(shape: torch.Size, dimensions: int) -> tuple[int, ...]:
     return shape[:-dimensions].numel(), *shape[-dimensions:]
 
 
-def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -> dict[Any, Usage]:
-    layers: list[Any] = [info.module for info in catalog.infos.values() if _why_no_kernel(info) is None]
+def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -> dict[ParameterInfo, Usage]:
+    infos = [info for info in catalog.infos.values() if _why_no_kernel(info) is None]
     if example is not None:
-        return observe(model, layers, example)
+        return find_usages(model, infos, example)
     rows = torch.Size([batch_size])
-    linear = [one for one in layers if type(one) is nn.Linear]
-    return {one: Usage([(rows + one.weight.shape[1:], rows + one.weight.shape[:1])]) for one in linear}
+    linear = [info for info in infos if type(info.module) is nn.Linear]
+    return {info: Usage([(rows + info.shape[1:], rows + info.shape[:1])]) for info in linear}
 
 
 def to_sparse_layers(
@@ -147,7 +147,7 @@ def to_sparse_layers(
     masked: dict[str, str] = {}
 
     def choose() -> None:
-        own = {one.name: _why_masked(one, spec, usages.get(one.info.module), force) for one, spec in weights.items()}
+        own = {one.name: _why_masked(one, spec, usages.get(one.info), force) for one, spec in weights.items()}
         by_rank = [own] if example is None else replicas.gather(own)  # each rank may have another example
         masked.update({name: reason for reasons in by_rank for name, reason in reasons.items() if reason})
 

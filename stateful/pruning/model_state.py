@@ -20,9 +20,11 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
-        seen, pending = set(), list[Any]([model])
+        seen = set()
+        pending: list[Any] = [model]
         while pending:
-            if id(value := pending.pop()) not in seen:
+            value = pending.pop()
+            if id(value) not in seen:
                 seen.add(id(value))
                 pending += self._save(value)
 
@@ -30,14 +32,15 @@ class ModelState:
         """Save ``value``, and return what it holds."""
         if isinstance(value, nn.Module) or any("Cache" in cls.__name__ for cls in type(value).__mro__):
             return [getattr(value, "__dict__", None)]
-        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            self._tensors.append((value, value.detach().clone()))
-        elif isinstance(value, dict):
+        if isinstance(value, dict):
             self._containers.append((value, dict(value)))
             return list(value.values())
-        elif isinstance(value, list | set | deque):
+        if isinstance(value, list | set | deque):
             self._containers.append((value, list(value)))
-        return list(value) if isinstance(value, tuple | list | set | deque) else []
+            return list(value)
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            self._tensors.append((value, value.detach().clone()))
+        return list(value) if isinstance(value, tuple) else []
 
     def undone_after(self, call: Callable[[], object]) -> None:
         """Make ``call``, and then go back to the snapshot."""
@@ -51,14 +54,15 @@ class ModelState:
     def _restore(self, versions: list[int]) -> None:
         for container, saved in self._containers:
             if container or saved:
-                _refill(container, saved)
+                refill(container, saved)
         for (tensor, saved), version in zip(self._tensors, versions, strict=True):
             if version_of(tensor) != version:
                 with torch.no_grad():
                     tensor.copy_(saved)
 
 
-def _refill(container: Any, saved: Any) -> None:
+def refill(container: Any, saved: Any) -> None:
+    """Give a dict, list, set or deque the contents of ``saved``."""
     if isinstance(container, dict):
         for key in container.keys() - saved.keys():
             del container[key]
@@ -67,4 +71,7 @@ def _refill(container: Any, saved: Any) -> None:
                 container[key] = value
     elif list(map(id, container)) != list(map(id, saved)):
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(saved)
+        if isinstance(container, set):
+            container.update(saved)
+        else:
+            container.extend(saved)

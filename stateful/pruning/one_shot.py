@@ -21,6 +21,7 @@ from ..host.warning import warn
 from ..inplace.tensors import is_sharded, whole
 from ..inplace.writes import commit
 from ..model.info import ParameterInfo
+from ..model.transformers.language_models import catalog_for_pruning
 from ..schedules import Constant
 from ..sparsity.config import select_by_configs
 from ..sparsity.group import Group
@@ -29,8 +30,7 @@ from ..sparsity.spec import GroupSpec
 from ..sparsity.start import first_masks, make_groups, start_groups
 from ..sparsity.weights import SparseWeight, has_weights_outside, make_weight
 from .backup import Backup
-from .calibration import Calibration, Inputs
-from .language_models import catalog_for_pruning
+from .calibration import Calibration, InputStatistics
 from .methods import Solver, config_that_keeps, parse_methods
 
 
@@ -161,7 +161,7 @@ class Pruning:
             else:
                 self._masks[weight.name] = self._magnitude_masks.pop(weight)
 
-        def solve(info: ParameterInfo, inputs: Inputs | None) -> None:
+        def solve(info: ParameterInfo, inputs: InputStatistics | None) -> None:
             weight, group, solver = self._to_solve[info]
             mask = self._magnitude_masks.pop(weight)
             if inputs is None:

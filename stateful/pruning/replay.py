@@ -6,25 +6,23 @@ blocks runs again, so masks, positions and caches are made by the model itself.
 """
 
 import contextlib
-import copy
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
-from ...pure.torch_private import tree_leaves, tree_map, without_function_modes
+from ...pure.torch_private import tree_leaves, without_function_modes
 from ..host import random_state
+from ..host.modes import evaluating, uncompiled
 from ..host.torch_private import intercepting_calls
-from ..layers.lazy_weight import READS_NO_VALUES
+from ..model.info import ParameterInfo
+from ..model.inputs import Inputs
+from ..model.padding import Padding
+from ..model.products import Product, ProductFinder
 from .model_state import ModelState
-from .padding import Padding
-from .products import Product, ProductFinder
-from .saved_call import SavedCall, arguments_by_key, contents_of
+from .saved_call import SavedCall
 
 Block: TypeAlias = Hashable
 """A module, or for a product that is made outside all blocks, the tuple of its weights' infos."""
@@ -32,45 +30,39 @@ Observer: TypeAlias = Callable[[Block, Product], None]
 
 
 @dataclass
-class Batch:
-    """A batch on its way through the model.
+class Pass:
+    """One batch on its way through the model.
 
     Attributes:
-        padding: that which is still in the batch, since the model does not run without it.
+        padding: the padding that is still in the batch, since the model does not run without it.
         passed: the calls of blocks that lie behind it, in order, with their results if those are reused.
         next: the block that it waits before; ``None`` at the start and at the end.
     """
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    inputs: Inputs
     padding: Padding | None = None
     passed: list[tuple[Block, SavedCall | None]] = field(default_factory=list)
     next: Block | None = None
 
-    def from_start(self) -> "Batch":
-        return Batch(self.args, self.kwargs, self.padding)
+    def from_start(self) -> "Pass":
+        return Pass(self.inputs, self.padding)
 
 
-def copy_of(inputs: Any, device: torch.device | None = None) -> Any:
-    """A copy of a model's inputs that shares no memory with them, on ``device`` if one is given."""
+class _BlockCall(NamedTuple):
+    """A call of a block that the model has asked for, and that has not been made yet."""
 
-    def copy_leaf(value: Any) -> Any:
-        if isinstance(value, PackedSequence):  # whose batch sizes stay on the CPU
-            data, sorting, unsorting = copy_of((value.data, value.sorted_indices, value.unsorted_indices), device)
-            return PackedSequence(data, value.batch_sizes.clone(), sorting, unsorting)
-        if isinstance(value, Tensor):
-            return value.detach().to(device or value.device, copy=True)
-        return value if callable(value) else copy.deepcopy(value)
-
-    return tree_map(copy_leaf, inputs, is_leaf=lambda value: isinstance(value, PackedSequence))
+    block: Block
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
 
 
 class _Stop(BaseException):
     """Ends a call of the model. It is no ``Exception``, so that the model does not catch it."""
 
 
-class Replay(TorchFunctionMode):
-    """Runs parts of ``model``, within :meth:`attached`.
+class Replay(ProductFinder):
+    """Runs parts of ``model``, within :meth:`attached`, and shows their products with the weights ``infos``.
 
     Attributes:
         reuses_outputs: if false, the blocks that a batch has passed run again, which is right for any model, but slow.
@@ -78,131 +70,140 @@ class Replay(TorchFunctionMode):
 
     _state: ModelState
 
-    def __init__(self, model: nn.Module, finder: ProductFinder, device: torch.device) -> None:
-        super().__init__()
+    def __init__(self, model: nn.Module, infos: Iterable[ParameterInfo]) -> None:
+        super().__init__(infos)
         self.reuses_outputs = True
-        self._model, self._finder, self._device = model, finder, device
-        self._on_call: Callable[..., Any] | None = None
+        self._model = model
+        self._device = next(model.parameters()).device
+        self._on_block: Callable[[_BlockCall], Any] | None = None
         self._observer: Observer | None = None
         self._running: Block | None = None
-        self._copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._read_copies: list[Tensor] = []
+        self._read_parameters: set[Tensor] | None = None
+        self._outputs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # of saved calls, by id
+        self._read_outputs: list[Tensor] = []
 
     @contextlib.contextmanager
-    def attached(self, blocks: Mapping[nn.Module, Any]) -> Iterator[None]:
-        """Have the calls of ``blocks`` come here. Each call of the model starts from the state that it has now."""
-        with intercepting_calls(blocks, self._call):
+    def attached(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
+        """Take over the calls of ``blocks``. Each call of the model starts from the state that it has now."""
+        with evaluating(self._model), uncompiled(), intercepting_calls(blocks, self._intercept):
             self._state = ModelState(self._model)
             try:
                 yield
             finally:
                 del self._state
 
-    def observe_all(self, batch: Batch, observer: Observer) -> None:
-        """Run the whole model, and show ``observer`` every product."""
-        self._run(batch, lambda block, call, args, kwargs: self._run_block(block, call, args, kwargs, observer))
+    def observe_all(self, batch: Pass, observer: Observer) -> set[Tensor]:
+        """Run the whole model, and show ``observer`` every product. Return the parameters that torch computed with."""
+        self._read_parameters = set()
+        try:
+            self._run_model(batch, lambda call: self._run_block(call, observer))
+            return self._read_parameters
+        finally:
+            self._read_parameters = None
 
-    def observe_next(self, batch: Batch, observer: Observer) -> None:
+    def observe_next(self, batch: Pass, observer: Observer) -> None:
         """Run the block that ``batch`` waits before, and show ``observer`` its products. The batch stays there."""
 
-        def on_new_call(block: Block, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            self._run_block(block, call, args, kwargs, observer)
+        def on_new_block(call: _BlockCall) -> Any:
+            self._run_block(call, observer)
             raise _Stop
 
-        self._resume(batch, on_new_call)
+        self._resume(batch, on_new_block)
 
-    def advance(self, batch: Batch, waits_before: Callable[[Block], bool]) -> None:
+    def advance(self, batch: Pass, waits_before: Callable[[Block], bool]) -> None:
         """Take ``batch`` through the block that it waits before, and on to the next that it ``waits_before``."""
-        first_free, batch.next = len(batch.passed) + (batch.next is not None), None
+        must_pass = len(batch.passed) + (batch.next is not None)
+        batch.next = None
 
-        def on_new_call(block: Block, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            if len(batch.passed) >= first_free and waits_before(block):
-                batch.next = block
+        def on_new_block(call: _BlockCall) -> Any:
+            if len(batch.passed) >= must_pass and waits_before(call.block):
+                batch.next = call.block
                 with without_function_modes():
-                    for earlier in filter(None, (saved for _, saved in batch.passed)):
-                        earlier.drop_unused()
+                    for _, earlier in batch.passed:
+                        if earlier is not None:
+                            earlier.drop_unused()
                 raise _Stop
-            arguments = arguments_by_key(args, kwargs)
-            before = contents_of(arguments)
-            output = self._run_block(block, call, args, kwargs)
+            if not self.reuses_outputs:
+                batch.passed.append((call.block, None))
+                return self._run_block(call)
+            saved = SavedCall(call.args, call.kwargs)
+            output = self._run_block(call)
             with without_function_modes():
-                saved = SavedCall(output, arguments, before) if self.reuses_outputs else None
-            batch.passed.append((block, saved))
-            self._watch(saved)
+                saved.record(output, call.args, call.kwargs)
+            batch.passed.append((call.block, saved))
+            self._note_outputs(saved)
             return output
 
-        self._resume(batch, on_new_call)
+        self._resume(batch, on_new_block)
         if batch.next is None:
             batch.passed.clear()
 
-    def _resume(self, batch: Batch, on_new_call: Callable[..., Any]) -> None:
+    def _resume(self, batch: Pass, on_new_block: Callable[[_BlockCall], Any]) -> None:
+        """Run the model. The blocks that ``batch`` has passed are repeated, and the others go to ``on_new_block``."""
         passed = iter(list(batch.passed))
 
-        def on_call(block: Block, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def on_block(call: _BlockCall) -> Any:
             earlier, saved = next(passed, (None, None))
             if earlier is None:
-                return on_new_call(block, call, args, kwargs)
+                return on_new_block(call)
             if saved is None:
-                return self._run_block(block, call, args, kwargs)
-            if earlier != block:
+                return self._run_block(call)
+            if earlier != call.block:
                 raise RuntimeError(
                     "The model called its modules in a different order when it ran the same batch again, so it cannot "
                     "be calibrated. Make its forward pass deterministic in evaluation mode, or use method='magnitude'."
                 )
             with without_function_modes():
-                output = saved.repeat(args, kwargs)
-            self._watch(saved)
+                output = saved.repeat(call.args, call.kwargs)
+            self._note_outputs(saved)
             return output
 
-        self._run(batch, on_call)
+        self._run_model(batch, on_block)
 
-    def _watch(self, saved: SavedCall | None) -> None:
-        for tensor in () if saved is None else saved.copies():
-            self._copies[id(tensor)] = tensor
+    def _note_outputs(self, saved: SavedCall) -> None:
+        for tensor in saved.copies():
+            self._outputs[id(tensor)] = tensor
 
-    def _run(self, batch: Batch, on_call: Callable[..., Any]) -> None:
-        args, kwargs = copy_of((batch.args, batch.kwargs), self._device)  # a model may write to its inputs
+    def _run_model(self, batch: Pass, on_block: Callable[[_BlockCall], Any]) -> None:
+        inputs = batch.inputs.copy().to(self._device)
 
         def call_model() -> None:
             with contextlib.suppress(_Stop), random_state.preserved(self._device), self:
-                self._model(*args, **kwargs)
+                inputs.call(self._model)
 
-        self._on_call, self._running = on_call, None
+        self._on_block = on_block
         try:
             self._state.undone_after(call_model)
         finally:
-            self._on_call, self._read_copies = None, []
+            self._on_block = None
+            self._read_outputs = []
 
-    def _call(self, block: Block, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._running is not None or self._on_call is None:
-            return call(*args, **kwargs)
-        return self._on_call(block, call, args, kwargs)
+    def _intercept(self, block: Block, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._running is not None or self._on_block is None:  # a block within another is an ordinary module
+            return function(*args, **kwargs)
+        return self._on_block(_BlockCall(block, function, args, kwargs))
 
-    def _run_block(
-        self, block: Block, call: Callable[..., Any], args: Any, kwargs: Any, observer: Observer | None = None
-    ) -> Any:
-        self._running, self._observer = block, observer
+    def _run_block(self, call: _BlockCall, observer: Observer | None = None) -> Any:
+        self._running, self._observer = call.block, observer
         try:
-            return call(*args, **kwargs)
+            return call.function(*call.args, **call.kwargs)
         finally:
             self._running = self._observer = None
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        products = self._finder.products(func, args, kwargs)
+    def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any, products: list[Product]) -> Any:
+        if self._read_parameters is not None:
+            self._read_parameters.update(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter))
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            for product in products:
-                if self._observer is not None:
+        def multiply(*args: Any, **kwargs: Any) -> Any:
+            if self._observer is not None:
+                for product in products:
                     self._observer(self._running, product)
             return func(*args, **kwargs)
 
-        if products:
-            return self._call(tuple(product.info for product in products), call, *args, **kwargs)
-        if getattr(func, "__name__", None) == "_pack_padded_sequence":  # whose lengths have moved with the batch
+        if products:  # outside all blocks, a product is a block of its own
+            return self._intercept(tuple(product.info for product in products), multiply, *args, **kwargs)
+        if getattr(func, "__name__", None) == "_pack_padded_sequence":  # its lengths went to the device with the batch
             args = (args[0], args[1].cpu(), *args[2:])
-        if self._running is None and func not in READS_NO_VALUES:  # this code will run again, and need the same values
-            self._read_copies += [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._copies]
-        result = func(*args, **kwargs)
-        self._finder.follow(func, args, result)
-        return result
+        if self._running is None:  # code between blocks will run again, so the outputs that it reads must stay saved
+            self._read_outputs += [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._outputs]
+        return func(*args, **kwargs)

@@ -16,11 +16,11 @@ from ..inplace.writes import commit
 from ..model.filters import assign, check_names
 from ..model.info import ParameterInfo
 from ..model.maskable import check_maskable
+from ..model.transformers.language_models import catalog_for_pruning
 from ..sparsity.algorithms import Filter
 from ..sparsity.group import Group
 from ..sparsity.spec import GroupSpec, check_settings, make_pattern
 from ..sparsity.weights import SparseWeight, make_weight
-from .language_models import catalog_for_pruning
 from .sensitivity_table import Sensitivity
 
 _SPARSITIES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)

@@ -10,16 +10,16 @@ from ...pure.checks import a_type, check_is_module, listed
 from ...pure.masks.structure.units import UnitGroup, kept_indices, removable, units_in_use, without_units
 from ..host.modes import uncompiled
 from ..host.warning import warn
-from ..model.example import unwrapped
-from ..model.names import join
+from ..model.inputs import Inputs
+from ..model.names import join, unwrapped
 from ..model.roles import is_transposed
+from ..model.transformers.config import update_config
 from ..model.unit_report import staying_lines
 from ..model.units.finding import find_units
-from ..model.units.fit import check_layers_fit
+from ..model.units.fit import check_layers_fit, working_example
+from ..model.units.outputs import difference, precise_outputs
 from ..model.units.precision import widened
 from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, tensors_of
-from ..model.units.trial import difference, outputs_of
-from .transformers_config import update_config
 
 _NONE_MASKED = "none is masked"
 _SAME_MODEL = "Pass a model built like the one that was shrunk."
@@ -62,7 +62,9 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     """
     check_is_module(model)
     model = unwrapped(model)
-    tensors, kept = tensors_of(model), {}
+    example = Inputs.of(example, model)
+    tensors = tensors_of(model)
+    kept = {}
 
     def why_not(group: UnitGroup) -> str | None:
         kept[group] = removable(group, units_in_use(group, tensors))
@@ -81,7 +83,7 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
                 "draws random numbers in evaluation mode, or gives NaN, fix that. Otherwise prune again, and exclude "
                 "the layers whose sizes the model's code depends on."
             )
-    masked = {name for group, flags in kept.items() if not flags.all() for name in group.makers()}
+    masked = {name for group, flags in kept.items() if not flags.all() for name in group.producers()}
     if stuck := {name: why for name, why in staying.items() if name in masked and why != _NONE_MASKED}:
         warn(" ".join(["Some units are masked, but cannot be removed.", *staying_lines(stuck)]))
     elif not groups:
@@ -150,7 +152,9 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = 
         if saved.shape != one.shape or one.layout != torch.strided
     }
     with torch.no_grad(), uncompiled():
-        example = check_layers_fit(unwrapped(model), new, example)
+        example = working_example(unwrapped(model), example)
+        if example is not None:
+            check_layers_fit(unwrapped(model), new, example)
         resize(model, new)
         model.load_state_dict(whole)
         update_config(model, before, example)
@@ -195,13 +199,13 @@ def _laid_out_like(old: Tensor, values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
-def _outputs(model: nn.Module, example: Any) -> dict[str, Tensor]:
+def _outputs(model: nn.Module, example: Inputs) -> dict[str, Tensor]:
     """Those of a copy in float32 or better."""
     narrow = [one for one in tensors_of(model).values() if one.itemsize < 4 and one.is_floating_point()]
-    return outputs_of(copy_to_run(model, {one: widened(one) for one in narrow}), example)
+    return precise_outputs(copy_to_run(model, {one: widened(one) for one in narrow}), example)
 
 
-def _difference(model: nn.Module, small: nn.Module, example: Any) -> str | None:
+def _difference(model: nn.Module, small: nn.Module, example: Inputs) -> str | None:
     expected = _outputs(model, example)
     try:
         return difference(expected, _outputs(small, example))

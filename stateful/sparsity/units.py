@@ -34,8 +34,8 @@ def with_whole_units(
     allowed = names | {info.name for info in select(unusual, {"param_filter": "*", "exclude": spec.exclude})}
 
     def why_not(group: UnitGroup) -> str | None:
-        left_out = [name for name in group.makers() if name not in allowed]
-        if names.isdisjoint(group.makers()):
+        left_out = [name for name in group.producers() if name not in allowed]
+        if names.isdisjoint(group.producers()):
             return NOT_SELECTED
         return f"they go with those of {left_out[0]!r}, which the config does not select" if left_out else None
 

@@ -11,7 +11,7 @@ import copy
 import torch
 
 from regrow.stateful import prune, sparsify
-from regrow.stateful.pruning.language_models import batches_of, loss_of, perplexity
+from regrow.stateful.model.transformers.language_models import batches_of, loss_of, perplexity
 from tests.benchmarks import timing
 from tests.benchmarks.one_shot import load, make_parser
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regrow.stateful import prune
-from regrow.stateful.pruning.language_models import batches_of, perplexity, token_rows
+from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
 from tests.benchmarks import timing
 
 METHODS = ["magnitude", "wanda", "sparsegpt", "admm"]

@@ -272,7 +272,7 @@ def test_a_product_may_be_written_by_hand(product):
     ],
 )
 def test_the_statistics_of_a_convolution_give_the_size_of_its_outputs(make, size, monkeypatch):
-    monkeypatch.setattr("regrow.stateful.pruning.products._PATCH_ENTRIES", 1000)
+    monkeypatch.setattr("regrow.stateful.model.products._PATCH_ENTRIES", 1000)
     layer, images = make().double(), torch.randn(size).double()
     nn.init.zeros_(layer.bias)
     (statistics,) = statistics_of(layer, [images]).values()
@@ -315,9 +315,9 @@ def test_only_one_blocks_statistics_and_a_few_activations_are_held(monkeypatch):
     held = []
 
     def solver(weight, statistics, *arguments):
-        objects = [one for one in gc.get_objects() if type(one) in (calibration.Inputs, replay.SavedCall)]
+        objects = [one for one in gc.get_objects() if type(one) in (calibration.InputStatistics, replay.SavedCall)]
         saved = [leaf for one in objects if type(one) is replay.SavedCall for leaf in one._leaves]
-        matrices = [one for one in objects if type(one) is calibration.Inputs and len(one.statistics) > 1]
+        matrices = [one for one in objects if type(one) is calibration.InputStatistics and len(one.statistics) > 1]
         held.append((len(matrices), sum(any(leaf.stride()) for leaf in saved)))
         return pure.prune_wanda(weight, statistics, *arguments)
 

@@ -1,5 +1,7 @@
 """The report says what the weights are, and what it cannot know."""
 
+from collections import UserDict
+
 import pytest
 import torch
 from torch import nn
@@ -55,10 +57,45 @@ def test_each_use_of_a_weight_counts_and_a_lookup_does_not():
     assert report.model.dense_multiply_adds == 5 * (4 * 8 * 8 + 2 * 8 * 16 + 8 * 10)
 
 
-@pytest.mark.parametrize(
-    "call", [lambda layer, x: layer(x), lambda layer, x: layer(x["x"]), lambda layer, *args, **_: layer(args[0]["x"])]
-)
-def test_a_dict_is_one_argument_or_else_keywords(call):
-    model = type("Model", (nn.Module,), {"forward": lambda self, *args, **kwargs: call(self.layer, *args, **kwargs)})()
+def module(forward):
+    model = type("Model", (nn.Module,), {"forward": forward})()
     model.layer = nn.Linear(4, 2)
+    return model
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.layer(x),
+        lambda self, *args, flag=False, **kwargs: self.layer(kwargs["x"]),
+        lambda self, batch: self.layer(batch["x"]),
+        lambda self, batch=None, **_: self.layer(batch["x"]),
+    ],
+)
+def test_a_dict_is_keywords_where_they_fit_and_else_one_argument(forward):
+    model = module(forward)
     assert Static(model, 0.5).report({"x": torch.ones(3, 4)}).model.dense_multiply_adds == 3 * 8
+
+
+def test_a_dict_in_a_tuple_is_one_argument_and_stays_as_it_is():
+    model, batch = module(lambda self, x: self.layer(x.pop("x").zero_())), UserDict(x=torch.ones(3, 4))
+    assert Static(model, 0.5).report((batch,)).model.dense_multiply_adds == 3 * 8
+    assert batch["x"].all()
+
+
+def test_a_product_outside_its_layer_counts():
+    model = module(lambda self, x: self.layer(x) @ self.layer.weight.new_ones(2, 4) @ self.layer.weight.T)
+    assert Static(model, 0.5).report(torch.ones(3, 4)).model.dense_multiply_adds == 2 * 3 * 8
+
+
+@pytest.mark.parametrize("width", [8, 4])
+def test_attention_projects_the_keys_and_values_of_its_memory(width):
+    model, memory = nn.MultiheadAttention(8, 2, kdim=width, vdim=width), torch.ones(7, 1, width)
+    nn.utils.parametrizations.weight_norm(model.out_proj)
+    report = Static(model, 0.5).report((torch.ones(3, 1, 8), memory, memory))
+    assert report.model.dense_multiply_adds == 2 * 3 * 8 * 8 + 2 * 7 * 8 * width
+
+
+def test_a_recurrent_layer_uses_its_weights_at_each_step_of_a_packed_sequence():
+    model, packed = nn.GRU(4, 2), nn.utils.rnn.pack_sequence([torch.ones(3, 4), torch.ones(2, 4)])
+    assert Static(model, 0.5).report(packed).model.dense_multiply_adds == 5 * 6 * (4 + 2)

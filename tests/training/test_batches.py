@@ -135,7 +135,8 @@ def test_without_class_labels_a_batch_counts_by_its_rows_if_they_show():
 def test_nested_tensors_move_to_the_device():
     pair, x = namedtuple("pair", "a b"), torch.ones(1)
     batch = split_batch(UserDict(x=[UserDict(y=pair(x, "text"))], label=(x,)), LOSS).to(torch.device("meta"))
-    assert batch.inputs["x"][0]["y"].a.is_meta and batch.inputs["x"][0]["y"].b == "text" and batch.targets[0].is_meta
+    moved = batch.inputs.kwargs["x"][0]["y"]
+    assert moved.a.is_meta and moved.b == "text" and batch.targets[0].is_meta
 
 
 class Noisy:

@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from regrow.stateful.pruning.language_models import perplexity, token_rows
+from regrow.stateful.model.transformers.language_models import perplexity, token_rows
 from tests.benchmarks import fine_tuning, one_shot
 from tests.stacks.gpt2 import MATRICES, tiny_gpt2
 

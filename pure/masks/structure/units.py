@@ -54,7 +54,7 @@ class UnitGroup(NamedTuple):
         """The slices of the layers that put out or read the units."""
         return [one for one in self.slices if one.role != "own"]
 
-    def makers(self) -> list[str]:
+    def producers(self) -> list[str]:
         """The names of the weights that put out the units."""
         return [one.name for one in self.slices if one.role == "outputs"]
 

@@ -15,8 +15,8 @@ from ....pure.masks.structure.units import Slices, UnitGroup
 from ....pure.torch_private import tree_leaves
 from ...host.modes import uncompiled
 from ...inplace.tensors import is_sharded
-from ..example import unwrapped
-from ..names import clean_modules
+from ..inputs import Inputs
+from ..names import clean_modules, unwrapped
 from .labels import Axis, Labels
 from .resizing import tensors_of
 from .tracing import Tracer
@@ -46,14 +46,15 @@ def find_units(
     _check_is_whole(model)
     with torch.inference_mode(), uncompiled(), warnings.catch_warnings(action="ignore"):
         stand_in = StandIn(unwrapped(model))
-        _check_runs(stand_in, model, example)
-        stand_in.use_example(example)
+        inputs = Inputs.of(example, model)
+        _check_runs(stand_in, model, inputs)
+        stand_in.use_example(inputs)
         groups, staying = _groups(_traced(stand_in), stand_in.tensors)
         left_out = {group.name: why for group in groups if (why := why_not(group))}
         failures = left_out | stand_in.failures([group for group in groups if group.name not in left_out])
         if tries_all:
             failures |= stand_in.failures([group for group in groups if group.name in left_out])
-    staying |= {name: failures[group.name] for group in groups if group.name in failures for name in group.makers()}
+    staying |= {name: failures[group.name] for group in groups if group.name in failures for name in group.producers()}
     groups = [group for group in groups if group.name not in failures]
     return Found(groups, {name: staying[name] for name in stand_in.tensors if name in staying})
 
@@ -71,7 +72,7 @@ def _check_is_whole(model: nn.Module) -> None:
             )
 
 
-def _check_runs(stand_in: StandIn, original: nn.Module, example: Any) -> None:
+def _check_runs(stand_in: StandIn, original: nn.Module, example: Inputs) -> None:
     """The copy must run, and by itself: ``deepcopy`` leaves a lambda pointing at the ``original``."""
 
     def refuse(path: str, *_: Any) -> None:

@@ -6,28 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..example import run_example
-from .inputs import cloned_example
+from ..inputs import Inputs
 from .resizing import copy_to_run
 
 _IMAGE_SIDES = (32, 28, 8, 64, 224)
 
 
-def check_layers_fit(model: nn.Module, new: Mapping[Tensor, Tensor], example: Any) -> Any:
-    """Raise if ``model`` runs on ``example``, but not with the ``new`` tensors. The model does not change.
-
-    Returns the example. Without one, that is the first made-up input on which the model runs, or ``None``.
-    """
+def working_example(model: nn.Module, example: Any) -> Inputs | None:
+    """``example``, on which the model must run. Without one, the first made-up input on which it runs, if any."""
     if example is None:
-        example = next((one for one in _made_up_inputs(model) if not _error(model, {}, one)), None)
-    elif error := _error(model, {}, example):
+        made_up = (Inputs((tensor,)) for tensor in _made_up_inputs(model))
+        return next((inputs for inputs in made_up if not _error(model, {}, inputs)), None)
+    inputs = Inputs.of(example, model)
+    if error := _error(model, {}, inputs):
         raise ValueError(f"The model does not run on example. {error}")
-    if example is not None and (error := _error(model, new, example)):
+    return inputs
+
+
+def check_layers_fit(model: nn.Module, new: Mapping[Tensor, Tensor], example: Inputs) -> None:
+    """Raise unless ``model`` runs with the ``new`` tensors. The model does not change."""
+    if error := _error(model, new, example):
         raise ValueError(
             f"The state_dict's layers do not fit each other: with their shapes, the model raises {error}. All tensors "
             "must come from the same shrunk model."
         )
-    return example
 
 
 def _made_up_inputs(model: nn.Module) -> Iterator[Tensor]:
@@ -44,9 +46,9 @@ def _made_up_inputs(model: nn.Module) -> Iterator[Tensor]:
             yield first.weight.new_ones(1, first.in_channels, *[side] * len(first.kernel_size))
 
 
-def _error(model: nn.Module, new: Mapping[Tensor, Tensor], example: Any) -> str | None:
+def _error(model: nn.Module, new: Mapping[Tensor, Tensor], example: Inputs) -> str | None:
     try:
-        run_example(copy_to_run(model, new), cloned_example(example))
+        example.evaluate(copy_to_run(model, new))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from ..names import clean_modules, join
 from ..roles import is_transposed
+from ..transformers.conventions import HEAD_COUNTS, HEAD_WIDTHS
 
 _NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads", "num_key_value_heads", "num_kv_heads")
-_HEAD_WIDTHS = ("all_head_size", "split_size", "inner_dim", "attn_dim", "embed_dim")
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -109,11 +108,11 @@ def _layer_sizes(module: nn.Module, old: tuple[int, ...], new: tuple[int, ...]) 
 
 def _head_sizes(module: nn.Module, new: Mapping[Tensor, Tensor]) -> dict[str, int]:
     """An attention keeps the share of its heads that its first layer keeps of its outputs."""
-    sizes = {key: size for key in _HEAD_COUNTS + _HEAD_WIDTHS if type(size := vars(module).get(key)) is int}
+    sizes = {key: size for key in HEAD_COUNTS + HEAD_WIDTHS if type(size := vars(module).get(key)) is int}
     weights = [(child, dict(own_tensors(child)).get("weight")) for child in module.children() if sizes]
-    for child, weight in weights if sizes.keys() & _HEAD_COUNTS else ():
+    for child, weight in weights if sizes.keys() & HEAD_COUNTS else ():
         if weight is not None and weight.dim() > 1:
             before, after = (one.shape[is_transposed(child)] for one in (weight, new.get(weight, weight)))
-            whole = all(sizes[key] * after % before == 0 for key in sizes.keys() & _HEAD_COUNTS)
+            whole = all(sizes[key] * after % before == 0 for key in sizes.keys() & HEAD_COUNTS)
             return {key: size * after // before for key, size in sizes.items() if whole and before != after}
     return {}

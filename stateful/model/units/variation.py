@@ -4,7 +4,6 @@ A dummy example hides faults. Attention over equal tokens, or over a single one,
 loop of one step never feeds its outputs back.
 """
 
-from collections import UserDict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -12,39 +11,42 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ....pure.torch_private import tree_flatten, tree_map, tree_unflatten
+from ..inputs import Inputs
 
 _LENGTH = 3
 _Axis = tuple[int, int]
-"""The place of a tensor in the flattened example, and one of its dimensions."""
+"""The place of a tensor among the example's leaves, and one of its dimensions."""
 
 
-def cloned_example(example: Any) -> Any:
-    """A copy of the tensors in ``example``, for a model that may write to its input."""
-    plain = dict(example) if isinstance(example, UserDict) else example  # as a tokenizer returns it
-    return tree_map(lambda one: one.clone() if isinstance(one, Tensor) else one, plain)
-
-
-def varied_example(example: Any, outputs_of: Callable[[Any], dict[str, Tensor]]) -> Any:
+def varied_example(example: Inputs, outputs_of: Callable[[Inputs], dict[str, Tensor]]) -> Inputs:
     """``example`` with longer axes of one and with random values, as far as the model takes them without a NaN."""
+
+    def with_leaves(leaves: list[Any]) -> Inputs:
+        remaining = iter(leaves)
+        return example.map(lambda _: next(remaining))
 
     def is_taken(leaves: list[Any]) -> bool:
         try:
-            return not any(one.isnan().any() for one in outputs_of(tree_unflatten(leaves, structure)).values())
+            return not any(one.isnan().any() for one in outputs_of(with_leaves(leaves)).values())
         except Exception:
             return False
 
-    leaves, structure = tree_flatten(cloned_example(example))
+    leaves = example.leaves()
     places = [place for place, one in enumerate(leaves) if _is_plain(one)]
-    generator = torch.Generator().manual_seed(0)
     short = [(place, dim) for place in places for dim, size in enumerate(leaves[place].shape) if size == 1]
     for axes in dict.fromkeys(_sets_of(short)):
-        if any(leaves[place].shape[dim] == 1 for place, dim in axes) and is_taken(longer := _lengthened(leaves, axes)):
+        still_short = [(place, dim) for place, dim in axes if leaves[place].shape[dim] == 1]
+        longer = _lengthened(leaves, still_short)
+        if still_short and is_taken(longer):
             leaves = longer
+    generator = torch.Generator().manual_seed(0)
     for place in places:  # one at a time, since a mask or a probability does not take every value
-        others = ([*leaves[:place], one, *leaves[place + 1 :]] for one in _other_values(leaves[place], generator))
-        leaves = next(filter(is_taken, others), leaves)
-    return tree_unflatten(leaves, structure)
+        for values in _other_values(leaves[place], generator):
+            changed = [*leaves[:place], values, *leaves[place + 1 :]]
+            if is_taken(changed):
+                leaves = changed
+                break
+    return with_leaves(leaves)
 
 
 def _is_plain(value: Any) -> bool:
@@ -62,13 +64,12 @@ def _sets_of(axes: list[_Axis]) -> Iterator[tuple[_Axis, ...]]:
 def _lengthened(leaves: list[Any], axes: Collection[_Axis]) -> list[Any]:
     longer = list(leaves)
     for place, dim in axes:
-        if longer[place].shape[dim] == 1:
-            longer[place] = torch.cat([longer[place]] * _LENGTH, dim)
+        longer[place] = torch.cat([longer[place]] * _LENGTH, dim)
     return longer
 
 
 def _other_values(tensor: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
-    """Most integers stay, since they may be indices or sizes. ``OtherRows`` varies those that are tokens."""
+    """Most integers stay, since they may be indices or sizes. ``OtherTokens`` varies those that are tokens."""
     drawn: dict[str, Any] = {"generator": generator, "device": "cpu"}
     if tensor.is_floating_point() or tensor.is_complex():
         yield torch.randn(tensor.shape, **drawn).to(tensor)
@@ -77,8 +78,8 @@ def _other_values(tensor: Tensor, generator: torch.Generator) -> Iterator[Tensor
         yield torch.randint(256, tensor.shape, **drawn).to(tensor)
 
 
-class OtherRows(TorchFunctionMode):
-    """Tables give other rows at each position. Only at the lookup is it known which tokens exist."""
+class OtherTokens(TorchFunctionMode):
+    """Looks up another token at each position. Only the lookup shows how many tokens the vocabulary has."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

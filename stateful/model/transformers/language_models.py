@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..host.modes import evaluating
-from ..model.catalog import Catalog
-from ..model.info import ParameterInfo
+from ...host.modes import evaluating
+from ..catalog import Catalog
+from ..info import ParameterInfo
 
 _TOKENS_IN_A_BATCH = 1024
 

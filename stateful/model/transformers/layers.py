@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from ...pure import Axes
+from ....pure import Axes
 
 _IN_OUT = Axes(inputs=0, outputs=1)
 _STACK_OUT_IN, _STACK_IN_OUT = Axes(stack=0, outputs=1, inputs=2), Axes(stack=0, inputs=1, outputs=2)

@@ -1,52 +1,49 @@
-"""All that calibration knows of padding: which arguments mark it, and how it is left out."""
+"""Which arguments of a model mark padding, and how it is left out of a batch."""
 
 import contextlib
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...pure.torch_private import tree_leaves, tree_map
-from ..model.example import unwrapped
+from .transformers.conventions import ATTENTION_MASKS, IGNORED_LABEL, is_cache, is_encoder_decoder
 
-Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
-
-_OF_TRANSFORMERS = ("attention_mask", "decoder_attention_mask", "encoder_attention_mask")  # 0 is padding
-_OF_TORCH = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask", "memory_key_padding_mask")  # 0 is real
+_KEY_PADDING_MASKS = ("key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask", "memory_key_padding_mask")
 _SQUARE_MASKS = ("mask", "attn_mask", "src_mask", "tgt_mask")  # from each position to each position
-_IGNORED_LABEL = -100
 
 
 class Padding:
-    """The padding of one batch.
+    """The padding of one batch. A position that is no padding is *real*.
 
     A batch has up to three sequences, each with its own mask: the source, a decoder's target, and the memory that a
     decoder attends to. An argument's name says which of them it belongs to.
     """
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        model = unwrapped(model)
         self._positional = _names_of_positions(model, len(args))
         self._keywords = list(kwargs)
         self._named = dict(zip(self._positional, args, strict=True)) | dict(kwargs)
-        self._has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        self._has_decoder = is_encoder_decoder(model)
         is_batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
-        self._batch_dims = (0,) if is_batch_first or self._named.keys().isdisjoint(_OF_TORCH) else (1, 0)
-        self._real: dict[str, Tensor] = {}
+        has_torch_masks = any(name in _KEY_PADDING_MASKS for name in self._named)
+        self._batch_dims = (1, 0) if has_torch_masks and not is_batch_first else (0,)  # the likelier one first
+        self._real: dict[str, Tensor] = {}  # for each sequence, flags of the shape (batch, positions)
         for name, value in self._named.items():
             if (real := self._real_positions(name, value)) is not None:
                 self._real[self._sequence_of(name)] = real.cpu()
 
-    def __bool__(self) -> bool:
+    def exists(self) -> bool:
+        """Whether any position is padding."""
         return not all(real.all() for real in self._real.values())
 
-    def parts(self) -> Iterator[Arguments]:
-        """The batch as smaller ones without padding, each of the rows that are padded alike."""
-        if any(hasattr(leaf, "get_seq_length") for leaf in tree_leaves(self._named)):
+    def parts(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """The ``args`` and ``kwargs`` of smaller batches without padding, each of the rows that are padded alike."""
+        if any(map(is_cache, tree_leaves(self._named))):
             raise ValueError("A cache of earlier tokens cannot be divided into rows.")
         alike = defaultdict(list)
         for row, masks in enumerate(zip(*self._real.values(), strict=True)):
@@ -61,43 +58,48 @@ class Padding:
         shape = inputs.shape[:-1]
         for dim in self._batch_dims:
             masks = [real.movedim(0, dim) for real in self._real.values()]
-            # Of two sequences with one shape, only what is padding in both is sure to be padding.
-            if fitting := [mask.reshape(shape) for mask in masks if shape in (mask.shape, (mask.numel(),))]:
+            fitting = [mask.reshape(shape) for mask in masks if shape in (mask.shape, (mask.numel(),))]
+            if fitting:  # of two sequences with one shape, only what is padding in both is sure to be padding
                 return inputs[torch.stack(fitting).any(0).to(inputs.device)]
         return inputs
 
     def _real_positions(self, name: str, value: Any) -> Tensor | None:
         if not isinstance(value, Tensor) or value.dim() != 2:
             return None
-        if name in _OF_TORCH:
+        if name in _KEY_PADDING_MASKS:
             return value == 0
-        if name in _OF_TRANSFORMERS:
-            return value == 0 if (value < 0).any() else value != 0  # a mask with negative entries is added to scores
+        if name in ATTENTION_MASKS:
+            is_added_to_scores = (value < 0).any()
+            return value == 0 if is_added_to_scores else value != 0
         if name == "labels" and self._has_decoder and self._named.get("decoder_attention_mask") is None:
-            return (value != _IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0  # up to the last label
+            return (value != IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0  # up to the last label
         return None
 
     def _sequence_of(self, name: str) -> str:
         if name.startswith(("decoder_", "tgt")) or (name == "labels" and self._has_decoder):
             return "target"
-        return "memory" if name.startswith(("encoder_hidden", "encoder_attention", "memory")) else "source"
+        if name.startswith(("encoder_hidden", "encoder_attention", "memory")):
+            return "memory"
+        return "source"
 
-    def _cut(self, name: str, rows: Sequence[int], value: Any) -> Any:
+    def _cut(self, name: str, rows: list[int], value: Any) -> Any:
         """Those rows of an argument, without their padding."""
         if not isinstance(value, Tensor):
             return value
-        size = len(next(iter(self._real.values())))
-        dims = (0,) if name in _OF_TORCH + _OF_TRANSFORMERS else self._batch_dims
-        if (real := self._real.get(self._sequence_of(name))) is not None:
-            kept, length = real[rows[0]].to(value.device), real.shape[1]
-            if name in _SQUARE_MASKS and value.shape == (length, length):
+        batch_size = len(next(iter(self._real.values())))
+        dims = (0,) if name in _KEY_PADDING_MASKS + ATTENTION_MASKS else self._batch_dims
+        real = self._real.get(self._sequence_of(name))
+        if real is not None and value.dim() > 1:
+            kept = real[rows[0]].to(value.device)
+            if name in _SQUARE_MASKS and value.shape == (len(kept), len(kept)):
                 return value[kept][:, kept]
             for dim in dims:
-                if value.dim() > 1 and (first := value.movedim(dim, 0)).shape[:2] in ((size, length), (1, length)):
-                    return first.expand(size, *first.shape[1:])[list(rows)][:, kept].movedim(0, dim)
-        for dim in dims:
-            if value.shape[dim : dim + 1] == (size,):
-                return value.movedim(dim, 0)[list(rows)].movedim(0, dim)
+                batch_first = value.movedim(dim, 0)
+                if batch_first.shape[:2] in ((batch_size, len(kept)), (1, len(kept))):
+                    return batch_first.expand(batch_size, *batch_first.shape[1:])[rows][:, kept].movedim(0, dim)
+        for dim in dims:  # the argument has no positions, but may still have rows
+            if value.dim() > dim and value.shape[dim] == batch_size:
+                return value.movedim(dim, 0)[rows].movedim(0, dim)
         return value
 
 

@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ..model.example import output_tensors, run_example
-from ..model.units.inputs import OtherRows, cloned_example, varied_example
-from ..model.units.resizing import copy_to_run, resize, tensors_of
-from ..model.units.trial import difference
+from ..inputs import Inputs
+from ..units.outputs import difference, output_tensors
+from ..units.resizing import copy_to_run, resize, tensors_of
+from ..units.variation import OtherTokens, varied_example
 
 _Changes: TypeAlias = dict[tuple[str, ...], Any]
 """New values, each under the path of its setting through nested configs."""
@@ -25,7 +25,7 @@ _HEAD_COUNT = re.compile(r"(\w+_)?(num|n|attention)_(\w+_)?heads?")
 _DEFAULT_WIDTH = re.compile(r"inner|intermediate|ffn?_|_ff")
 
 
-def update_config(model: nn.Module, before: _Shapes, example: Any) -> list[str]:
+def update_config(model: nn.Module, before: _Shapes, example: Inputs | None) -> list[str]:
     """Give ``model``, whose tensors had the shapes ``before``, a new config, or return those that none describes.
 
     With an ``example``, a model that is built from the new config must also compute the same.
@@ -53,10 +53,10 @@ def update_config(model: nn.Module, before: _Shapes, example: Any) -> list[str]:
     return []
 
 
-def _compute_the_same(model: nn.Module, twin: nn.Module, example: Any) -> bool:
-    def run(one: nn.Module, inputs: Any) -> dict[str, Tensor]:
-        with OtherRows():
-            return output_tensors(run_example(copy_to_run(one, {}), cloned_example(inputs)))
+def _compute_the_same(model: nn.Module, twin: nn.Module, example: Inputs) -> bool:
+    def run(one: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+        with OtherTokens():
+            return output_tensors(inputs.evaluate(copy_to_run(one, {})))
 
     varied = varied_example(example, partial(run, model))
     epsilon = max(torch.finfo(one.dtype).eps for one in model.parameters() if one.is_floating_point())

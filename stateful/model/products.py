@@ -1,23 +1,27 @@
 """Recognize the calls of torch that multiply inputs by a weight, whichever module makes them."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...pure import Axes, convolution_inputs
 from ...pure.one_shot.statistics import transposed_convolution_image
-from ..model.info import ParameterInfo
+from ..layers.lazy_weight import READS_NO_VALUES
+from .info import ParameterInfo
 
 Summary: TypeAlias = Callable[[Tensor, int], tuple[Tensor, int]]
 """From inputs of shape ``(..., features)`` and the number of groups, to a sum over the samples and their number."""
 Measure: TypeAlias = Callable[[Summary], tuple[Tensor, int]]
 """Applies a summary to the inputs of a product."""
+Uses: TypeAlias = Callable[[Any], float]
+"""From the result of a product, to how often it has multiplied by each entry of its weight."""
 
 _PATCH_ENTRIES = 1 << 24  # about so many of a convolution's are in memory at once, or those of one image
 _CASTS = {Tensor.to, Tensor.float, Tensor.half, Tensor.bfloat16, Tensor.double, Tensor.type_as, Tensor.contiguous}
@@ -29,6 +33,7 @@ class Product(NamedTuple):
 
     info: ParameterInfo
     measure: Measure
+    uses: Uses
 
 
 class _Factor(NamedTuple):
@@ -37,47 +42,79 @@ class _Factor(NamedTuple):
     tensor: Any
     axes: Axes
     measure: Measure
+    uses: Uses
 
 
-class ProductFinder:
-    """Finds products with some weights, or with their casts and transposes."""
+class ProductFinder(TorchFunctionMode):
+    """Within this mode, :meth:`on_call` gets the products with some weights, or with their casts and transposes."""
 
-    def __init__(self, infos: list[ParameterInfo]) -> None:
-        self._known = WeakTensorKeyDictionary({info.param: (info, False) for info in infos})
+    def __init__(self, infos: Iterable[ParameterInfo]) -> None:
+        super().__init__()
+        self._known = WeakTensorKeyDictionary({info.param: (info, False) for info in infos})  # True: it is transposed
 
-    def products(self, func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> list[Product]:
-        """The products that this call will make."""
-        found = []
-        for tensor, axes, measure in _FACTORS[func](*args, **kwargs) if func in _FACTORS else ():
-            if isinstance(tensor, Tensor) and tensor in self._known:
-                info, transposed = self._known[tensor]
-                if info.axes == (Axes(axes.inputs, axes.outputs) if transposed else axes):
-                    found.append(Product(info, measure))
-        return found
+    def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any, products: list[Product]) -> Any:
+        """Make a call of torch that reads the values of its arguments. Most calls have no ``products``."""
+        raise NotImplementedError
 
-    def follow(self, func: Callable[..., Any], args: Any, result: Any) -> None:
-        """Note the result of a call, if it is a weight in another form."""
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in READS_NO_VALUES:
+            return func(*args, **kwargs)
+        result = self.on_call(func, args, kwargs, self._products(func, args, kwargs))
         if (func in _CASTS or func in _TRANSPOSES) and args and args[0] in self._known:
             info, transposed = self._known[args[0]]
             self._known[result] = info, transposed != (func in _TRANSPOSES)
+        return result
+
+    def _products(self, func: Callable[..., Any], args: Any, kwargs: Any) -> list[Product]:
+        if func not in _FACTORS:
+            return []
+        products = []
+        for tensor, axes, measure, uses in _FACTORS[func](*args, **kwargs):
+            if isinstance(tensor, Tensor) and tensor in self._known:
+                info, transposed = self._known[tensor]
+                stored_axes = Axes(axes.inputs, axes.outputs) if transposed else axes
+                if info.axes == stored_axes:
+                    products.append(Product(info, measure, uses))
+        return products
 
 
 def _of_rows(rows: Tensor, summary: Summary, groups: int = 1) -> tuple[Tensor, int]:
-    rows = torch.cat([part.reshape(-1, part.shape[-1]) for part in rows.unbind()]) if rows.is_nested else rows
+    if rows.is_nested:
+        rows = torch.cat([part.reshape(-1, part.shape[-1]) for part in rows.unbind()])
     return summary(rows, groups)
 
 
-def _linear(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Iterator[_Factor]:
-    yield _Factor(weight, Axes(), partial(_of_rows, input))
+def _positions(tensor: Tensor, features: int) -> float:
+    return tensor.numel() / max(features, 1)
+
+
+def _linear(input: Tensor, weight: Any, *_: Any, **__: Any) -> Iterator[_Factor]:
+    yield _Factor(weight, Axes(), partial(_of_rows, input), lambda _: _positions(input, weight.shape[-1]))
 
 
 def _matmul(input: Tensor, other: Any = None, *_: Any, mat2: Any = None, **__: Any) -> Iterator[_Factor]:
-    if getattr(weight := mat2 if other is None else other, "ndim", None) == 2:
-        yield _Factor(weight, Axes(1, 0), partial(_of_rows, input))
+    weight = mat2 if other is None else other
+    if isinstance(weight, Tensor) and weight.dim() == 2:
+        yield _Factor(weight, Axes(1, 0), partial(_of_rows, input), lambda _: _positions(input, len(weight)))
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *_: Any, **__: Any) -> Iterator[_Factor]:
     return _matmul(mat1, mat2)
+
+
+def _of_patches(images: Tensor, kernel: torch.Size, window: Any, groups: int, summary: Summary) -> tuple[Tensor, int]:
+    """The summary of the patches that a convolution sees. ``window`` is its stride, padding and dilation."""
+    if images.dim() == len(kernel) + 1:
+        images = images[None]
+    images_at_once = max(_PATCH_ENTRIES // (images.shape[1:].numel() * kernel.numel()), 1)
+    total: Any = 0
+    samples = 0
+    for part in images.split(images_at_once):
+        statistics, count = summary(convolution_inputs(part, kernel, *window), groups)
+        total = total + statistics
+        samples += count
+    return total, samples
 
 
 def _convolution(
@@ -89,16 +126,8 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Iterator[_Factor]:
-    def measure(summary: Summary) -> tuple[Tensor, int]:
-        images, kernel = input if input.dim() == weight.dim() else input[None], weight.shape[2:]
-        total: Any = 0
-        samples = 0
-        for part in images.split(max(_PATCH_ENTRIES // (images.shape[1:].numel() * kernel.numel()), 1)):
-            statistics, count = _of_rows(convolution_inputs(part, kernel, stride, padding, dilation), summary, groups)
-            total, samples = total + statistics, samples + count
-        return total, samples
-
-    yield _Factor(weight, Axes(groups=groups), measure)
+    measure = partial(_of_patches, input, weight.shape[2:], (stride, padding, dilation), groups)
+    yield _Factor(weight, Axes(groups=groups), measure, partial(_positions, features=len(weight)))
 
 
 def _transposed_convolution(
@@ -113,15 +142,17 @@ def _transposed_convolution(
 ) -> Iterator[_Factor]:
     def measure(summary: Summary) -> tuple[Tensor, int]:
         spread = transposed_convolution_image(input, weight.shape[2:], stride, padding, output_padding, dilation)
-        return next(_convolution(spread, weight, dilation=dilation, groups=groups)).measure(summary)
+        return _of_patches(spread, weight.shape[2:], (1, 0, dilation), groups, summary)
 
-    yield _Factor(weight, Axes(1, 0, groups=groups), measure)
+    yield _Factor(weight, Axes(1, 0, groups=groups), measure, lambda _: _positions(input, len(weight)))
 
 
 def _attention(*args: Any, **kwargs: Any) -> Iterator[_Factor]:
     """``nn.MultiheadAttention`` makes all four of its products in one call."""
     given = inspect.signature(functional.multi_head_attention_forward).bind(*args, **kwargs).arguments
-    inputs, output_weight = [given[key] for key in ("query", "key", "value")], given["out_proj_weight"]
+    inputs = [given[key] for key in ("query", "key", "value")]
+    positions = [rows.shape[:-1].numel() for rows in inputs]
+    output_weight = given["out_proj_weight"]
 
     def of_all_three(summary: Summary) -> tuple[Tensor, int]:
         statistics, samples = zip(*(_of_rows(rows, summary) for rows in inputs), strict=True)
@@ -134,10 +165,10 @@ def _attention(*args: Any, **kwargs: Any) -> Iterator[_Factor]:
             unprojected |= {key: given[key].to(output_weight.dtype) for key in ("query", "key", "value")}
         return _of_rows(functional.multi_head_attention_forward(**unprojected)[0], summary)
 
-    yield _Factor(given["in_proj_weight"], Axes(), of_all_three)
+    yield _Factor(given["in_proj_weight"], Axes(), of_all_three, lambda _: sum(positions) / 3)
     for letter, rows in zip("qkv", inputs, strict=True):
-        yield from _linear(rows, given.get(f"{letter}_proj_weight"))  # type: ignore[arg-type]
-    yield _Factor(output_weight, Axes(), of_heads)
+        yield from _linear(rows, given.get(f"{letter}_proj_weight"))
+    yield _Factor(output_weight, Axes(), of_heads, lambda _: positions[0])
 
 
 _FACTORS: dict[Any, Any] = {

@@ -1,0 +1,1 @@
+"""All that regrow knows of Transformers. Its classes are known by name, so only ``pretrained`` imports it."""
