@@ -26,12 +26,12 @@ from ..training.datasets import DATASETS
 from ..training.models import LOSSES, MODELS
 from ..training.optimizer_callbacks import OptimizerCallback
 from ..training.precision import Precision
-from ..training.saved_weights import load_weights
 from ..training.trainer import check_loss, steps_in_epoch
 from .config import Config, resolve_shares
 from .final_sparsity import shortfall
 from .loaders import as_datasets, make_loaders
 from .resuming import keep_saved_layers, start_from_checkpoint
+from .starting_weights import load_weights
 from .targets import call_target, explain_errors, make_loss_target
 
 

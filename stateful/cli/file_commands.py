@@ -8,8 +8,7 @@ from ..files.weight_file import WeightFile, open_weights, read_all
 from ..files.weight_forms import sparse_weight
 from ..host.warning import warn
 from ..layers.sparse_entries import PARTS, sparse_prefixes
-from ..training.saved_weights import has_nan, warn_of_nan
-from .file_report import report_file
+from .file_report import has_nan, report_file, warn_of_nan
 
 
 def inspect(source: Path) -> None:
@@ -29,9 +28,11 @@ def export(source: Path, destination: Path | None, *, overwrite: bool) -> None:
         raise ValueError(f"{destination} is the file to export. Name another file to write.")
     if destination.exists() and not overwrite:
         raise ValueError(f"{destination} exists. Replace it with --overwrite, or name another file.")
-    weights, dense = read_all(file.entries), _dense_bytes(file)
-    warn_of_nan(file.path, (name for name, value in weights.items() if has_nan(value)))
-    if unmasked := [name for name in weights if name.endswith("_orig") and f"{name[:-5]}_mask" in weights]:
+    weights = read_all(file.entries)
+    dense = _dense_bytes(file)
+    warn_of_nan(file.path, [name for name, value in weights.items() if has_nan(value)])
+    originals = [name for name in weights if name.endswith("_orig")]
+    if unmasked := [name for name in originals if name.removesuffix("_orig") + "_mask" in weights]:
         warn(
             f"{unmasked[0]!r} still holds the values that its mask prunes, and is stored with them. For a small file, "
             "call adopt_pruned(model) or prune.remove before saving."

@@ -1,7 +1,7 @@
 """The report of a weight file, counted with one tensor in memory at a time."""
 
 import math
-from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from ..files.weight_forms import Ordinary, looks_like_buffer, ordinary_form
 from ..host.warning import warn
 from ..model.catalog import ParameterInfo, describe
 from ..model.report import Report, Row, uses_without_example
-from ..training.saved_weights import match_names, warn_of_nan
+from .weight_names import match_names
 
 _TILE = 1 << 20
 # Weights whose zeros only the quantizer's code can find: several share an integer, or zero has another code.
@@ -47,23 +47,28 @@ def report_file(file: WeightFile) -> tuple[Report, list[str]]:
     packed = {tensor: name for name, tensor in tensors.items() if _is_packed(name, tensors)}
     layers, dense, with_nan = {}, [], []
     for tensor, info in _describe(tensors).items():
-        size, itemsize, mask_name = math.prod(tensor.shape), tensor.dtype.itemsize, mask_names.get(tensor)
+        shape, itemsize = tensor.shape, tensor.dtype.itemsize
+        size = math.prod(shape)
         if tensor in packed:
-            dense.append(Row.of(info.name, tensor.shape, itemsize, size, None, 0))
+            dense.append(Row.of(info.name, shape, itemsize, size, None, 0))
             continue
+        mask_name = mask_names.get(tensor)
         counts = _count_stored(tensor, None if mask_name is None else file.masks[mask_name])
-        row = partial(Row.of, indexed=isinstance(tensor, StoredSparse))
-        with_nan += [info.name] if counts.has_nan else []
+        if counts.has_nan:
+            with_nan.append(info.name)
         is_weight = _is_weight(info, tensor)
-        uses = uses_without_example(info.axes if is_weight and info.multiplies else None, tensor.shape)
+        indexed = isinstance(tensor, StoredSparse)
+        uses = uses_without_example(info.axes if is_weight and info.multiplies else None, shape)
         zeros = 1 - counts.nonzero / size if size else 0.0
         if mask_name is not None:
-            kept, target = counts.in_mask, file.targets.get(mask_name)
-            layers[mask_name] = row(mask_name, tensor.shape, itemsize, kept, target, uses, zeros, counts.outside_mask)
+            target = file.targets.get(mask_name)
+            layers[mask_name] = Row.of(
+                mask_name, shape, itemsize, counts.in_mask, target, uses, zeros, counts.outside_mask, indexed
+            )
         elif not mask_names and (tensor in pruned or (is_weight and info.by_default)):
-            layers[info.name] = row(info.name, tensor.shape, itemsize, counts.nonzero, None, uses, zeros)
+            layers[info.name] = Row.of(info.name, shape, itemsize, counts.nonzero, None, uses, zeros, indexed=indexed)
         else:
-            dense.append(Row.of(info.name, tensor.shape, itemsize, size, None, uses, zeros))
+            dense.append(Row.of(info.name, shape, itemsize, size, None, uses, zeros))
 
     warn_of_nan(file.path, with_nan)
     if packed:
@@ -73,6 +78,15 @@ def report_file(file: WeightFile) -> tuple[Report, list[str]]:
         )
     order = [name for name in file.masks if name in layers] if mask_names else layers
     return Report([layers[name] for name in order], dense), _notes(file, ordinary, bool(mask_names))
+
+
+def has_nan(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.isnan().any())
+
+
+def warn_of_nan(path: Path, names: list[str]) -> None:
+    if names:
+        warn(f"{path} has NaN in {listed(names)}, as after a run that diverged. Use an earlier checkpoint.")
 
 
 def _notes(file: WeightFile, ordinary: Ordinary, by_masks: bool) -> list[str]:
@@ -97,7 +111,8 @@ def _notes(file: WeightFile, ordinary: Ordinary, by_masks: bool) -> list[str]:
 def _mask_names(file: WeightFile, tensors: dict[str, StoredTensor], names: dict[str, str]) -> dict[StoredTensor, str]:
     """The name of each weight's mask. Masks that another script saved are left aside unless they all fit."""
     for name, mask in file.masks.items():
-        if getattr(tensors.get(names.get(name, "")), "shape", None) != mask.shape:
+        weight = tensors.get(names[name]) if name in names else None
+        if weight is None or weight.shape != mask.shape:
             if file.is_checkpoint:
                 raise ValueError(
                     f"Cannot load {file.path}: it has a mask for {name!r}, but no such weight of that shape."
@@ -117,10 +132,12 @@ def _with_embeddings_tied(tensors: dict[str, StoredTensor]) -> dict[str, StoredT
     """A distributed checkpoint stores a tied weight under each name, so find the copies of embeddings by value."""
     matrices = {tensor: info for tensor, info in _describe(tensors).items() if len(tensor.shape) == 2}
     originals: dict[StoredTensor, StoredTensor] = {}
-    for embedding in (tensor for tensor, info in matrices.items() if not info.by_default):
-        alike = [one for one in matrices if (one.shape, one.dtype) == (embedding.shape, embedding.dtype)]
-        for other in alike if embedding not in originals else ():
-            if other is not embedding and other not in originals and torch.equal(other.read(), embedding.read()):
+    for embedding, info in matrices.items():
+        if info.by_default or embedding in originals:
+            continue
+        for other in matrices:
+            is_alike = other is not embedding and (other.shape, other.dtype) == (embedding.shape, embedding.dtype)
+            if is_alike and other not in originals and torch.equal(other.read(), embedding.read()):
                 originals[other] = embedding
     return {name: originals.get(tensor, tensor) for name, tensor in tensors.items()}
 
@@ -157,13 +174,13 @@ def _count(weight: Tensor, mask: Tensor | None) -> _Counts:
     values = (weight.dequantize() if weight.is_quantized else weight).reshape(-1)
     flags = None if mask is None else mask.reshape(-1)
     nonzero = outside = 0
-    has_nan = False
+    found_nan = False
     for start in range(0, len(values), _TILE):
         tile = values[start : start + _TILE]
         if tile.itemsize < 4 or not (tile.is_floating_point() or tile.is_complex()):
             tile = tile.float()  # float8 and the unsigned integers have few operations of their own
         nonzero += int(tile.count_nonzero())
-        has_nan |= bool(tile.isnan().any())
+        found_nan |= bool(tile.isnan().any())
         if flags is not None:
             outside += int(((tile != 0) & ~flags[start : start + _TILE].bool()).count_nonzero())
-    return _Counts(nonzero, 0 if flags is None else int(flags.count_nonzero()), outside, has_nan)
+    return _Counts(nonzero, 0 if flags is None else int(flags.count_nonzero()), outside, found_nan)

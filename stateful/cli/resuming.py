@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..files.checkpoint import read_checkpoint
 from ..layers.base import SparseLayer
 from ..layers.replacing import to_dense_layers
+from ..layers.sparse_entries import sparse_prefixes
 from ..model.catalog import describe, join
 from ..training.saved_weights import fit_checkpoint
 from .yaml_file import parse_yaml
@@ -33,11 +34,11 @@ def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[
             # A weight that was just grown is zero, and must not be taken for a pruned one.
             info.param.masked_fill_(mask.to(info.param.device, torch.bool) & (info.param == 0), 1)
     converted = parse_yaml(checkpoint["config"], str(path)).get("sparse_layers")
-    return sparsity, {*checkpoint["model"], *checkpoint.get("sparse_layers", ())} if converted else None
+    return sparsity, {*sparse_prefixes(checkpoint["model"]), *checkpoint["kept_zeros"]} if converted else None
 
 
 def keep_saved_layers(model: nn.Module, saved_names: Collection[str]) -> None:
     """Convert back each sparse layer that the run left masked, as it does one that became sparse enough only later."""
     for path, module in model.named_modules():
-        if isinstance(module, SparseLayer) and join(path, "values") not in saved_names:
+        if isinstance(module, SparseLayer) and join(path, "") not in saved_names:
             to_dense_layers(module)

@@ -9,10 +9,11 @@ import torch
 
 from ..layers.sparse_entries import sparse_prefixes
 from .atomic import replacing
+from .migrations import upgrade_checkpoint
 from .torch_file import TorchFile, save_to
 
 FORMAT = "regrow.checkpoint"
-VERSION = 2  # adds sparse layers with no dense weight, and is written only where there is one
+VERSION = 3
 
 
 def _is_count(value: object) -> bool:
@@ -44,7 +45,7 @@ _REQUIRED: dict[str, Callable[[Any], bool]] = {
     "ranks": lambda ranks: isinstance(ranks, list) and bool(ranks) and all(map(_is_position, ranks)),
 }
 _OPTIONAL: dict[str, Callable[[Any], bool]] = {
-    "sparse_layers": _is_named,
+    "kept_zeros": _is_named,
     "optimizer": lambda state: isinstance(state, dict | list | tuple),  # a third party's may be a sequence
     "schedulers": lambda states: isinstance(states, list) and all(isinstance(state, dict) for state in states),
 }
@@ -53,9 +54,8 @@ _OPTIONAL: dict[str, Callable[[Any], bool]] = {
 def write_checkpoint(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write atomically, and only what `read_checkpoint` can read: a bad state never replaces a good file."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    version = VERSION if sparse_prefixes(state["model"], with_shape=True) else 1
     with replacing(path) as file:
-        save_to(file, {"format": FORMAT, "version": version, **state})
+        save_to(file, {"format": FORMAT, "version": _oldest_version(state), **state})
         file.flush()
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
             raise ValueError(
@@ -64,13 +64,24 @@ def write_checkpoint(state: Mapping[str, Any], path: str | os.PathLike[str]) -> 
             )
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return a checkpoint's contents, or a ``ValueError`` if it is damaged, foreign or newer."""
+def _oldest_version(state: Mapping[str, Any]) -> int:
+    """Version 3 is needed for converted layers, and version 2 for sparse layers that have no dense weight."""
+    if state["kept_zeros"]:
+        return 3
+    return 2 if sparse_prefixes(state["model"], with_shape=True) else 1
+
+
+def read_checkpoint(path: str | os.PathLike[str], *, mapped: bool = False) -> dict[str, Any]:
+    """Return a checkpoint's contents in today's form, or a ``ValueError`` if it is damaged, foreign or newer."""
     file = TorchFile(path)
-    contents = None if file.foreign else file.load()
+    contents = None if file.foreign else file.load(mapped=mapped)
     if not is_checkpoint(contents):
         raise ValueError(f"Cannot load {path}: it is not a regrow checkpoint.")
-    return check_checkpoint(contents, path)
+    checked = check_checkpoint(contents, path)
+    try:
+        return upgrade_checkpoint(checked)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}: {error}") from None
 
 
 def is_checkpoint(contents: object) -> bool:

@@ -18,22 +18,12 @@ if TYPE_CHECKING:
 class Loop:
     """The length and the rhythm of one call of ``fit``, as ``on_fit_start`` is told them.
 
-    All three count optimizer steps.
+    All three count optimizer steps. See :class:`~regrow.stateful.training.Callback` for an example.
 
     Attributes:
         steps: The step at which training ends.
         steps_per_epoch: The steps in one pass over the training data, or ``None`` for a loader that has no length.
         validate_every: The steps between validations.
-
-    Example:
-        >>> from regrow.stateful.training import Callback, OptimizerCallback, Trainer
-        >>> class ShowPlan(Callback):
-        ...     def on_fit_start(self, trainer, train_dataloader, val_dataloader, loop):
-        ...         print(loop)
-        >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, ShowPlan()]).fit(batches, epochs=2)
-        Loop(steps=6, steps_per_epoch=3, validate_every=3)
     """
 
     steps: int
@@ -50,6 +40,8 @@ class Callback:
     Example:
         >>> from regrow.stateful.training import Callback, OptimizerCallback, Trainer
         >>> class StopAtFive(Callback):
+        ...     def on_fit_start(self, trainer, train_dataloader, val_dataloader, loop):
+        ...         print(loop)
         ...     def on_step_end(self, trainer):
         ...         if trainer.step == 5:
         ...             trainer.stop()
@@ -57,11 +49,10 @@ class Callback:
         >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
         >>> trainer = Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, StopAtFive()])
         >>> trainer.fit(batches, steps=100)
+        Loop(steps=100, steps_per_epoch=3, validate_every=3)
         >>> trainer.step
         5
     """
-
-    _turn = 0  # callbacks with a lower turn are called earlier, whatever their place in the list
 
     def setup(self, trainer: Trainer) -> None:
         """Called once, when the trainer is constructed.
@@ -169,7 +160,8 @@ class Callback:
 
 def check_hooks(callback: Callback) -> None:
     """Refuse a method that is meant as a hook, but that the trainer would never call."""
-    cls, hooks = type(callback), [name for name in vars(Callback) if not name.startswith("_")]
+    cls = type(callback)
+    hooks = [name for name in vars(Callback) if not name.startswith("_")]
     spellings = {hook.replace("_", "") for hook in hooks}
     for name, value in inspect.getmembers_static(callback):
         if name in hooks or name.startswith("_") or not inspect.isroutine(value):

@@ -1,16 +1,20 @@
 """The callback that saves checkpoints."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...pure.checks import check_flag, check_integer
 from ..files.atomic import remove_leftovers
 from . import distributed
 from .callback import Callback, Loop
-from .trainer import Trainer
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
 
 
 class Checkpoint(Callback):
@@ -26,23 +30,24 @@ class Checkpoint(Callback):
             ``FileExistsError``.
 
     Example:
-        >>> import tempfile
-        >>> from regrow.stateful.training import Checkpoint, OptimizerCallback, Trainer
+        >>> import os, tempfile
+        >>> from regrow.stateful import training
         >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> sgd = training.OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = f"{folder}/checkpoint.pt"
-        ...     Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, Checkpoint(path)]).fit(batches, steps=5)
-        ...     resumed = Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd])
-        ...     resumed.load_checkpoint(path)
-        >>> resumed.step
-        5
+        ...     checkpoint = training.Checkpoint(f"{folder}/checkpoint.pt")
+        ...     logs = [training.MetricsFile(f"{folder}/metrics.jsonl"), training.TensorBoardLogger(f"{folder}/events")]
+        ...     callbacks = [sgd, checkpoint, *logs, training.ProgressBar()]
+        ...     training.Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), callbacks).fit(batches, steps=5)
+        ...     resumed = training.Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd])
+        ...     resumed.load_checkpoint(checkpoint.path)
+        ...     resumed.step, sorted(os.listdir(folder))
+        (5, ['checkpoint.pt', 'events', 'metrics.jsonl'])
     """
 
-    _turn = 1
-
     def __init__(self, path: str | os.PathLike[str], every: int | None = None, *, overwrite: bool = False) -> None:
-        self.path, self.overwrite = Path(path), check_flag("overwrite", overwrite)
+        self.path = Path(path)
+        self.overwrite = check_flag("overwrite", overwrite)
         self.every = None if every is None else check_integer("every", every, 1)
         self._period = 1
         self._saved_step = 0
@@ -53,10 +58,10 @@ class Checkpoint(Callback):
     ) -> None:
         self._period = self.every or loop.steps_per_epoch or loop.validate_every
         self._saved_step = trainer.step
-        distributed.on_first_rank(lambda: self._take_path(trainer))
+        distributed.on_first_rank(lambda: self._claim_path(trainer))
 
-    def _take_path(self, trainer: Trainer) -> None:
-        if self.path.exists() and not self.overwrite and os.path.realpath(self.path) not in trainer._own_checkpoints:
+    def _claim_path(self, trainer: Trainer) -> None:
+        if self.path.exists() and not self.overwrite and os.path.realpath(self.path) not in trainer.checkpoint_files:
             raise FileExistsError(
                 f"{self.path} is another run's checkpoint. Resume it with trainer.load_checkpoint, choose another "
                 "path, or pass overwrite=True."

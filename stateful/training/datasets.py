@@ -33,21 +33,24 @@ def idx(*, path: str) -> tuple[TensorDataset, TensorDataset]:
     folder = Path(path)
     if not folder.is_dir():
         raise ValueError(f"data.path is {path!r}, but must be a folder of IDX files.")
-    tensors = []
-    for split in ("train", "t10k|test"):
-        image_file, label_file = _find(folder, split, "images"), _find(folder, split, "labels")
-        images, labels = _read_idx(image_file), _read_idx(label_file)
-        if images.ndim != 3 or not images.numel():
-            raise ValueError(f"{image_file} has the shape {tuple(images.shape)}, but must be (count, height, width).")
-        if labels.shape != images.shape[:1]:
-            raise ValueError(f"{label_file} has the shape {tuple(labels.shape)}, but there are {len(images)} images.")
-        if labels.is_floating_point() or labels.min() < 0:
-            raise ValueError(f"{label_file} must hold whole numbers from 0.")
-        tensors += [images, labels]
-    if tensors[0].shape[1:] != tensors[2].shape[1:]:
-        sizes = " and ".join(str(tuple(images.shape[1:])) for images in tensors[::2])
+    train_images, train_labels = _read_split(folder, "train")
+    test_images, test_labels = _read_split(folder, "t10k|test")
+    if train_images.shape[1:] != test_images.shape[1:]:
+        sizes = f"{tuple(train_images.shape[1:])} and {tuple(test_images.shape[1:])}"
         raise ValueError(f"The training and test images in {path} must have one size, but are {sizes}.")
-    return _standardized(*tensors)
+    return _standardized(train_images, train_labels, test_images, test_labels)
+
+
+def _read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+    image_file, label_file = _find(folder, split, "images"), _find(folder, split, "labels")
+    images, labels = _read_idx(image_file), _read_idx(label_file)
+    if images.ndim != 3 or not images.numel():
+        raise ValueError(f"{image_file} has the shape {tuple(images.shape)}, but must be (count, height, width).")
+    if labels.shape != images.shape[:1]:
+        raise ValueError(f"{label_file} has the shape {tuple(labels.shape)}, but there are {len(images)} images.")
+    if labels.is_floating_point() or labels.min() < 0:
+        raise ValueError(f"{label_file} must hold whole numbers from 0.")
+    return images, labels
 
 
 def _standardized(
@@ -57,7 +60,8 @@ def _standardized(
 
     # NumPy sums on one thread, so the pixels do not depend on how many torch uses.
     pixels = train_images.numpy()
-    mean, deviation = float(pixels.mean(dtype=numpy.float64)), float(pixels.std(dtype=numpy.float64)) or 1.0
+    mean = float(pixels.mean(dtype=numpy.float64))
+    deviation = float(pixels.std(dtype=numpy.float64)) or 1.0
     return (
         TensorDataset(train_images.float().sub_(mean).div_(deviation).unsqueeze(1), train_labels.long()),
         TensorDataset(test_images.float().sub_(mean).div_(deviation).unsqueeze(1), test_labels.long()),
@@ -86,7 +90,8 @@ def _read_idx(path: Path) -> Tensor:
             raise ValueError(f"{path} is a truncated or damaged gzip file.") from None
     if len(data) < 4 or data[:2] != b"\0\0" or data[2] not in _IDX_TYPES or len(data) < 4 + 4 * data[3]:
         raise ValueError(f"{path} is not an IDX file.")
-    dtype, start = numpy.dtype(_IDX_TYPES[data[2]]), 4 + 4 * data[3]
+    dtype = numpy.dtype(_IDX_TYPES[data[2]])
+    start = 4 + 4 * data[3]  # the fourth byte counts the dimensions, whose sizes come before the values
     shape = struct.unpack(f">{data[3]}I", data[4:start])
     if len(data) - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{path} is truncated or damaged: it declares the shape {shape}, in {len(data)} bytes.")

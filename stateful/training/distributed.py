@@ -75,15 +75,15 @@ def on_first_rank(action: Callable[[], T]) -> T:
     """Run ``action`` on rank 0 alone. Every rank gets its result, or its error about the input."""
     if world_size() == 1:
         return action()
-    outcome: list[Any] = [None, None]
+    outcome: list[Any] = [None]
     if rank() == 0:
         try:
-            outcome[0] = action()
+            outcome = [action()]
         except (ValueError, OSError) as error:
-            outcome[1] = error
+            outcome = [error]
     dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise outcome[1]
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
     return outcome[0]
 
 
@@ -99,7 +99,8 @@ class _WithSpareParameter(nn.Module):
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.model, self.spare = model, nn.Parameter(torch.zeros(1, device=device))
+        self.model = model
+        self.spare = nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -116,12 +117,14 @@ def replicate(model: nn.Module, device: torch.device) -> nn.Module:
 
 def averaging_gradients(replica: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Unless ``enabled``, the passes in the block add to each rank's own gradients, with no communication."""
-    return (
-        replica.no_sync() if isinstance(replica, DistributedDataParallel) and not enabled else contextlib.nullcontext()
-    )
+    if isinstance(replica, DistributedDataParallel) and not enabled:
+        return replica.no_sync()
+    return contextlib.nullcontext()
 
 
 def shares_of(weights: Sequence[float], device: torch.device) -> list[float]:
-    """Factors for this rank's losses, so that the ranks' mean of the sums is the weighted mean of all losses."""
+    """The factor for each of this rank's losses, so that DDP's mean over the ranks is the weighted mean of all."""
     (total,) = add_up([sum(weights)], device)
-    return [weight * world_size() / total if total else 1 / len(weights) for weight in weights]
+    if not total:
+        return [1 / len(weights)] * len(weights)
+    return [weight * world_size() / total for weight in weights]

@@ -45,16 +45,15 @@ class LogSparsity(Callback):
                 trainer.log_metrics(**_sparsities(trainer.optimizer))
 
     def on_after_optimizer_step(self, trainer: Trainer, model: nn.Module, optimizer: Optimizer) -> None:
-        if (
-            self._meter is not None
-            and isinstance(optimizer, SparsityWrapperOptimizer)
-            and (churn := self._meter.read())
-        ):
+        if self._meter is None or not isinstance(optimizer, SparsityWrapperOptimizer):
+            return
+        if churn := self._meter.read():
             trainer.log_metrics(**_sparsities(optimizer), **{f"churn/{name}": share for name, share in churn.items()})
 
 
 def _sparsities(optimizer: SparsityWrapperOptimizer) -> dict[str, float]:
     weights = run_of(optimizer.sparsity_optimizer).weights
-    counts = {f"sparsity/{weight.name}": (weight.count(), weight.shape.numel()) for weight in weights}
-    total = sum(kept for kept, _ in counts.values()), sum(size for _, size in counts.values())
-    return {name: (size - kept) / max(size, 1) for name, (kept, size) in {"sparsity": total, **counts}.items()}
+    sizes = {weight.name: weight.shape.numel() for weight in weights}
+    pruned = {weight.name: sizes[weight.name] - weight.count() for weight in weights}
+    by_name = {f"sparsity/{name}": pruned[name] / max(size, 1) for name, size in sizes.items()}
+    return {"sparsity": sum(pruned.values()) / max(sum(sizes.values()), 1), **by_name}

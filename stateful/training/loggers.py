@@ -18,12 +18,7 @@ class ProgressBar(Callback):
     """Show a progress bar on standard error, with the loss and the latest validation result.
 
     Only rank 0 shows it. It needs the ``train`` extra.
-
-    Example:
-        >>> from regrow.stateful.training import OptimizerCallback, ProgressBar, Trainer
-        >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, ProgressBar()]).fit(batches, epochs=1)
+    See :class:`~regrow.stateful.training.Checkpoint` for an example.
     """
 
     def __init__(self) -> None:
@@ -43,8 +38,9 @@ class ProgressBar(Callback):
 
     def on_step_end(self, trainer: Trainer) -> None:
         if self._bar is not None:
-            keys = "loss", "val_accuracy" if "val_accuracy" in trainer.metrics else "val_loss"
-            self._bar.set_postfix({key: trainer.metrics[key] for key in keys if key in trainer.metrics}, refresh=False)
+            validation = "val_accuracy" if "val_accuracy" in trainer.metrics else "val_loss"
+            shown = {key: trainer.metrics[key] for key in ("loss", validation) if key in trainer.metrics}
+            self._bar.set_postfix(shown, refresh=False)
             self._bar.update()
 
     def teardown(self, trainer: Trainer) -> None:
@@ -58,20 +54,10 @@ class MetricsFile(Callback):
 
     NaN and infinity are written as ``null``. A resumed run first drops the lines that came after its checkpoint. If the
     file holds another run's lines, ``fit`` raises ``FileExistsError``.
+    See :class:`~regrow.stateful.training.Checkpoint` for an example.
 
     Args:
         path: The file to write. Only rank 0 writes it.
-
-    Example:
-        >>> import json, pathlib, tempfile
-        >>> from regrow.stateful.training import MetricsFile, OptimizerCallback, Trainer
-        >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "metrics.jsonl")
-        ...     Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, MetricsFile(path)]).fit(batches, steps=2)
-        ...     [list(json.loads(line)) for line in path.read_text().splitlines()]
-        [['step', 'loss'], ['step', 'loss']]
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -82,17 +68,17 @@ class MetricsFile(Callback):
     def on_fit_start(
         self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
     ) -> None:
-        distributed.on_first_rank(lambda: self._take_path(trainer))
+        distributed.on_first_rank(lambda: self._claim_path(trainer))
         self._resumed_at = trainer.step  # the later lines stay for now, since another callback may refuse the run
 
-    def _take_path(self, trainer: Trainer) -> None:
-        """The file is this run's if it has the loss of the step that the trainer is at."""
+    def _claim_path(self, trainer: Trainer) -> None:
+        """Refuse another run's file. It is this run's if it has the loss of the step that the trainer is at."""
         if not self._is_ours and self.path.exists() and self.path.stat().st_size:
             with self.path.open("rb") as file:
                 if not b'{"step": '.startswith(file.read(9)):
                     raise FileExistsError(f"{self.path} is not a metrics file. Choose another path.")
             losses = [row["loss"] for row in read_metrics(self.path) if row["step"] == trainer.step and "loss" in row]
-            if trainer.step == 0 or _finite(trainer.metrics.get("loss")) not in losses:
+            if trainer.step == 0 or _for_json(trainer.metrics.get("loss")) not in losses:
                 raise FileExistsError(
                     f"{self.path} holds another run's metrics. Resume that run, or choose another path."
                 )
@@ -116,10 +102,10 @@ class MetricsFile(Callback):
     def on_log_metrics(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
         if trainer.rank != 0:
             return
-        self._take_path(trainer)
+        self._claim_path(trainer)
         self._drop_later_lines()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        row = {"step": trainer.step} | {name: _finite(value) for name, value in values.items()}
+        row = {"step": trainer.step} | {name: _for_json(value) for name, value in values.items()}
         with self.path.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")
 
@@ -133,20 +119,10 @@ class TensorBoardLogger(Callback):
     """Write every logged number as a TensorBoard scalar.
 
     After a resume, TensorBoard hides the points that came after the checkpoint. It needs the ``tensorboard`` extra.
+    See :class:`~regrow.stateful.training.Checkpoint` for an example.
 
     Args:
         folder: The folder for the event files. Only rank 0 writes them.
-
-    Example:
-        >>> import os, tempfile
-        >>> from regrow.stateful.training import OptimizerCallback, TensorBoardLogger, Trainer
-        >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     callbacks = [sgd, TensorBoardLogger(folder)]
-        ...     Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), callbacks).fit(batches, epochs=1)
-        ...     os.listdir(folder)[0].startswith("events.out.tfevents")
-        True
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -165,9 +141,9 @@ class TensorBoardLogger(Callback):
             return
         writer = self._writer or self._open()
         for name, value in values.items():
-            scalars = (
-                {f"{name}/{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {name: value}
-            )
+            scalars = {name: value}
+            if isinstance(value, list):
+                scalars = {f"{name}/{index}": item for index, item in enumerate(value)}
             for tag, scalar in scalars.items():
                 if isinstance(scalar, int | float):
                     writer.add_scalar(tag, scalar, trainer.step)
@@ -206,7 +182,8 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return row if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
-def _finite(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, by ``None``."""
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_for_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

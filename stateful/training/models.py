@@ -42,7 +42,8 @@ def resnet(
 
     Each stage after the first halves the image. He et al., "Deep Residual Learning for Image Recognition", 2016.
     """
-    sizes, blocks = _sizes("model.channels", channels), check_integer("model.blocks", blocks, 1)
+    sizes = _sizes("model.channels", channels)
+    blocks = check_integer("model.blocks", blocks, 1)
     if not sizes:
         raise ValueError("model.channels is empty, but must have a number for each stage, such as [32, 64, 128].")
     depth = sizes[0]
@@ -61,8 +62,10 @@ class _BasicBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.norm1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.norm2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.norm1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.norm2 = nn.BatchNorm2d(outputs)
         self.shortcut = nn.Sequential()
         if stride > 1 or inputs != outputs:
             self.shortcut.extend([nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)])
@@ -90,7 +93,8 @@ def _classifier(width: int, hidden: Sequence[int], outputs: int, dropout: float)
     check_number("model.dropout", dropout, 0, 1, below=True)
     layers: dict[str, nn.Module] = {"flatten": nn.Flatten()}
     for index, size in enumerate(_sizes("model.hidden", hidden), 1):
-        layers[f"fc{index}"], layers[f"fc{index}_relu"] = nn.Linear(width, size), nn.ReLU()
+        layers[f"fc{index}"] = nn.Linear(width, size)
+        layers[f"fc{index}_relu"] = nn.ReLU()
         if dropout:
             layers[f"fc{index}_dropout"] = nn.Dropout(dropout)
         width = size

@@ -26,13 +26,14 @@ class OptimizerCallback(Callback):
             has moved to the trainer's device. With ``None`` the trainer can only validate.
 
     Example:
-        >>> from regrow.stateful.training import OptimizerCallback, Trainer
+        >>> from regrow.stateful.training import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback, Trainer
         >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> type(Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd]).optimizer).__name__
-        'SGD'
+        >>> halve = SchedulerCallback(lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+        >>> trainer = Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, halve, LogOptimizerParamGroup("lr")])
+        >>> trainer.fit([(torch.randn(8, 4), torch.randn(8, 1))], steps=3)
+        >>> trainer.metrics["lr/0"]
+        0.025
     """
-
-    _turn = -1  # the other callbacks look for the optimizer
 
     def __init__(self, optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None = None) -> None:
         if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
@@ -66,19 +67,10 @@ class SchedulerCallback(Callback):
     """Step a scheduler after every optimizer step, and keep its state in the checkpoints.
 
     ``ReduceLROnPlateau`` steps after every validation instead, on ``val_loss``. A trainer may have several schedulers.
+    See :class:`~regrow.stateful.training.OptimizerCallback` for an example.
 
     Args:
         scheduler: A ``torch.optim.lr_scheduler.LRScheduler``, or a function that makes one from the optimizer.
-
-    Example:
-        >>> from regrow.stateful.training import OptimizerCallback, SchedulerCallback, Trainer
-        >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> halve = SchedulerCallback(lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
-        >>> trainer = Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, halve])
-        >>> trainer.fit(batches, steps=2)
-        >>> trainer.optimizer.param_groups[0]["lr"]
-        0.025
     """
 
     def __init__(self, scheduler: LRScheduler | Callable[[Optimizer], LRScheduler]) -> None:
@@ -122,18 +114,10 @@ class LogOptimizerParamGroup(Callback):
     """Log settings of the optimizer's parameter groups, such as the learning rate, as each step used them.
 
     Each value is logged as ``"<key>/<index of the group>"``.
+    See :class:`~regrow.stateful.training.OptimizerCallback` for an example.
 
     Args:
         keys: One key of the parameter groups, or several.
-
-    Example:
-        >>> from regrow.stateful.training import LogOptimizerParamGroup, OptimizerCallback, Trainer
-        >>> batches = [(torch.randn(8, 4), torch.randn(8, 1))] * 3
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> trainer = Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, LogOptimizerParamGroup("lr")])
-        >>> trainer.fit(batches, steps=1)
-        >>> trainer.metrics["lr/0"]
-        0.1
     """
 
     def __init__(self, keys: str | Iterable[str]) -> None:
@@ -145,7 +129,7 @@ class LogOptimizerParamGroup(Callback):
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.optimizer is not None:
-            self._read(trainer.optimizer)
+            self._read(trainer.optimizer)  # refuses a wrong key before training starts
 
     def on_before_optimizer_step(self, trainer: Trainer, model: nn.Module, optimizer: Optimizer) -> None:
         self._used = self._read(optimizer)  # now, because another callback may change them right after the step

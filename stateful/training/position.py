@@ -1,5 +1,7 @@
 """The position in the training data, which a resumed run continues from."""
 
+import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +14,7 @@ from ..host import random_state
 
 @dataclass
 class Position:
-    """Resumes any loader whose order follows from the random generators: it replays the epoch's start."""
+    """Where a run is in its data. To resume, it restores the generators of the epoch's start, and reads up to there."""
 
     epoch: int = 0
     batch: int = 0
@@ -34,7 +36,9 @@ class Position:
                     f"train_dataloader gave no batch in epoch {self.epoch + 1}. "
                     "It must hold data, and start again each time it is iterated."
                 )
-            self.epoch, self.batch, self.epoch_start = self.epoch + 1, 0, None
+            self.epoch += 1
+            self.batch = 0
+            self.epoch_start = None
 
     def _rest_of_epoch(self, loader: Iterable[Any], size: int, device: torch.device) -> Iterator[Any]:
         batch_sampler = getattr(loader, "batch_sampler", None)
@@ -50,14 +54,14 @@ class Position:
             self.random = None
         if self.epoch_start is None:
             self.epoch_start = {**random_state.capture(device), "loader": [g.get_state() for g in generators]}
-            return _started(loader)
+            return _one_pass(loader)
         with random_state.preserved(device):
             random_state.restore(self.epoch_start, device)
             for generator, state in zip(generators, self.epoch_start["loader"], strict=False):
                 generator.set_state(state)
-            rest = _started(loader)
+            rest = _one_pass(loader)
             # Whole groups are read, since a short one has also run the loader to its end.
-            self.batch = sum(1 for _ in islice(rest, self.batch + -self.batch % size))
+            self.batch = sum(1 for _ in islice(rest, math.ceil(self.batch / size) * size))
         return rest
 
     def can_restore(self, device: torch.device) -> bool:
@@ -75,6 +79,13 @@ class Position:
         return {**vars(self), "random": self.random or random_state.capture(device)}
 
 
-def _started(loader: Iterable[Any]) -> Iterator[Any]:
-    """Some loaders start over when their iterator is iterated again, which each ``islice`` would do."""
-    return iter(iter(iter(loader)).__next__, object())
+def _one_pass(loader: Iterable[Any]) -> Iterator[Any]:
+    """Start ``loader`` now. Unlike some loaders' own iterators, the result does not start over at each ``islice``."""
+    iterator = iter(loader)
+
+    def batches() -> Iterator[Any]:
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield next(iterator)
+
+    return batches()

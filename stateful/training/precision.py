@@ -18,8 +18,9 @@ _ATTEMPTS = 24  # each halves the scale, which starts at 2 ** 16
 
 def precision_name(precision: object) -> str:
     """Check a name or a dtype, and return the name."""
-    given = str(precision).removeprefix("torch.") if isinstance(precision, torch.dtype) else precision
-    return choose("precision", given, {name: name for name in PRECISIONS})
+    if isinstance(precision, torch.dtype):
+        precision = str(precision).removeprefix("torch.")
+    return choose("precision", precision, {name: name for name in PRECISIONS})
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -30,7 +31,8 @@ class Precision:
     """Weights, masks and the optimizer's state keep their dtypes; only the forward and backward passes change."""
 
     def __init__(self, precision: object, device: torch.device) -> None:
-        self.name, self.device = precision_name(precision), device
+        self.name = precision_name(precision)
+        self.device = device
         self._scaler = torch.amp.GradScaler(device.type) if self.name == "float16" else None
 
     @property
@@ -68,7 +70,8 @@ class Precision:
             return backward(), True
         first_scale = self._scaler.get_scale()
         for _ in range(_ATTEMPTS):
-            scale, loss = self._scaler.get_scale(), backward()
+            scale = self._scaler.get_scale()
+            loss = backward()
             self._scaler.unscale_(optimizer)
             self._scaler.update()
             if self._scaler.get_scale() >= scale:
@@ -86,7 +89,8 @@ class Precision:
         """A copy with the loss scale of ``checkpoint``, if both have one."""
         copy = Precision(self.name, self.device)
         if copy._scaler is not None and "grad_scaler" in checkpoint:
-            state, fresh = checkpoint["grad_scaler"], copy._scaler.state_dict()
+            state = checkpoint["grad_scaler"]
+            fresh = copy._scaler.state_dict()
             fits = isinstance(state, dict) and all(type(state.get(key)) is type(fresh[key]) for key in fresh)
             if not fits or not 0 < state["scale"] < math.inf:
                 raise ValueError(f"Cannot load {path}: its 'grad_scaler' is damaged.")

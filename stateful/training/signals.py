@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -12,16 +13,17 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def deferred_signals() -> Iterator[set[int]]:
     """Collect stop signals in the yielded set, and deliver them after the block. A repeated one acts at once."""
     received: set[int] = set()
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {n: h for n, h in handlers.items() if is_main_thread and h not in (None, signal.SIG_IGN)}
+    previous: dict[int, Any] = {}
 
     def remember(number: int, _frame: object) -> None:
         received.add(number)
-        signal.signal(number, previous[signal.Signals(number)])
+        signal.signal(number, previous[number])
 
-    for number in previous:
-        signal.signal(number, remember)
+    if threading.current_thread() is threading.main_thread():
+        for stop in STOP_SIGNALS:
+            if signal.getsignal(stop) not in (None, signal.SIG_IGN):
+                previous[stop] = signal.getsignal(stop)
+                signal.signal(stop, remember)
     try:
         yield received
     finally:

@@ -21,11 +21,12 @@ from ..optimizers.base import params_of
 from . import distributed
 from .batches import Batch, Loss, split_batch
 from .callback import Callback, Loop, check_hooks
+from .checkpoint import Checkpoint
 from .evaluation import evaluate
 from .optimizer_callbacks import OptimizerCallback
 from .position import Position
 from .precision import Precision, needs_closure
-from .saved_weights import fit_checkpoint, not_finite
+from .saved_weights import fit_checkpoint, kept_zeros, not_finite
 from .signals import STOP_SIGNALS, deferred_signals
 
 
@@ -54,6 +55,8 @@ class Trainer:
         step: The number of steps done, including those before a resume.
         metrics: The latest value that was logged under each name.
         logger: The ``logging.Logger`` named ``"regrow"``, which gets the trainer's warnings.
+        stop_requested: Whether ``stop`` has been called since ``fit`` began. A signal does not set it.
+        checkpoint_files: The real paths of the checkpoints that this trainer has loaded or saved.
 
     Example:
         >>> from regrow.stateful import sparsify
@@ -90,7 +93,7 @@ class Trainer:
             check_hooks(callback)
         if sum(isinstance(callback, OptimizerCallback) for callback in self.callbacks) > 1:
             raise ValueError("callbacks holds more than one OptimizerCallback, but the trainer steps one optimizer.")
-        self.callbacks.sort(key=lambda callback: callback._turn)
+        self.callbacks.sort(key=lambda one: (not isinstance(one, OptimizerCallback), isinstance(one, Checkpoint)))
         self.device = torch.device(device) if device is not None else next(model.parameters(), torch.empty(0)).device
         self._precision = Precision(precision, self.device)
         self.model = model if device is None else model.to(self.device)
@@ -100,10 +103,11 @@ class Trainer:
         self.logger = logging.getLogger("regrow")
         self.step = 0
         self.metrics: dict[str, Any] = {}
+        self.stop_requested = False
+        self.checkpoint_files: set[str] = set()
         self._position = Position()
         self._pending_metrics: dict[str, Any] = {}
-        self._fitting = self._stopping = self._has_skipped = False
-        self._own_checkpoints: set[str] = set()  # the real paths of those that were loaded or saved
+        self._fitting = self._has_skipped = False
         self._never_finite = not_finite(self.model.state_dict())  # such as an attention mask that holds -inf
         self._call("setup")
 
@@ -147,13 +151,14 @@ class Trainer:
             raise ValueError("The ranks would train for different numbers of steps. Give each as many batches.")
         replica = distributed.replicate(self.model, self.device)
         groups = self._position.groups(train_dataloader, self._accumulate, self.device)
-        self._fitting, self._stopping = True, False
+        self._fitting = True
+        self.stop_requested = False
         with deferred_signals() as signals:
             try:
                 self._call("on_fit_start", train_dataloader, val_dataloader, loop)
                 self._send_metrics()
                 replica.train()
-                while self.step < loop.steps and not self._stopping:
+                while not self._ranks_must_stop(signals) and self.step < loop.steps:
                     self._train_on(next(groups), replica, self.optimizer)
                     if val_dataloader is not None and (self.step % loop.validate_every == 0 or self.step == loop.steps):
                         self.validate(val_dataloader)
@@ -161,12 +166,12 @@ class Trainer:
                     if not math.isfinite(self.metrics["loss"]):
                         self._check_finite()
                     self._call("on_step_end")
-                    self._agree_on_stopping(signals)
                 self._check_finite()
                 self._call("on_fit_end")
                 self._send_metrics()
             finally:
-                self._fitting, self._pending_metrics = False, {}
+                self._fitting = False
+                self._pending_metrics = {}
                 self._call("teardown")
 
     def validate(self, val_dataloader: Iterable[Any]) -> dict[str, float]:
@@ -186,7 +191,7 @@ class Trainer:
 
     def stop(self) -> None:
         """End ``fit`` after the current step, on every rank. A callback calls this to stop early."""
-        self._stopping = True
+        self.stop_requested = True
 
     def log_metrics(self, /, **values: Any) -> None:
         """Log values for the current step. They go to ``metrics``, and to the callbacks' ``on_log_metrics``.
@@ -210,11 +215,10 @@ class Trainer:
             FloatingPointError: If the model holds NaN or infinity. Nothing is written then.
         """
         self._check_finite()
-        weights = state_for_files(self.model)
         state = {
             "step": self.step,
-            "model": weights,
-            "sparse_layers": {name: value for name, value in self.model.state_dict().items() if name not in weights},
+            "model": state_for_files(self.model),
+            "kept_zeros": kept_zeros(self.model),
             "metrics": self.metrics,
             "ranks": Replicas().gather(self._position.state_dict(self.device)),
             **self._precision.state_dict(),
@@ -228,7 +232,7 @@ class Trainer:
                     "another callback needs to resume. Give each callback's state a key of its own."
                 )
         distributed.on_first_rank(lambda: write_checkpoint(state, path))
-        self._own_checkpoints.add(os.path.realpath(path))
+        self.checkpoint_files.add(os.path.realpath(path))
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Restore the model, the callbacks' state and the position in the data, so that ``fit`` continues the run.
@@ -249,12 +253,14 @@ class Trainer:
         self._load_callbacks(state, path)
         self.model.load_state_dict(weights)
         self._precision = precision
-        self.step, self.metrics, self._position = state["step"], state["metrics"], position
-        self._own_checkpoints.add(os.path.realpath(path))
+        self._position = position
+        self.step = state["step"]
+        self.metrics = state["metrics"]
+        self.checkpoint_files.add(os.path.realpath(path))
         if len(ranks) != distributed.world_size():
             self.logger.warning(
-                "%s was saved by %d ranks and is resumed by %d, so the run will not be bit-identical.",
-                *(path, len(ranks), distributed.world_size()),
+                f"{path} was saved by {len(ranks)} ranks and is resumed by {distributed.world_size()}, so the run will "
+                "not be bit-identical."
             )
 
     def _load_callbacks(self, state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -275,7 +281,8 @@ class Trainer:
         shares = distributed.shares_of([batch.weight() for batch in batches], self.device)
         backward = partial(self._backward, batches, shares, replica, optimizer)
         if needs_closure(optimizer):
-            loss, stepped = self._step_with_closure(backward, optimizer), True
+            loss = self._step_with_closure(backward, optimizer)
+            stepped = True
         else:
             loss, stepped = self._precision.find_gradients(backward, optimizer)
             if stepped:
@@ -298,7 +305,8 @@ class Trainer:
                     moved = batch.to(self.device)
                     loss = moved.loss_of(moved.run(replica))
                 self._precision.scaled(loss * share).backward()
-            total += share and share * loss.item()  # a mean over no labels is NaN
+            if share:  # a mean over no labels is NaN
+                total += share * loss.item()
         return distributed.add_up([total], self.device)[0] / distributed.world_size()
 
     def _step_with_closure(self, backward: Callable[[], float], optimizer: Optimizer) -> float:
@@ -315,7 +323,7 @@ class Trainer:
         return losses[0]
 
     def _clip(self, optimizer: Optimizer) -> None:
-        """The gradients of parameters that the optimizer does not hold are neither reset nor unscaled."""
+        """Clip only the gradients that the optimizer holds, since the others are neither reset nor unscaled."""
         if self.clip_grad_norm is not None:
             held = set(params_of(optimizer))
             nn.utils.clip_grad_norm_([one for one in self.model.parameters() if one in held], self.clip_grad_norm)
@@ -343,11 +351,12 @@ class Trainer:
                 "clip_grad_norm, and look for NaN in the data."
             )
 
-    def _agree_on_stopping(self, signals: set[int]) -> None:
-        """Stop every rank after the same step, whichever of them was asked to."""
-        requests = distributed.add_up([self._stopping, *(number in signals for number in STOP_SIGNALS)], self.device)
-        signals.update(number for number, count in zip(STOP_SIGNALS, requests[1:], strict=True) if count)
-        self._stopping = any(requests)
+    def _ranks_must_stop(self, signals: set[int]) -> bool:
+        """Whether any rank was stopped or got a signal. Its signals are added to every rank's ``signals``."""
+        requests = [self.stop_requested, *(number in signals for number in STOP_SIGNALS)]
+        stops, *received = distributed.add_up(requests, self.device)
+        signals.update(number for number, count in zip(STOP_SIGNALS, received, strict=True) if count)
+        return bool(stops) or any(received)
 
     def _send_metrics(self) -> None:
         if self._pending_metrics:
@@ -364,7 +373,8 @@ def check_loss(loss: object) -> None:
         raise ValueError("loss is an optimizer. Pass it among the callbacks, as OptimizerCallback(optimizer).")
     if loss is not None and not callable(loss):
         raise ValueError(f"loss is {loss!r}, but must be a function of the output and the target, or None.")
-    if getattr(loss, "keywords", getattr(loss, "__dict__", {})).get("reduction") == "sum":  # a partial, or a module
+    settings = loss.keywords if isinstance(loss, partial) else getattr(loss, "__dict__", {})
+    if settings.get("reduction") == "sum":
         raise ValueError("loss has the reduction 'sum', but accumulation and validation need the batch's 'mean'.")
 
 
@@ -375,7 +385,7 @@ def check_clipping(norm: float | None) -> None:
 
 def steps_in_epoch(batches: int, accumulate: int) -> int:
     """The batches that are left over at the end of an epoch make a step of their own."""
-    return -(-batches // accumulate)
+    return math.ceil(batches / accumulate)
 
 
 def _plan(loader: Any, accumulate: int, epochs: int | None, steps: int | None, validate_every: int | None) -> Loop:

@@ -193,7 +193,7 @@ class TestConfigs:
             "sparsity: {algorithm: rigl, sparsity: 0.98, update: {freq: 2}}"
         )
         regrow("train", "run.yaml", "--out", "unbroken")
-        assert checkpoint("unbroken")["sparse_layers"]
+        assert checkpoint("unbroken")["kept_zeros"]
         mlp((1, 8, 8), 10, hidden=[1024, 1024]).load_state_dict(weights("unbroken"))
         assert not weights("unbroken")["fc2.weight"][~masks("unbroken")["fc2.weight"]].any()
         regrow("export", "unbroken", "small")

@@ -18,9 +18,10 @@ from regrow.stateful.training.models import mlp
 from tests.helpers import assert_same, snapshot
 
 from .runs import checkpoint, weights, write_config
-from .small_runs import BATCHES, CONFIG, make_trainer, trained
+from .small_runs import BATCHES, layer, make_trainer, trained
 
 DATA = Path(__file__).parent / "data"
+SAMPLES = {"checkpoint_v1_converted.pt": 1, "checkpoint_v2.pt": 2, "checkpoint_v3.pt": 3}
 
 
 def assert_ends_alike(resumed, unbroken, batches=BATCHES):
@@ -109,11 +110,10 @@ def test_the_functional_state_takes_a_sparse_layers_moments():
 
 
 @pytest.mark.parametrize("now", ["mm", "cm", "ss"])
-@pytest.mark.parametrize(("name", "version"), [("checkpoint_v1_converted.pt", 1), ("checkpoint_v2.pt", 2)])
+@pytest.mark.parametrize(("name", "version"), SAMPLES.items())
 def test_stored_samples_resume(name, version, now):
-    """Regrow 0.1.0 wrote the first, of the forms "mc". The second is of "cs"."""
-    saved = torch.load(DATA / name, weights_only=True)
-    assert saved["version"] == saved["optimizer"]["sparsity"]["version"] == version
+    """Regrow 0.1.0 wrote the first, of the forms "mc". The others are of "cs"."""
+    assert torch.load(DATA / name, weights_only=True)["version"] == version
     resumed = make_trainer(now, shift=1)
     resumed.load_checkpoint(DATA / name)
     assert_ends_alike(resumed, trained(6, "mm"))
@@ -126,14 +126,17 @@ def test_a_stored_version_2_compact_file_opens(now):
     torch.testing.assert_close(dense_state_dict(model), dense_state_dict(trained(6, "mm").model))
 
 
-def test_a_converted_layer_is_saved_as_the_release_saved_it(monkeypatch):
-    monkeypatch.setitem(CONFIG, "keep_zeros", False)  # the release saved no limits
-    trained(6, "mc").save_checkpoint("run.pt")
-    now, then = (torch.load(path, weights_only=True) for path in ("run.pt", DATA / "checkpoint_v1_converted.pt"))
-    for saved in (now, then):
-        saved["sparsity"] = {key: saved["optimizer"]["sparsity"][key] for key in ("version", "masks")}
-    torch.testing.assert_close(*([one[key] for key in ("model", "sparse_layers", "sparsity")] for one in (now, then)))
-    assert now["version"] == 1 and now["optimizer"]["sparsity"].keys() == then["optimizer"]["sparsity"].keys()
+def test_a_converted_layer_is_saved_once_and_its_kept_zeros_come_back_without_masks():
+    saved, loaded = (Trainer(layer(8, 6, "c", shift)) for shift in (0, 1))
+    saved.model.values.data[::3] = 0
+    saved.save_checkpoint("run.pt")
+    contents = torch.load("run.pt", weights_only=True)
+    assert set(contents["model"]) == {"weight", "bias"} and "sparse_layers" not in contents
+    loaded.load_checkpoint("run.pt")
+    assert_same(loaded.model.state_dict(), saved.model.state_dict())
+    torch.save(contents | {"kept_zeros": {"": torch.tensor([48])}}, "run.pt")
+    with pytest.raises(ValueError, match="run.pt.*'kept_zeros' of 'weight' are damaged"):
+        loaded.load_checkpoint("run.pt")
 
 
 def test_a_checkpoint_that_a_sparse_layer_has_no_room_for_changes_nothing():
@@ -181,9 +184,9 @@ def test_regrow_train_resumes_with_other_layers_sparse(regrow, monkeypatch, then
     with monkeypatch.context() as patch:
         patch.setattr("regrow.stateful.training.LogSparsity.on_step_end", interrupt)
         regrow("train", config, "--out", "broken", status=130)
-    assert bool(checkpoint("broken")["sparse_layers"]) == then
+    assert bool(checkpoint("broken")["kept_zeros"]) == then
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"sparse_layers": not then}))
     regrow("train", config, "--resume", "--out", "broken")
-    assert bool(checkpoint("broken")["sparse_layers"]) != then
+    assert bool(checkpoint("broken")["kept_zeros"]) != then
     assert_same(*(checkpoint(run)["optimizer"]["sparsity"]["masks"] for run in ("broken", "unbroken")))
     torch.testing.assert_close(weights("broken"), weights("unbroken"), atol=1e-4, rtol=1e-3)

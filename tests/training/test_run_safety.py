@@ -53,7 +53,7 @@ def test_a_resume_never_needs_the_starting_file(regrow, monkeypatch, name, stop)
     settings = {"model": {"hidden": hidden}, "data": "digits", "schedules": None, "epochs": None, "steps": 7}
     config = write_config(Path(), **settings, weights="start.pt", sparsity=sparsity, sparse_layers=layers)
     regrow("train", config, "--out", "unbroken")
-    assert bool(checkpoint("unbroken")["sparse_layers"]) == ("in sparse layers" in name)
+    assert bool(checkpoint("unbroken")["kept_zeros"]) == ("in sparse layers" in name)
 
     def interrupt(self, trainer):
         if trainer.step == stop:
@@ -135,6 +135,7 @@ def changed_position(**changes):
         (lambda saved: saved.update(schedulers=None), "'schedulers'"),
         (lambda saved: saved.update(schedulers=[]), "'schedulers'"),
         (lambda saved: saved.update(sparse_layers=None), "'sparse_layers'"),
+        (lambda saved: saved.update(kept_zeros=None), "'kept_zeros'"),
         (lambda saved: saved.update(metrics={"loss": None}), "'metrics'"),
         (lambda saved: saved.update(metrics={}), "'metrics'"),
         (lambda saved: saved["model"].update({"between.0.num_batches_tracked": None}), "is not a tensor"),

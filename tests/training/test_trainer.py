@@ -172,7 +172,7 @@ def edited(**changes):
         (lambda path: path.write_text("epochs: 3"), "not a"),
         (lambda path: torch.save(Net().state_dict(), path), "not a regrow checkpoint"),
         (lambda path: torch.save(Net(), path), "not a regrow checkpoint"),
-        (edited(version=3), "version 3, and this regrow reads up to 2"),
+        (edited(version=4), "version 4, and this regrow reads up to 3"),
         (edited(ranks=[{}]), "'ranks' is missing or damaged"),
         (edited(model=Net(width=4).state_dict()), r"'first.weight' is \(4, 8\), not \(16, 8\)"),
         (edited(model=Net(noisy=False).state_dict()), "lacks 'between.0.weight'"),
@@ -301,7 +301,8 @@ def test_the_trainer_needs_only_torch():
 import sys
 sys.modules.update(dict.fromkeys(["matplotlib", "numpy", "safetensors", "sklearn", "tensorboard", "tqdm", "yaml"]))
 import torch
-from regrow.stateful.training import Checkpoint, OptimizerCallback, Trainer, cli
+from regrow.stateful import cli
+from regrow.stateful.training import Checkpoint, OptimizerCallback, Trainer
 callbacks = [OptimizerCallback(lambda model: torch.optim.SGD(model.parameters())), Checkpoint("checkpoint.pt")]
 Trainer(torch.nn.Linear(1, 1), torch.nn.MSELoss(), callbacks).fit([torch.ones(2, 1).unbind()], epochs=1)
 print(cli.main(["train"]), cli.main(["export", "checkpoint.pt"]), cli.main(["compare", "."]))

@@ -23,8 +23,8 @@ from torch.nn.utils import parametrize, prune
 from regrow.pure import SparsityWarning
 from regrow.stateful import dense_state_dict, load_compact, save_compact, sparsify, to_sparse_layers
 from regrow.stateful.cli import file_report
+from regrow.stateful.cli.starting_weights import load_weights
 from regrow.stateful.host import extras
-from regrow.stateful.training.saved_weights import load_weights
 from tests.stacks.ranks import on_ranks
 from tests.stacks.runs import shard
 

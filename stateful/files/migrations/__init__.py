@@ -1,5 +1,13 @@
 """Bring what earlier releases stored into today's form. The rest of regrow imports only the names below."""
 
 from .pickles import provide_old_modules, upgrade_sparsity, upgrade_wrapper, without_caches
+from .trainer_checkpoints import LATER_CONFIG_KEYS, upgrade_checkpoint
 
-__all__ = ["provide_old_modules", "upgrade_sparsity", "upgrade_wrapper", "without_caches"]
+__all__ = [
+    "LATER_CONFIG_KEYS",
+    "provide_old_modules",
+    "upgrade_checkpoint",
+    "upgrade_sparsity",
+    "upgrade_wrapper",
+    "without_caches",
+]
