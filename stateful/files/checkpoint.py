@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..layers.sparse_entries import sparse_prefixes
+from ..layers.sparse_entries import read_sparse, sparse_prefixes
 from .atomic import replacing
 from .migrations import upgrade_checkpoint
 from .torch_file import TorchFile, save_to
@@ -79,7 +79,7 @@ def read_checkpoint(path: str | os.PathLike[str], *, mapped: bool = False) -> di
         raise ValueError(f"Cannot load {path}: it is not a regrow checkpoint.")
     checked = check_checkpoint(contents, path)
     try:
-        return upgrade_checkpoint(checked)
+        return upgrade_checkpoint(checked, read_sparse)
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
 
