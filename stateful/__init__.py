@@ -9,7 +9,9 @@ from .layers.replacing import dense_state_dict, to_dense_layers
 from .model.adoption import adopt_pruned
 from .model.parametrizations import SafeWeightNorm
 from .model.report import Report, Row
-from .optimizers import (
+from .optimizers.adapter import RuleOptimizer
+from .optimizers.base import Optimizer
+from .optimizers.classes import (
     ASGD,
     SGD,
     Adadelta,
@@ -22,13 +24,11 @@ from .optimizers import (
     Lion,
     Muon,
     NAdam,
-    Optimizer,
     RAdam,
     RMSprop,
     Rprop,
-    RuleOptimizer,
-    make_optimizer,
 )
+from .optimizers.factory import make_optimizer
 from .optimizers.scheduler import HyperParameterScheduler
 from .pruning.conversion import Conversion, to_sparse_layers
 from .pruning.one_shot import prune

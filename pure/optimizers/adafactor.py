@@ -5,18 +5,7 @@ from torch import Tensor
 
 from ..scalars import Scalar, either, number
 from .rule import Rule, State
-from .terms import (
-    add_scaled,
-    advance,
-    check_real,
-    decayed,
-    descent,
-    in_dtype_of,
-    times,
-    toward,
-    widened,
-    zeros,
-)
+from .terms import add_scaled, advance, check_real, decayed, descent, in_dtype_of, times, toward, widened, zeros
 
 _FACTORS = {"row_var": -1, "col_var": -2}  # each is a mean over this dimension
 
@@ -50,6 +39,22 @@ def _root_mean_square(x: Tensor) -> Tensor:
     return widened(torch.linalg.vector_norm(x)) / max(x.numel(), 1) ** 0.5
 
 
+def _variance(row_var: Tensor, col_var: Tensor, eps: Scalar) -> Tensor:
+    """Each entry's variance, estimated from the means over its row and its column."""
+    return row_var * col_var / _at_least(row_var.mean(-2, keepdim=True), eps)
+
+
+def _unfactor(state: State, shape: torch.Size) -> State:
+    row_var, col_var = state["row_var"], state["col_var"]
+    others = {name: value for name, value in state.items() if name not in _FACTORS}
+    return {**others, "variance": _variance(row_var, col_var, torch.finfo(row_var.dtype).tiny)}
+
+
+def _factor(state: State) -> State:
+    others = {name: value for name, value in state.items() if name != "variance"}
+    return others | {name: state["variance"].mean(dim, keepdim=True) for name, dim in _FACTORS.items()}
+
+
 def _averaged_variance(grad: Tensor, state: State, share: Scalar, eps: Scalar) -> tuple[Tensor, State]:
     """Move the averages of ``grad²`` by ``share``. Return each entry's variance, and the state."""
     if grad.dim() < 2:
@@ -64,8 +69,7 @@ def _averaged_variance(grad: Tensor, state: State, share: Scalar, eps: Scalar) -
                 f"needs {tuple(mean.shape)}."
             )
         factors[name] = toward(state[name], mean, share)
-    total = _at_least(factors["row_var"].mean(-2, keepdim=True), eps)
-    return factors["row_var"] * factors["col_var"] / total, {**state, **factors}
+    return _variance(factors["row_var"], factors["col_var"], eps), {**state, **factors}
 
 
 def adafactor_update(
@@ -139,5 +143,7 @@ ADAFACTOR = Rule(
     elementwise=False,
     packable=False,
     complex_as_pairs=False,
+    unfactor=_unfactor,
+    factor=_factor,
 )
 """Adafactor as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.adafactor_update`."""

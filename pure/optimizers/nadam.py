@@ -4,19 +4,7 @@ from torch import Tensor
 
 from ..scalars import Scalar, number
 from .rule import Rule, State
-from .terms import (
-    add_ratio,
-    advance,
-    average,
-    average_square,
-    decayed,
-    descent,
-    plus,
-    rankless,
-    root,
-    times,
-    zeros,
-)
+from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, rankless, root, times, zeros
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -32,6 +32,10 @@ class Rule:
         init_only: Those of ``init_options`` that ``update`` does not take.
         complex_as_pairs: Whether a complex parameter reaches the two functions as a real tensor with a last dimension
             of 2, as in ``torch.optim``. Otherwise it reaches them as it is.
+        unfactor: For a rule that keeps less state for a matrix than for a vector, as Adafactor does.
+            ``unfactor(state, shape)`` turns a matrix's state into one with a vector's keys, whose tensors have the
+            matrix's ``shape``. A masked weight's checkpoint needs this to load into a sparse layer, which is a vector.
+        factor: ``factor(state)`` undoes ``unfactor``, so that a sparse layer's checkpoint loads into a masked weight.
 
     Example:
         >>> from regrow.pure import Recipe, Rule, sparse_init, sparse_update
@@ -52,6 +56,8 @@ class Rule:
     init_options: tuple[str, ...] = ()
     init_only: tuple[str, ...] = ()
     complex_as_pairs: bool = True
+    unfactor: Callable[[State, torch.Size], State] | None = None
+    factor: Callable[[State], State] | None = None
 
     def for_init(self, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
         """Pick the hyperparameters that ``init`` takes.

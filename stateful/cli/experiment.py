@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
+from ..files.migrations import upgrade_optimizer_section
 from ..host import random_state
 from ..model.inputs import Inputs
-from ..optimizers import make_optimizer
-from ..optimizers.factory import for_packed_state
+from ..optimizers.factory import make_optimizer
 from ..optimizers.scheduler import HyperParameterScheduler
 from ..pruning.conversion import to_sparse_layers
 from ..sparsity import sparsify
@@ -65,6 +65,8 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     train_loader, val_loader = make_loaders(train, val, config["batch_size"], config["seed"], config["workers"])
     steps = config["steps"] or config["epochs"] * steps_in_epoch(len(train_loader), config["accumulate"])
     settings = resolve_shares(config | {"steps": steps}, steps)
+    if checkpoint is not None:
+        settings["optimizer"] = upgrade_optimizer_section(settings["optimizer"])
     _try_optimizer(settings["optimizer"], device)
     for key, schedule in settings["schedules"].items():
         _check_schedule(key, schedule, settings, device)
@@ -86,7 +88,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
         if saved_layers is not None:
             keep_saved_layers(model, saved_layers)
             conversion = None
-    optimizer = make_optimizer(model.parameters(), _optimizer_for(sparsity, settings["optimizer"]))
+    optimizer = make_optimizer(model.parameters(), settings["optimizer"])
     if sparsity is not None:
         optimizer = sparsify(model, optimizer, sparsity)
     if checkpoint is None and (problem := shortfall(optimizer, steps)):
@@ -98,12 +100,6 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     random_state.seed_all(config["seed"] + 1 + distributed.rank())  # each rank has its own dropout
     loaders = train_loader, val_loader
     return Experiment(settings, device, model, loss, optimizer, schedulers, callbacks, *loaders, conversion, example)
-
-
-def _optimizer_for(sparsity: Any, optimizer: Config) -> Config:
-    """Packed state needs regrow's class, also where the bare name means torch's."""
-    groups = [] if sparsity is None else parse_config(sparsity)[0]
-    return for_packed_state(optimizer) if any(group.get("packed") for group in groups) else optimizer
 
 
 def _with_example(sparsity: Any, example: Inputs) -> tuple[Any, Inputs | None]:

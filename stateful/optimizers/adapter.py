@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...pure.optimizers.rule import Rule, State, initial_state
 from ...pure.scalars import as_float, is_zero
-from ..files.migrations import without_caches
+from ..files.migrations import upgrade_rule, without_caches
 from ..host.graph_capture import refuse_graph_capture
 from ..inplace.tensors import placed_like
 from .backends import make_backends
@@ -251,7 +251,7 @@ class RuleOptimizer(Optimizer):
         if "_kept" not in vars(self):
             self._start_dense()
         self._kept.packed_at.clear()
-        super().__setstate__(without_caches(state))
+        super().__setstate__(upgrade_rule(without_caches(state)))
 
 
 def kept_entries_of(optimizer: RuleOptimizer) -> KeptEntries:

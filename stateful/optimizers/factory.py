@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,45 +13,38 @@ from .hyperparameters import CheckedOptimizer
 
 _Classes = dict[str, type[torch.optim.Optimizer]]
 
-# Programs rely on the class that each bare name gives, with its arguments and its state, so this list never grows.
-_OURS_BY_DEFAULT = ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "Lamb", "Lion")
 
-
-def _subclasses_among(values: Iterable[Any], base: type[torch.optim.Optimizer]) -> _Classes:
-    return {cls.__name__: cls for cls in values if inspect.isclass(cls) and issubclass(cls, base) and cls is not base}
-
-
-def _ours() -> _Classes:
-    return _subclasses_among(vars(classes).values(), CheckedOptimizer)
+def _subclasses_in(module: ModuleType, base: type[torch.optim.Optimizer]) -> _Classes:
+    found = (value for value in vars(module).values() if inspect.isclass(value) and issubclass(value, base))
+    return {cls.__name__: cls for cls in found if cls is not base}
 
 
 def _class_named(name: object) -> type[torch.optim.Optimizer]:
-    ours, theirs = _ours(), _subclasses_among(vars(torch.optim).values(), torch.optim.Optimizer)
-    choices = {**ours, **theirs, **{key: ours[key] for key in _OURS_BY_DEFAULT}}
+    ours = _subclasses_in(classes, CheckedOptimizer)
+    theirs = _subclasses_in(torch.optim, torch.optim.Optimizer)
+    choices = theirs | ours
     for prefix, own in (("regrow.", ours), ("torch.", theirs)):
         if isinstance(name, str) and name.lower().startswith(prefix):
             choices = {prefix + key: cls for key, cls in own.items()}
     return choose("The optimizer's type", name, choices)
 
 
-def _as_arguments(config: str | Mapping[str, Any]) -> dict[str, Any]:
-    return dict(config) if isinstance(config, Mapping) else {"type": config}
-
-
-def for_packed_state(config: str | Mapping[str, Any]) -> dict[str, Any]:
-    """``config``, with a bare name turned into that of regrow's class, since torch's cannot keep packed state."""
-    arguments = _as_arguments(config)
-    if str(arguments.get("type")).lower() in map(str.lower, _ours()):
-        arguments["type"] = f"regrow.{arguments['type']}"
-    return arguments
+def _check_needs_no_torch_class(cls: type[torch.optim.Optimizer], keys: Iterable[str]) -> None:
+    ours = inspect.signature(cls).parameters
+    theirs = inspect.signature(getattr(torch.optim, cls.__name__, cls)).parameters
+    for key in keys:
+        if key in theirs and key not in ours:
+            raise ValueError(
+                f"The optimizer {cls.__name__} has the unknown key {key!r}, which only torch's class takes. Leave it "
+                f"out, or use the type 'torch.{cls.__name__.lower()}'."
+            )
 
 
 def make_optimizer(params: Any, config: str | Mapping[str, Any]) -> torch.optim.Optimizer:
     """Make an optimizer from a name or a config.
 
-    The names SGD, Adagrad, Adam, AdamW, RMSprop, Lamb and Lion give regrow's class. Every other name gives the class in
-    ``torch.optim``, even where regrow has one too. A prefix chooses either: ``"regrow.nadam"`` or ``"torch.adamw"``.
-    Letter case does not matter. See :doc:`/reference/optimizers`.
+    A name gives regrow's class if there is one, and otherwise the class in ``torch.optim``. A prefix insists on one of
+    them: ``"torch.adamw"`` or ``"regrow.adamw"``. Letter case does not matter. See :doc:`/reference/optimizers`.
 
     Args:
         params: The parameters, or dicts that define parameter groups, as in ``torch.optim``.
@@ -67,11 +61,12 @@ def make_optimizer(params: Any, config: str | Mapping[str, Any]) -> torch.optim.
         >>> params = list(torch.nn.Linear(4, 4).parameters())
         >>> make_optimizer(params, {"type": "adamw", "lr": 0.01}).defaults["lr"]
         0.01
-        >>> [type(make_optimizer(params, name)).__module__ for name in ("nadam", "regrow.nadam")]
-        ['torch.optim.nadam', 'regrow.stateful']
+        >>> [type(make_optimizer(params, name)).__module__ for name in ("nadam", "torch.nadam")]
+        ['regrow.stateful', 'torch.optim.nadam']
     """
-    arguments = _as_arguments(config)
+    arguments: dict[str, Any] = dict(config) if isinstance(config, Mapping) else {"type": config}
     cls = _class_named(arguments.pop("type", None))
+    _check_needs_no_torch_class(cls, arguments)
     parameters = inspect.signature(cls).parameters
     for key in arguments.keys() & parameters.keys():  # torch.optim checks ranges, but not types
         default, value = parameters[key].default, arguments[key]

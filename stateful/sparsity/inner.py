@@ -83,7 +83,7 @@ class Inner:
         cls = type(self.optimizer)
         raise ValueError(
             f"packed is True, but {cls.__module__}.{cls.__name__} cannot keep packed state. Leave packed out, or use "
-            "an optimizer class of regrow.stateful. In make_optimizer, ask for one by a type such as 'regrow.nadam'."
+            "an optimizer class of regrow.stateful."
         )
 
     def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:

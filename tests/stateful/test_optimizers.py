@@ -10,7 +10,6 @@ import torch
 from regrow import pure, stateful
 from regrow.stateful import SGD, Adagrad, Adam, Lamb, Lion, Optimizer, RuleOptimizer, make_optimizer
 from regrow.stateful.inplace.tensors import TILE
-from regrow.stateful.optimizers.factory import for_packed_state
 from tests.helpers import CONFIGS, assert_invariant, assert_same, build, through_file, train
 
 DECOUPLED = {"weight_decay": 0.1, "decoupled_weight_decay": True}
@@ -290,7 +289,7 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
         ({"type": "sgd", "nesterov": True}, "nesterov needs a momentum"),
         ({"type": "radam", "lr": "fast"}, "lr is 'fast'"),
         ({"type": "regrow.lbfgs"}, "must be one of: regrow.SGD"),
-        ({"type": "regrow.nadam", "foreach": True}, "unknown key 'foreach'"),
+        ({"type": "nadam", "foreach": True}, "unknown key 'foreach'.*use the type 'torch.nadam'"),
     ],
 )
 def test_bad_arguments(config, message):
@@ -305,18 +304,19 @@ def test_a_group_is_checked_too():
 
 def test_which_class_a_name_gives():
     assert type(make_optimizer(twins()[0], "SGD")) is SGD
-    assert type(make_optimizer(twins()[0], {"type": "nadam", "betas": [0.5, 0.6]})) is torch.optim.NAdam
+    assert type(make_optimizer(twins()[0], {"type": "nadam", "betas": [0.5, 0.6]})) is stateful.NAdam
+    assert type(make_optimizer(twins()[0], "lbfgs")) is torch.optim.LBFGS
     assert type(make_optimizer(twins()[0], {"type": "torch.adamw", "fused": True})) is torch.optim.AdamW
 
 
 @pytest.mark.parametrize("name", list(OPTIONS)[5:])
-def test_a_bare_name_keeps_torchs_class_and_a_prefix_asks_for_ours(name):
+def test_a_bare_name_gives_our_class_and_a_prefix_asks_for_torchs(name):
     params = twins(name=name)[0]
     arguments = inspect.signature(getattr(torch.optim, name)).parameters
     config = {key: one.default for key, one in arguments.items() if key != "params"} | {"lr": torch.tensor(0.1)}
-    assert type(make_optimizer(params, {"type": name.lower(), **config})) is getattr(torch.optim, name)
+    assert type(make_optimizer(params, {"type": f"torch.{name}", **config})) is getattr(torch.optim, name)
     config = {key: value for key, value in config.items() if key not in TORCH_ONLY}
-    for asking in ({"type": f"Regrow.{name}", **config}, for_packed_state(name)):
+    for asking in ({"type": f"Regrow.{name}", **config}, {"type": name.lower(), **config}):
         assert type(make_optimizer(params, asking)) is getattr(stateful, name)
 
 

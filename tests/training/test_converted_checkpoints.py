@@ -12,6 +12,7 @@ import yaml
 from torch import nn
 
 from regrow import stateful
+from regrow.pure import ADAFACTOR, Rule
 from regrow.stateful import dense_state_dict, load_compact, sparsify, to_functional_state
 from regrow.stateful.training import OptimizerCallback, Trainer
 from regrow.stateful.training.models import mlp
@@ -74,6 +75,60 @@ def test_state_that_is_no_moment_trains_on(make):
         torch.testing.assert_close(new[2]["row_var"].sum() * 6, old[2]["variance"].sum())
     resumed.fit(BATCHES, steps=12)
     assert resumed.metrics["loss"] < first.metrics["loss"]
+
+
+def factored_init(param):
+    return {"rows": param.new_zeros(len(param), 1)} if param.dim() == 2 else {"entries": torch.zeros_like(param)}
+
+
+def factored_update(param, grad, state, lr):
+    squares = {"rows": grad.square().mean(1, keepdim=True)} if param.dim() == 2 else {"entries": grad.square()}
+    return param - lr * grad, squares
+
+
+FACTORED = Rule(
+    factored_init,
+    factored_update,
+    sparsified=("entries",),
+    elementwise=False,
+    packable=False,
+    unfactor=lambda state, shape: {"entries": state["rows"].expand(shape)},
+    factor=lambda state: {"rows": state["entries"].mean(1, keepdim=True)},
+)
+
+
+def converted_states(rule):
+    """Each weight's state before and after a load in the other form, and its mask. The first was masked."""
+    make = partial(stateful.RuleOptimizer, rule=rule, lr=0.01)
+    first = trained(7, "mc", make)
+    saved = snapshot(first.model, first.optimizer)
+    resumed = load_pair(make_trainer("cm", make, 1), saved)
+    old, new = saved["optimizer"]["state"], resumed.optimizer.state_dict()["state"]
+    return zip((old[0], old[2]), (new[0], new[2]), first.optimizer.masks().values(), strict=True)
+
+
+def test_a_users_rule_converts_its_factored_state():
+    to_sparse, to_masked = converted_states(FACTORED)
+    old, new, mask = to_sparse
+    assert_same(new, {"entries": old["rows"].expand(mask.shape)[mask]})
+    old, new, mask = to_masked
+    dense = old["entries"].new_zeros(mask.shape).masked_scatter(mask, old["entries"])
+    assert_same(new, {"rows": dense.mean(1, keepdim=True)})
+
+
+def test_a_users_state_that_is_no_moment_is_not_zero_at_pruned_weights():
+    def update(param, grad, state, lr):
+        return param - lr * state["gain"] * grad, state
+
+    _, (_, new, mask) = converted_states(Rule(lambda param: {"gain": torch.ones_like(param)}, update, ()))
+    assert new["gain"].shape == mask.shape and (new["gain"] == 1).all()
+
+
+def test_a_pickled_adafactor_gets_the_fields_that_its_rule_lacked():
+    optimizer = stateful.Adafactor(nn.Linear(2, 2).parameters())
+    optimizer.rule = copy.copy(optimizer.rule)
+    del vars(optimizer.rule)["factor"], vars(optimizer.rule)["unfactor"]
+    assert pickle.loads(pickle.dumps(optimizer)).rule == ADAFACTOR
 
 
 @pytest.mark.parametrize("then", [False, True])

@@ -108,6 +108,15 @@ def test_dicts_that_do_not_fit_are_refused(regrow, project, changes, message):
     assert message in regrow("train", write_config(project, **TAGGING | changes), status=2).err
 
 
-def test_packed_state_takes_regrows_class_for_a_bare_name(regrow, project):
-    regrow("train", write_config(project, optimizer="nadam", sparsity=RIGL | {"packed": True}, epochs=1))
-    assert metrics("runs/1")[-1]["loss"] < metrics("runs/1")[1]["loss"]
+@pytest.mark.parametrize("arguments", [{}, {"foreach": False}])
+def test_a_run_whose_bare_name_meant_torchs_class_resumes(regrow, project, interrupted, arguments):
+    config = write_config(project, optimizer={"type": "torch.nadam", **arguments}, epochs=2)
+    regrow("train", config, "--out", "whole")
+    interrupted(config, "--out", "old")
+    saved = checkpoint("old")
+    text = saved["config"].replace("torch.nadam", "nadam")
+    assert text != saved["config"]
+    torch.save(saved | {"config": text}, "old/checkpoint.pt")
+    Path("old/config.yaml").write_text(text)
+    assert "Resuming at step 4" in regrow("train", "--resume", "--out", "old").out
+    torch.testing.assert_close(weights("old"), weights("whole"))

@@ -1,5 +1,6 @@
 """Bring what earlier releases stored into today's form. The rest of regrow imports only the names below."""
 
+from .optimizers import upgrade_optimizer_section, upgrade_rule
 from .pickles import provide_old_modules, upgrade_sparsity, upgrade_wrapper, without_caches
 from .trainer_checkpoints import LATER_CONFIG_KEYS, upgrade_checkpoint
 
@@ -7,6 +8,8 @@ __all__ = [
     "LATER_CONFIG_KEYS",
     "provide_old_modules",
     "upgrade_checkpoint",
+    "upgrade_optimizer_section",
+    "upgrade_rule",
     "upgrade_sparsity",
     "upgrade_wrapper",
     "without_caches",
