@@ -1,11 +1,10 @@
-"""Every use of a private API of torch, each for want of a public one. A new torch version is checked against this file.
+"""The private APIs of torch that regrow calls, each for want of a public one. Check a new torch against this file.
 
 Two classes also override private methods that torch calls: ``_load_from_state_dict`` in ``SparseLayer``, and
 ``_update_lr`` in ``HyperParameterScheduler``, which keeps that base class's ``_step_count`` and ``_last_lr`` too.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,33 +14,9 @@ from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = [
-    "HANDLES_GRAD_SCALING",
-    "TorchDispatchMode",
-    "as_plain_tensors",
-    "buffers_by_name",
-    "constant_when_compiled",
-    "coo_parts",
-    "foreach",
-    "is_batched",
-    "is_dispatch_mode_active",
-    "is_forward_mode",
-    "is_transformed",
-    "is_zero_tensor",
-    "on_data_assignment",
-    "outside_transforms",
-    "state_dict_hooks",
-    "suggest_memory_format",
-    "takes_hooks",
-    "tensor_without_data",
-    "tree_flatten",
-    "tree_leaves",
-    "tree_map",
-    "tree_unflatten",
-    "version_of",
-    "without_function_modes",
-    "without_negation",
-]
+# The names that this file only passes on.
+__all__ = ["TorchDispatchMode", "outside_transforms", "suggest_memory_format"]
+__all__ += ["tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -102,9 +77,17 @@ def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def tensor_without_data(cls: type[Tensor], shape: torch.Size, like: Tensor) -> Any:
-    """A tensor of a subclass that has no storage, and whose ``__torch_dispatch__`` answers for it."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+def tensor_without_data(cls: type[Tensor], shape: torch.Size, dtype: torch.dtype) -> Any:
+    """A tensor of a subclass that has no storage, and whose ``__torch_dispatch__`` answers for it and names its device.
+
+    Underneath it is a meta tensor, so torch refuses ``other.data = tensor``, which would take the missing storage.
+    """
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("meta"), dispatch_device=True)
+
+
+def checks_data_assignment(operator: Any) -> bool:
+    """Whether ``operator`` is the one by which torch asks if ``tensor.data = other`` is allowed."""
+    return operator is torch.ops.aten._has_compatible_shallow_copy_type.default
 
 
 def constant_when_compiled(function: F) -> F:
@@ -121,24 +104,6 @@ def as_plain_tensors() -> Any:
 def without_function_modes() -> Any:
     """A context in which no ``TorchFunctionMode`` sees a call."""
     return torch._C.DisableTorchFunction()
-
-
-@cache  # which registers it once, and keeps the library alive
-def on_data_assignment(prepare: Callable[[Tensor], None]) -> torch.library.Library:
-    """From now on call ``prepare(source)`` before ``tensor.data = source``, where a ``__torch_dispatch__`` is involved.
-
-    torch's check that the two are compatible is the only operator that such an assignment calls.
-    """
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def prepare_and_check(tensor: Tensor, source: Tensor) -> bool:
-        with as_plain_tensors():
-            prepare(source)
-            return check.decompose(tensor, source)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(check, prepare_and_check, "PythonTLSSnapshot")
-    return library
 
 
 def foreach(operation: str) -> Callable[..., Any]:

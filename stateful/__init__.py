@@ -5,7 +5,8 @@ from .files.compact import load_compact, save_compact
 from .files.migrations import provide_old_modules
 from .layers.convolution import SparseConv2d
 from .layers.linear import SparseLinear
-from .layers.replacing import dense_state_dict, to_dense_layers
+from .layers.replacing import to_dense_layers
+from .layers.saving import dense_state_dict
 from .model.adoption import adopt_pruned
 from .model.parametrizations import SafeWeightNorm
 from .model.report import Report, Row
@@ -100,6 +101,4 @@ __all__ = [
 ]
 
 publish(__name__)
-provide_old_modules(
-    __name__, {"sparse_linear": [SparseLinear], "sparsity.report": [Report, Row], "sparsity.conversion": [Conversion]}
-)
+provide_old_modules()

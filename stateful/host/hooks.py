@@ -1,9 +1,10 @@
 """Hooks on a user's module that are in its copies but not in its pickles, which therefore open without regrow."""
 
+import contextlib
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -27,20 +28,21 @@ def hooks_of(register: Callable[[Any], RemovableHandle]) -> Hooks:
 
 
 def put_hook(hooks: Hooks, name: str, hook: Callable[..., None]) -> None:
-    """Add ``hook``, in place of an earlier one of this name. Pickles hold only torch's keys, which are numbers."""
-    hooks[name] = hook
-    _leave_named_out_of_pickles(hooks)
+    """Add ``hook``, in place of an earlier one of this name. torch's own keys are numbers."""
+    hooks[name] = _LeftOutOfPickles(hook)
 
 
-def _leave_named_out_of_pickles(hooks: Hooks) -> Hooks:
-    """The dict gets methods of its own, since the handles of other hooks would not follow it into a subclass."""
-    vars(hooks).update(__reduce_ex__=partial(_reduce, hooks), __deepcopy__=partial(_deep_copy, hooks))
-    return hooks
+@dataclass(eq=False)
+class _LeftOutOfPickles:
+    """A hook whose pickle is a method of the standard library that takes any arguments and does nothing."""
 
+    hook: Callable[..., None]
 
-def _reduce(hooks: Hooks, protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, (item for item in hooks.items() if not isinstance(item[0], str))
+    def __call__(self, *args: Any) -> None:
+        self.hook(*args)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_LeftOutOfPickles":
+        return _LeftOutOfPickles(copy.deepcopy(self.hook, memo))
 
-def _deep_copy(hooks: Hooks, memo: dict[int, Any]) -> Hooks:
-    return _leave_named_out_of_pickles(OrderedDict(copy.deepcopy(dict(hooks), memo)))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (contextlib.nullcontext(), "__exit__")

@@ -17,8 +17,9 @@ def as_seed(seed: int | None) -> int:
     torch's own seeds run up to 2 ** 64, so those from 2 ** 63 on wrap around.
     """
     if seed is None:
-        return int(torch.randint(1 << 62, (), device="cpu"))
-    return (check_integer("seed", seed, -(1 << 63), (1 << 64) - 1) + (1 << 63)) % (1 << 64) - (1 << 63)
+        return int(torch.randint(2**62, (), device="cpu"))
+    seed = check_integer("seed", seed, -(2**63), 2**64 - 1)
+    return seed if seed < 2**63 else seed - 2**64
 
 
 def seed_all(seed: int) -> None:

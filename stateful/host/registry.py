@@ -17,7 +17,8 @@ _OWNERS: dict[str, dict[int, "weakref.ref[Any]"]] = {role: {} for role in get_ar
 
 def claim(role: Role, key: object, owner: object) -> Any:
     """Make ``owner`` the owner of ``key``, and return the one before, if there is one."""
-    table, address = _OWNERS[role], id(key)
+    table = _OWNERS[role]
+    address = id(key)  # forget must not hold the key itself
 
     def forget(reference: "weakref.ref[Any]") -> None:
         with LOCK:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def _digest(tensor: Tensor) -> int:
+    """A checksum of the tensor's bytes, worked out on its device."""
     raw = tensor.reshape(-1).view(torch.uint8)
     words = torch.cat([raw, raw.new_zeros(-len(raw) % 8)]).view(torch.int64)
     odd = (2 * torch.arange(len(words), device=words.device) + 1) * 0x2545F4914F6CDD1D

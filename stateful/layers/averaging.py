@@ -26,12 +26,17 @@ class CopyWatch:
     """Follows one deep copy of a sparse layer, until a backward pass shows that it is trained by itself."""
 
     def __init__(self, values: Tensor, columns: Tensor, original_columns: Tensor) -> None:
-        self._values, self._columns, self._original_columns = values, columns, original_columns
-        self._sample, self._version = self._take_sample(), version_of(values)
+        self._values = values
+        self._columns, self._original_columns = columns, original_columns
         self._is_trained = self._may_differ = False
+        self._remember_values()
         trainable = values.requires_grad  # a frozen copy may be trained later, but takes no hook while it is frozen
         values.requires_grad_().register_hook(unserializable_hook(partial(_note_training, weakref.ref(self))))
         values.requires_grad_(trainable)
+
+    def _remember_values(self) -> None:
+        self._sample = self._take_sample()
+        self._version = version_of(self._values)
 
     def _take_sample(self) -> Tensor:
         return self._values.detach()[:: len(self._values) // _SAMPLE + 1].clone()
@@ -58,7 +63,8 @@ class CopyWatch:
 
     def note_new_positions(self) -> None:
         """The copy or the original has taken other positions, together with their values."""
-        self._sample, self._version, self._may_differ = self._take_sample(), version_of(self._values), True
+        self._remember_values()
+        self._may_differ = True
 
 
 def _note_training(reference: "weakref.ref[CopyWatch]", grad: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -26,10 +27,10 @@ from .kept_entries import kept_entries
 from .lazy_weight import dense_weight
 from .loading import covering_positions
 from .read_only import ReadOnly
-from .sparse_entries import PARTS, read_sparse
+from .sparse_entries import PARTS, SHAPE, read_sparse
 
 SAVED_BUFFERS = ("row_starts", "columns")
-NOT_COPIED = ("gradient_record", "copy_watch", "watched_copies")
+NOT_COPIED = ("gradient_record", "copy_watch", "watched_copies", "is_unchecked")
 
 
 class _LoadError(ValueError, RuntimeError):
@@ -48,6 +49,7 @@ class SparseLayer(nn.Module, ABC):
         was_dense: whether it was made from a dense weight, so that files may hold it in that form.
         copy_watch: in a deep copy, what notices that it is averaged across a mask update.
         watched_copies: the ``copy_watch`` of each deep copy of this layer.
+        is_unchecked: whether it has been unpickled, and its indices have not been checked since.
     """
 
     values: nn.Parameter
@@ -64,6 +66,7 @@ class SparseLayer(nn.Module, ABC):
     gradient_record: GradientRecord | None = None
     copy_watch: CopyWatch | None = None
     watched_copies: Iterable[CopyWatch] = ()
+    is_unchecked: bool = False
 
     def __init__(self, weight: Tensor, mask: Tensor | None, bias: Tensor | None, dimensions: int) -> None:
         super().__init__()
@@ -103,30 +106,16 @@ class SparseLayer(nn.Module, ABC):
         """
 
     def dense_attributes(self) -> dict[str, Any]:
-        """Work out what the ordinary layer needs besides this layer's attributes, when it is converted back.
-
-        Returns:
-            Those attributes, by name.
-        """
+        """Return the attributes that the ordinary layer needs besides this layer's, when it is converted back."""
         return {}
 
     def positions(self) -> Tensor:
-        """Return where the kept weights lie, without building a dense mask.
-
-        Returns:
-            The index of each entry of ``values`` in the flattened weight, in rising order.
-        """
+        """Return the index of each entry of ``values`` in the flattened weight, in rising order."""
+        self._check_indices()
         return layout_positions(self.row_starts, self.columns, self.weight_shape[1:].numel())
 
     def buffers_for(self, positions: Tensor) -> dict[str, Tensor]:
-        """Work out the index buffers that this layer would have with other kept weights.
-
-        Args:
-            positions: Rising indices into the flattened weight.
-
-        Returns:
-            The buffers, by name.
-        """
+        """Return the buffers, by name, that this layer would have if it kept the rising flat ``positions``."""
         return buffers_of(positions, self.weight_shape)
 
     def _layout(self) -> SparseLayout:
@@ -134,14 +123,7 @@ class SparseLayer(nn.Module, ABC):
         return SparseLayout(*[buffers[name] for name in SparseLayout._fields])
 
     def forward(self, x: Tensor) -> Tensor:
-        """Apply the layer.
-
-        Args:
-            x: An input, as the ordinary layer takes it.
-
-        Returns:
-            What the ordinary layer would return with zeros for the pruned weights, up to rounding.
-        """
+        """Return what the ordinary layer would for ``x``, with zeros for the pruned weights, up to rounding."""
         values = self.values
         if not is_supported(values):
             raise ValueError(
@@ -151,21 +133,30 @@ class SparseLayer(nn.Module, ABC):
         if x.dtype != values.dtype and torch.is_autocast_enabled("cpu"):
             x = x.to(values.dtype)
         if self.copy_watch is not None:
-            self._refuse_average()
+            self._check_before_use()
         layout = self._layout()
         if self.gradient_record is None:
             return self._product(x, values, layout)
         rows_of = partial(self._gradient_rows, x.detach())
         return self.gradient_record.watch(values, lambda used: self._product(x, used, layout).clone(), rows_of)
 
-    def _refuse_average(self) -> None:
+    def _check_indices(self) -> None:
+        """Check unpickled indices at their first use. ``__setstate__`` is too soon for torch's old file format."""
+        if not torch.compiler.is_compiling() and self.is_unchecked and self.values.is_cpu:
+            check_layout(self._layout())
+            self._saved_positions({}, "")  # which must fit the weight's shape and the values
+            vars(self).pop("is_unchecked", None)
+
+    def _check_before_use(self) -> None:
+        """Refuse damaged indices, and an average that was taken across a mask update."""
+        self._check_indices()
         if self.copy_watch is not None and not torch.compiler.is_compiling():
             self.copy_watch.check_before_use()
 
     @property
     def weight(self) -> Tensor:
         """A read-only dense copy of the weight, which is built when its values are first used."""
-        self._refuse_average()
+        self._check_before_use()
         to_dense = partial(dense_weight, row_starts=self.row_starts, columns=self.columns, shape=self.weight_shape)
         if self.gradient_record is None:
             return to_dense(self.values)
@@ -180,23 +171,19 @@ class SparseLayer(nn.Module, ABC):
             return as_dense_mask(self.positions(), self.weight_shape).as_subclass(ReadOnly)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Add a parameter, as ``nn.Module`` does, and note which layer ``values`` belongs to.
-
-        Args:
-            name: The parameter's name.
-            param: The parameter, or ``None``.
-        """
+        """Add a parameter, as ``nn.Module`` does, and note which layer ``values`` belongs to."""
         super().register_parameter(name, param)
         if name == "values":
             registry.claim("layer", param, self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_average()
+        self._check_before_use()
         return {key: value for key, value in super().__getstate__().items() if key not in NOT_COPIED}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(SparseLayer.__getstate__(self), memo))  # a parametrized class has its own
+        del twin.is_unchecked
         if "values" in dict(twin.named_parameters(recurse=False)):
             twin.copy_watch = CopyWatch(twin.values, twin.columns, self.columns)
             vars(self).setdefault("watched_copies", weakref.WeakSet()).add(twin.copy_watch)
@@ -205,33 +192,26 @@ class SparseLayer(nn.Module, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(without_caches(state))
         registry.claim("layer", self.values, self)
-        if not hasattr(self, "dense_shape"):  # regrow 0.1 had none
-            self.register_buffer("dense_shape", torch.tensor(self.weight_shape, device=self.values.device), False)
-        if self.values.is_cpu and not _is_called_from("_legacy_load"):  # torch's old format fills its tensors last
-            check_layout(self._layout())
-            self._saved_positions({}, "")  # which must fit the weight's shape and the values
+        shape = torch.tensor(self.weight_shape, device=self.values.device)
+        self.register_buffer("dense_shape", shape, persistent=False)
+        self.is_unchecked = True
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the kept weights, their positions and the bias.
+        """Return ``values``, ``bias``, ``row_starts`` and ``columns``, and for most layers ``dense_shape``.
 
-        Args:
-            *args: As for ``nn.Module.state_dict``.
-            **kwargs: As for ``nn.Module.state_dict``.
-
-        Returns:
-            ``values``, ``bias``, ``row_starts`` and ``columns``, and for most layers ``dense_shape``. Inside a method
-            called ``save_pretrained`` it has the dense ``weight`` instead, so that an ordinary model loads the file.
+        Inside a method called ``save_pretrained`` it has the dense ``weight`` instead, so that an ordinary model loads
+        the file.
         """
-        self._refuse_average()
-        state_dict, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
-        if _is_called_from("save_pretrained"):  # which has no hook, and may belong to any outer model
+        self._check_before_use()
+        state_dict = super().state_dict(*args, **kwargs)
+        prefix = kwargs.get("prefix", "")
+        if _is_inside_save_pretrained():
             del state_dict[f"{prefix}values"]
             state_dict[f"{prefix}weight"] = plain_weight(self)
             if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
-                for name, _ in self.named_buffers(recurse=False):
-                    state_dict.pop(prefix + name, None)
+                del state_dict[f"{prefix}row_starts"], state_dict[f"{prefix}columns"]
         elif self._saves_shape():
-            state_dict[f"{prefix}dense_shape"] = self.dense_shape
+            state_dict[prefix + SHAPE] = self.dense_shape
         return state_dict
 
     def _saves_shape(self) -> bool:
@@ -240,9 +220,8 @@ class SparseLayer(nn.Module, ABC):
     def _saved_positions(self, state_dict: Mapping[str, Any], prefix: str) -> Tensor:
         """The positions in a ``state_dict``. A ``ValueError`` says that they do not fit this layer."""
         entries = {prefix + name: state_dict.get(prefix + name, getattr(self, name)) for name in PARTS}
-        problem = (
-            f"{prefix}values, {prefix}row_starts and {prefix}columns do not fit a layer of {len(self.values)} weights"
-        )
+        names = f"{prefix}values, {prefix}row_starts and {prefix}columns"
+        problem = f"{names} do not fit a layer of {len(self.values)} weights"
         try:
             positions = read_sparse(entries, prefix, self.weight_shape).positions
         except ValueError as error:
@@ -258,10 +237,12 @@ class SparseLayer(nn.Module, ABC):
         if weight.shape != self.weight_shape:
             raise ValueError(f"{prefix}weight has shape {tuple(weight.shape)}, not {tuple(self.weight_shape)}.")
         flat = weight.detach().reshape(-1).to(self.values.device)
-        positions = nonzero = flat.nonzero().squeeze(1)
-        if len(nonzero) < len(self.values) and f"{prefix}columns" in converted:
+        nonzero = flat.nonzero().squeeze(1)
+        if len(nonzero) >= len(self.values):
+            positions = nonzero
+        elif f"{prefix}columns" in converted:
             positions = self._saved_positions(converted, prefix)
-        elif len(nonzero) < len(self.values):
+        else:
             positions = covering_positions(nonzero, self.values, self.positions())
         if len(positions) != len(self.values) or flat[positions].count_nonzero() != len(nonzero):
             raise ValueError(
@@ -278,19 +259,15 @@ class SparseLayer(nn.Module, ABC):
             positions = self._saved_positions(state_dict, prefix)
         except ValueError as error:
             raise _LoadError(str(error)) from None
-        # With assign=True the saved tensors become the buffers, which must be int32.
-        keys = f"{prefix}row_starts", f"{prefix}columns"
-        indices = {key: state_dict[key].int() for key in keys if key in state_dict}
-        state_dict = {key: value for key, value in state_dict.items() if key != f"{prefix}dense_shape"} | indices
+        state_dict = {key: value for key, value in state_dict.items() if key != prefix + SHAPE}
+        for key in (prefix + name for name in SAVED_BUFFERS):
+            if key in state_dict:  # with assign=True the saved tensor becomes the buffer, which must be int32
+                state_dict[key] = state_dict[key].int()
         load: Callable[..., None] = super()._load_from_state_dict
         commit([partial(load, state_dict, prefix, *args), *_new_positions(self, positions)])
 
     def extra_repr(self) -> str:
-        """Describe the layer, for ``print(model)``.
-
-        Returns:
-            Its sizes, and how many weights it keeps.
-        """
+        """Return how many weights the layer keeps, for ``print(model)``."""
         return f"kept={len(self.values)}, bias={self.bias is not None}"
 
 
@@ -302,15 +279,18 @@ def buffers_of(positions: Tensor, shape: torch.Size) -> dict[str, Tensor]:
 
 def plain_weight(layer: SparseLayer) -> Tensor:
     """A dense copy of the weight that is the caller's own."""
-    layer._refuse_average()
+    layer._check_before_use()
     return scatter_flat(layer.values.detach(), layer.positions(), layer.weight_shape).detach()
 
 
-def _is_called_from(function: str) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != function:
-        frame = frame.f_back
-    return frame is not None
+def _is_inside_save_pretrained() -> bool:
+    """Whether Transformers, or a library like it, is asking for the ``state_dict``.
+
+    Only the call stack tells. ``save_pretrained`` has no hook, and cannot be wrapped at the conversion, since it may
+    belong to an outer model that regrow never sees. Given ``values``, it would write a file from which
+    ``from_pretrained`` takes no weight for the layer, and goes on with a random one.
+    """
+    return any(frame.f_code.co_name == "save_pretrained" for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def prepare_move(layer: SparseLayer, positions: Tensor) -> list[Write]:

@@ -79,15 +79,19 @@ class SparseConv2d(SparseLayer):
         return nn.functional.pad(x, (width.before, width.after, height.before, height.after), mode)
 
     def _product(self, x: Tensor, values: Tensor, layout: SparseLayout) -> Tensor:
-        x, padding = (x, self.padding) if self.padding_mode == "zeros" else (self._padded(x), 0)
+        padding: Pair | str = self.padding
+        if self.padding_mode != "zeros":
+            x, padding = self._padded(x), 0
         return sparse_conv2d(x, values, layout, self.kernel_size, self.bias, self.stride, padding, self.dilation)
 
     def _gradient_rows(self, x: Tensor, grad: Tensor) -> GradientRows:
-        is_plain = self.padding_mode == "zeros" and not isinstance(self.padding, str)
-        x, padding = (x, self.padding) if is_plain else (self._padded(x), 0)
+        padding: Pair | str = self.padding
+        if self.padding_mode != "zeros" or isinstance(padding, str):
+            x, padding = self._padded(x), 0
         images, outputs = (tensor if tensor.dim() == 4 else tensor[None] for tensor in (x, grad))
-        shape, window = self.weight_shape, (self.stride, padding, self.dilation)
-        if shape.numel() <= images.numel() + outputs.numel():
+        shape = self.weight_shape
+        window = self.stride, padding, self.dilation
+        if shape.numel() <= images.numel() + outputs.numel():  # the gradient takes less memory than its factors
             return rows_of_dense(conv2d_weight(images, shape, outputs, *window))
         images, outputs = images.clone(), outputs.clone()
 

@@ -35,7 +35,7 @@ class GradientRecord:
         self._handles: list[RemovableHandle] = []
         self._this_pass: list[GradientRows] = []
         self._unaccumulated: deque[_Gradient] = deque(maxlen=_UNACCUMULATED_PASSES)
-        self._accumulated: _Gradient | None = None
+        self._accumulated: _Gradient | None = None  # what values.grad was when it was last seen
 
     def close(self) -> None:
         """Remove the hooks."""
@@ -72,7 +72,7 @@ class GradientRecord:
 
     @torch.compiler.disable
     def _end_pass(self, grad: Tensor | None) -> None:
-        terms, self._this_pass = [(1.0, rows) for rows in self._this_pass], []
+        terms = [(1.0, rows) for rows in self._this_pass]
         self.follow_edits()
         kept = torch.zeros_like(self._values) if grad is None else grad.detach().clone()
         self._unaccumulated.append(_Gradient(kept, terms))
@@ -85,7 +85,8 @@ class GradientRecord:
 
     def follow_edits(self) -> None:
         """Catch up with ``values.grad``, which may have been zeroed, scaled, or set from ``torch.autograd.grad``."""
-        grad, self._this_pass = self._values.grad, []
+        self._this_pass = []
+        grad = self._values.grad
         if grad is None or not grad.any():
             # A gradient that was zero when it was accumulated may still be large where weights are pruned.
             if grad is None or (self._accumulated is not None and self._accumulated.kept.any()):
@@ -111,7 +112,9 @@ class GradientRecord:
             return None
         kept, terms = self._accumulated or _Gradient(torch.zeros_like(grad), [])
         # The ranks' gradients have been averaged since, and perhaps clipped or unscaled.
-        (scale,) = _coefficients(grad, [replicas.sum_(kept.clone()) if len(known) > 1 else kept]) or [1 / len(known)]
+        if len(known) > 1:
+            kept = replicas.sum_(kept.clone())
+        (scale,) = _coefficients(grad, [kept]) or [1 / len(known)]
 
         def rows(start: int, stop: int) -> Tensor:
             parts = (_scaled(term(start, stop), factor * scale) for factor, term in terms)
@@ -137,8 +140,10 @@ def _coefficients(target: Tensor, parts: Sequence[Tensor]) -> list[float] | None
         return [1.0]
     if not parts:
         return None
-    basis, wanted = torch.stack(list(parts)).double(), target.detach().double()
-    products, tolerance = basis @ basis.T, 100 * torch.finfo(target.dtype).eps * wanted.norm()
+    basis = torch.stack(list(parts)).double()
+    wanted = target.detach().double()
+    products = basis @ basis.T
+    tolerance = 100 * torch.finfo(target.dtype).eps * wanted.norm()
     if not (products.isfinite().all() and 0 < tolerance < torch.inf):
         return None
     factors = torch.linalg.pinv(products, rtol=1e-12, hermitian=True) @ (basis @ wanted)

@@ -18,8 +18,11 @@ def kept_entries(weight: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if weight.layout != torch.strided:
         if mask is not None:
             raise ValueError("A sparse weight keeps the entries that it stores: leave mask out.")
-        return _stored_entries(weight if weight.is_sparse else _checked(weight).to_sparse_coo())
-    mask = weight != 0 if mask is None else mask
+        if not weight.is_sparse:
+            weight = _checked(weight).to_sparse_coo()
+        return _stored_entries(weight)
+    if mask is None:
+        mask = weight != 0
     check_mask(mask, weight, "weight")
     positions = as_positions(mask)
     return positions, weight.take(positions)

@@ -76,10 +76,11 @@ class SparseLinear(SparseLayer):
         """
         inputs = check_integer("in_features", in_features, 1, MOST_INDEXED)
         outputs = check_integer("out_features", out_features, 1, MOST_INDEXED)
-        sparsity, bias = float(check_number("sparsity", sparsity, 0, 1)), check_flag("bias", bias)
+        sparsity = float(check_number("sparsity", sparsity, 0, 1))
+        bias = check_flag("bias", bias)
         if (count := int(kept_at(sparsity, outputs * inputs))) > MOST_INDEXED:
             raise ValueError(f"sparsity is {sparsity}, which keeps {count:,} weights: too many for int32 indices.")
-        dtype = torch.get_default_dtype() if dtype is None else dtype
+        dtype = dtype or torch.get_default_dtype()
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(f"dtype is {dtype}, but must be torch.float32 or torch.float64.")
         weight, drawn_bias = random_linear(outputs, inputs, sparsity, as_seed(seed), dtype)
@@ -92,7 +93,7 @@ class SparseLinear(SparseLayer):
         return torch.Size(sides[::-1] if self.transposed else sides)
 
     def _saves_shape(self) -> bool:
-        # A layer that regrow 0.1 could make keeps its keys: torch.distributed.checkpoint refuses a file that lacks one.
+        # A converted nn.Linear has never saved one, and torch.distributed.checkpoint refuses a file that lacks a key.
         return self.transposed or not self.was_dense
 
     def _product(self, x: Tensor, values: Tensor, layout: SparseLayout) -> Tensor:
@@ -105,6 +106,5 @@ class SparseLinear(SparseLayer):
 
     def extra_repr(self) -> str:
         """Return the layer's sizes and its count of kept weights, for ``print(model)``."""
-        return (
-            f"{self.in_features}, {self.out_features}, {super().extra_repr()}" + ", transposed=True" * self.transposed
-        )
+        text = f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
+        return f"{text}, transposed=True" if self.transposed else text

@@ -17,7 +17,9 @@ def covering_positions(nonzero: Tensor, values: Tensor, positions: Tensor) -> Te
     later, it moves the zeros that stand in until then.
     """
     loaded = registry.owner_of("loaded positions", values)
-    return loaded if loaded is not None and is_kept(nonzero, loaded).all() else padded(nonzero, positions)
+    if loaded is not None and is_kept(nonzero, loaded).all():
+        return loaded
+    return padded(nonzero, positions)
 
 
 def accept_sparse_entries(module: nn.Module | None, param: Tensor) -> None:
@@ -31,8 +33,11 @@ def _own_weight(module: nn.Module) -> Tensor | None:
 
 
 def _make_dense(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """``save_pretrained`` may have written the positions beside a dense weight, and then no ``values``."""
-    has_positions = f"{prefix}row_starts" in state_dict and f"{prefix}columns" in state_dict
-    if has_positions and (weight := _own_weight(module)) is not None and not hasattr(module, "row_starts"):
+    """Replace a sparse layer's entries by a weight. ``save_pretrained`` may have written one, and no ``values``."""
+    if f"{prefix}row_starts" not in state_dict or f"{prefix}columns" not in state_dict:
+        return
+    weight = _own_weight(module)
+    if weight is not None and not hasattr(module, "row_starts"):
         names = [prefix + part for part in (*PARTS, "weight") if prefix + part in state_dict]
-        state_dict.update(with_dense_weights({name: state_dict.pop(name) for name in names}, {prefix: weight.shape}))
+        entries = {name: state_dict.pop(name) for name in names}
+        state_dict.update(with_dense_weights(entries, {prefix: weight.shape}))

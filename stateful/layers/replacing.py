@@ -1,7 +1,6 @@
 """Turn a layer itself into its sparse or dense form, so that its hooks and every reference to it hold."""
 
 import weakref
-from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
@@ -36,7 +35,9 @@ def _check_every_step() -> None:
 @torch.compiler.disable
 def _refuse_replaced_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """An optimizer from before a conversion would go on to train the biases alone."""
-    if _REPLACED and any(was_replaced(one) and one.requires_grad and one.grad is None for one in params_of(optimizer)):
+    if not _REPLACED:
+        return
+    if any(was_replaced(param) and param.requires_grad and param.grad is None for param in params_of(optimizer)):
         raise RuntimeError(
             "This optimizer holds weights that to_sparse_layers or to_dense_layers has replaced, and would not train "
             "their layers: make it after converting."
@@ -63,12 +64,13 @@ def why_not_replaceable(module: Any) -> str | None:
 
 def prepare_sparse(module: Any, mask: Tensor) -> Write:
     """Return the write that makes ``module`` its :func:`sparse_class`. It keeps its attributes, such as ``stride``."""
-    weight, cls = module.weight, sparse_class(module)
+    weight = module.weight
+    cls = sparse_class(module)
     assert cls is not None
     positions, values = kept_entries(weight, mask)
     params = {"values": nn.Parameter(values, weight.requires_grad), "bias": module.bias}
     attributes = {}
-    if type(module) is not cls.dense_class:
+    if type(module) is not cls.dense_class:  # Transformers' Conv1D
         attributes = dict(zip(_CONV1D_ATTRIBUTES, (*weight.shape, True, type(module)), strict=True))
     return partial(_become, module, cls, weight, ["weight"], params, buffers_of(positions, weight.shape), attributes)
 
@@ -92,11 +94,16 @@ def to_dense_layers(model: nn.Module) -> None:
     writes: list[Write] = []
     for layer in model.modules():
         if isinstance(layer, SparseLayer):
-            params = {"weight": nn.Parameter(plain_weight(layer), layer.values.requires_grad), "bias": layer.bias}
-            gone = [*_SPARSE_ATTRIBUTES, *(_CONV1D_ATTRIBUTES if layer.transposed else ())]
-            dense = partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, layer.dense_attributes())
-            writes += [partial(stop_recording, layer), dense]
+            writes += [partial(stop_recording, layer), _prepare_dense(layer)]
     commit(writes)
+
+
+def _prepare_dense(layer: SparseLayer) -> Write:
+    params = {"weight": nn.Parameter(plain_weight(layer), layer.values.requires_grad), "bias": layer.bias}
+    gone = list(_SPARSE_ATTRIBUTES)
+    if layer.transposed:
+        gone += _CONV1D_ATTRIBUTES
+    return partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, layer.dense_attributes())
 
 
 def _become(
@@ -108,8 +115,10 @@ def _become(
     buffers: Mapping[str, Tensor],
     attributes: Mapping[str, Any],
 ) -> None:
+    """Make ``layer`` an instance of ``cls``, without the attributes ``gone`` and with the given ones."""
     _check_every_step()
-    _REPLACED[id(old_weight)], old_weight.grad = old_weight, None
+    _REPLACED[id(old_weight)] = old_weight
+    old_weight.grad = None
     layer.__class__ = nn.Module  # which has no properties in the way of the names
     for name in (*gone, *params):  # the bias too, so that it comes after the weight again
         if hasattr(layer, name):
@@ -120,32 +129,3 @@ def _become(
         layer.register_parameter(name, param)
     for name, indices in buffers.items():
         layer.register_buffer(name, indices, persistent=name in SAVED_BUFFERS)
-
-
-def dense_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Return the ``state_dict`` that ``model`` would have with ordinary layers in place of its sparse ones.
-
-    Args:
-        model: A module, which is not changed.
-
-    Returns:
-        A ``state_dict`` with a dense ``weight`` for each sparse layer. It loads into the unconverted model, without
-        regrow.
-
-    Example:
-        >>> from regrow.stateful import SparseLinear, dense_state_dict
-        >>> layer = SparseLinear(torch.eye(3))
-        >>> list(layer.state_dict()), list(dense_state_dict(layer))
-        (['values', 'row_starts', 'columns'], ['weight'])
-    """
-    state_dict = model.state_dict()
-    layers = {path: one for path, one in model.named_modules(remove_duplicate=False) if isinstance(one, SparseLayer)}
-    dense: Any = OrderedDict()
-    vars(dense).update(getattr(state_dict, "__dict__", {}))  # where torch notes the version of each module
-    for key, value in state_dict.items():
-        path, dot, leaf = key.rpartition(".")
-        if path not in layers or leaf in ("weight", "bias"):
-            dense[key] = value
-        elif leaf == "values":
-            dense[f"{path}{dot}weight"] = plain_weight(layers[path])
-    return dense

@@ -12,7 +12,8 @@ from ...pure.kernels.layout import is_layout, layout_positions
 from ...pure.masks.compressed import scatter_flat
 
 SHAPE = "dense_shape"
-PARTS = ("values", "row_starts", "columns", SHAPE)
+_VECTORS = ("values", "row_starts", "columns")
+PARTS = (*_VECTORS, SHAPE)
 """The rows are those of ``weight.flatten(1)``. A ``SparseLinear`` may have saved no shape."""
 
 
@@ -29,23 +30,30 @@ class KeptWeights(NamedTuple):
 
 def sparse_prefixes(names: Collection[str], with_shape: bool = False) -> list[str]:
     """What comes before ``values`` in the names of each sparse layer; ``with_shape``, of those that saved a shape."""
+    required = PARTS if with_shape else _VECTORS
     prefixes = [name.removesuffix("values") for name in names if name.rpartition(".")[2] == "values"]
-    return [one for one in prefixes if all(one + part in names for part in PARTS[: 4 if with_shape else 3])]
+    return [prefix for prefix in prefixes if all(prefix + part in names for part in required)]
 
 
-def read_shape(saved: object, name: str) -> torch.Size:
+def is_shape(sizes: object) -> bool:
+    """Whether what a file holds is a list of sizes that torch can give a tensor."""
+    if not isinstance(sizes, list) or len(sizes) > 64 or not all(type(size) is int and size >= 0 for size in sizes):
+        return False
+    return math.prod(max(size, 1) for size in sizes) < 2**59
+
+
+def read_shape(saved: Any, name: str) -> torch.Size:
     """Return the shape that a tensor holds, which a file calls ``name``."""
-    sizes = saved.tolist() if _is_vector(saved, torch.int32, torch.int64) else []  # type: ignore[attr-defined]
-    if not 2 <= len(sizes) <= 64 or min(sizes) < 0 or math.prod(max(size, 1) for size in sizes) >= 2**59:
+    if not (_is_indices(saved) and len(saved) >= 2 and is_shape(saved.tolist())):
         raise ValueError(f"{name} is not the shape of a weight.")
-    return torch.Size(sizes)
+    return torch.Size(saved.tolist())
 
 
 def read_sparse(entries: Mapping[str, Any], prefix: str, shape: Sequence[int] | None = None) -> KeptWeights:
     """Check one layer's entries, which must have ``shape``. If none is known, the last column in use gives it."""
-    values, starts, columns = (entries[prefix + part] for part in PARTS[:3])
+    values, starts, columns = (entries[prefix + part] for part in _VECTORS)
     problem = f"the values, row_starts and columns of {prefix + 'weight'!r} are not"
-    if not (_is_vector(values) and all(_is_vector(part, torch.int32, torch.int64) for part in (starts, columns))):
+    if not (_is_vector(values) and _is_indices(starts) and _is_indices(columns)):
         raise ValueError(f"{problem} a vector of weights and two of int32 or int64 indices.")
     if prefix + SHAPE in entries:
         saved = read_shape(entries[prefix + SHAPE], repr(prefix + SHAPE))
@@ -53,7 +61,8 @@ def read_sparse(entries: Mapping[str, Any], prefix: str, shape: Sequence[int] | 
             raise ValueError(f"{prefix + 'weight'!r} is saved with shape {tuple(saved)}, not {tuple(shape)}.")
         shape = saved
     elif shape is None or len(shape) < 2:
-        shape = (max(len(starts) - 1, 0), max(int(columns.max()), 0) + 1 if len(columns) else 1)
+        last_column = int(columns.max().clamp(min=0)) if len(columns) else 0
+        shape = (max(len(starts) - 1, 0), last_column + 1)
     rows, width = shape[0], math.prod(shape[1:])
     starts, columns = starts.cpu(), columns.cpu()
     if values.shape != columns.shape or width >= 2**31 or not is_layout(starts, columns, rows, width):
@@ -74,6 +83,9 @@ def with_dense_weights(entries: Mapping[str, Any], shapes: Mapping[str, Sequence
     return dense
 
 
-def _is_vector(value: object, *dtypes: torch.dtype) -> bool:
-    is_plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
-    return is_plain and value.dim() == 1 and (not dtypes or value.dtype in dtypes)  # type: ignore[attr-defined]
+def _is_vector(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta and value.dim() == 1
+
+
+def _is_indices(value: Any) -> bool:
+    return _is_vector(value) and value.dtype in (torch.int32, torch.int64)

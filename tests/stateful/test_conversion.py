@@ -148,6 +148,7 @@ def test_asking_about_the_weight_builds_nothing(mode):
         assert isinstance(weight, torch.Tensor)
         assert (weight.shape, weight.size(1), weight.dim(), weight.numel()) == ((2000, 3000), 3000, 2, 6_000_000)
         assert (weight.dtype, weight.device.type, weight.is_cuda) == (torch.float32, "cpu", False)
+        assert (weight.is_cpu, weight.is_meta, weight.get_device()) == (True, False, -1)
         assert weight.requires_grad == torch.is_grad_enabled()
     assert largest.entries == 6000
 
@@ -173,12 +174,12 @@ def test_t5_converts_and_builds_no_dense_weight():
 
 def assigned(weight):
     param = nn.Parameter(torch.empty(0))
-    param.data = weight
+    param.data = weight.clone()
     return param
 
 
-def compared_with_a_parameter(weight):
-    torch.testing.assert_close(nn.Parameter(torch.zeros(4, 5)), weight, rtol=0, atol=1)
+def compared(weight):
+    torch.testing.assert_close(torch.zeros(4, 5), weight, rtol=0, atol=1)
     return weight
 
 
@@ -213,7 +214,7 @@ USES = {
     "text": lambda weight: torch.tensor(list(repr(weight).encode()[:40])),
     "pickle": lambda weight: pickle.loads(pickle.dumps(weight)),
     "file": through_file,
-    "compared": compared_with_a_parameter,
+    "compared": compared,
     "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.float64),
     "assigned": assigned,
     "parameter": as_parameter,
@@ -234,6 +235,20 @@ def test_the_weight_works_as_an_ordinary_tensor(use, mode):
     assert found.requires_grad == expected.requires_grad
     if expected.grad_fn is not None:
         assert_same(*(torch.autograd.grad(one.square().sum(), layer.values) for one in (found, expected)))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_weight_that_is_not_built_yet_cannot_become_the_data_of_another_tensor(mode):
+    param = nn.Parameter(torch.ones(4, 5))
+    with mode(), pytest.raises(RuntimeError, match="incompatible tensor type"):
+        param.data = SparseLinear.random(5, 4, 0.5, seed=0).weight
+    assert param.sum() == 20
+
+
+def test_reading_the_weight_changes_nothing_for_other_tensors():
+    layer = SparseLinear.random(5, 4, 0.5, seed=0)
+    assert not isinstance(torch.ones(1), (type(layer.weight), type(layer.mask)))
+    assert "PythonTLSSnapshot" not in torch._C._dispatch_dump("aten::_has_compatible_shallow_copy_type")
 
 
 WRITES = {

@@ -54,6 +54,22 @@ def test_a_pickle_of_the_first_release_trains_on(name):
     torch.testing.assert_close(dict(dense_state_dict(model)), sample["weights"], rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("pure.masks.patterns", "NOfM"),
+        ("pure.masks.shapers", "ScoreFlattener"),
+        ("pure.masks.budgets", "erk_budget"),
+        ("pure.predicates", "is_freq_update_step"),
+        ("pure.schedules", "cosine_schedule"),
+        ("stateful.scheduler", "HyperParameterScheduler"),
+    ],
+)
+def test_a_public_name_is_found_in_the_module_that_the_first_release_pickled(module, name):
+    public = importlib.import_module(f"regrow.{module.partition('.')[0]}")
+    assert pickle.loads(f"cregrow.{module}\n{name}\n.".encode()) is getattr(public, name)
+
+
 def test_it_still_checks_its_first_step():
     model, optimizer, _ = unpickled(torch.load(SAMPLES)["not yet stepped"])
     model.load_state_dict(mlp(seed=1).state_dict())

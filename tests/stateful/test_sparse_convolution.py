@@ -177,7 +177,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_a_damaged_layout_is_neither_loaded_nor_unpickled(damage):
+def test_a_damaged_layout_is_neither_loaded_nor_used_after_unpickling(damage):
     layer = build(convolutions, {"sparsity": 0.5, "init_method": "random"})[0][0]
     before = copy.deepcopy(layer.state_dict())
     for name, indices in layer.named_buffers():
@@ -187,8 +187,13 @@ def test_a_damaged_layout_is_neither_loaded_nor_unpickled(damage):
             assert_same(layer.state_dict(), before)
         damaged = copy.deepcopy(layer)
         setattr(damaged, name, damage(indices))
-        with pytest.raises(ValueError, match="corrupt|columns do not fit"):
-            pickle.loads(pickle.dumps(damaged))
+        if name == "dense_shape":  # which an unpickled layer works out again
+            assert_same(pickle.loads(pickle.dumps(damaged)).state_dict(), before)
+            continue
+        for use in (lambda one: one(images(0)), lambda one: one.weight, lambda one: one.mask, dense_state_dict):
+            unpickled = pickle.loads(pickle.dumps(damaged))
+            with pytest.raises(ValueError, match="corrupt|columns do not fit|but the layout"):
+                use(unpickled)
 
 
 @pytest.mark.filterwarnings("ignore:Couldn't retrieve source code")

@@ -208,13 +208,15 @@ def test_a_checkpoint_that_a_sparse_layer_has_no_room_for_changes_nothing():
 
 def test_the_load_hook_is_in_copies_but_not_in_pickles():
     model, calls = nn.Linear(8, 6, dtype=torch.float64), []
-    plain = pickle.dumps(model)
     handle = model.register_load_state_dict_pre_hook(lambda *_: calls.append(1))
     for _ in range(2):
         sparsify(model, torch.optim.SGD(model.parameters()), 0)
     handle.remove()
     twin, sparse = copy.deepcopy(model), make_trainer("ss").model[0]
-    assert len(pickle.dumps(model)) == len(pickle.dumps(twin)) == len(plain)
+    assert b"regrow" not in pickle.dumps((model, twin))
+    unpickled = pickle.loads(pickle.dumps(model))
+    unpickled.load_state_dict(dense_state_dict(sparse))
+    assert_same(dict(unpickled.state_dict()), dict(dense_state_dict(sparse)))
     for module in (model, twin):
         module.load_state_dict(sparse.state_dict())
         assert_same(dict(module.state_dict()), dict(dense_state_dict(sparse)))

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...inplace.tensors import local
 
+# Private classes that are gone, by their module in regrow.stateful.
 _GONE = {
     "optimizers.joining": ["Joiner"],
     "sparsity.budget": ["Budget"],
@@ -21,19 +22,44 @@ _GONE = {
     "sparsity.replicas": ["Replicas"],
     "sparsity.slots": ["MaskSlot", "LayerSlot"],
 }
+# Public names that have moved, by their old module.
+_MOVED = {
+    "pure.linear": ["SparseLayout"],
+    "pure.masks.budgets": ["erk_budget"],
+    "pure.masks.patterns": ["Unstructured", "NOfM", "Blocks", "Channels", "OutputGroups", "InputGroups", "Transposed"],
+    "pure.masks.shapers": ["ScoreFlattener", "OutputGroupScoreShaper", "InputGroupScoreShaper"],
+    "pure.predicates": ["is_freq_update_step", "is_gmp_update_step", "is_list_update_step"],
+    "pure.schedules": [
+        *("constant_schedule", "linear_schedule", "exp_schedule", "power_schedule", "cosine_schedule"),
+        *("polynomial_schedule", "cycling_schedule", "sequential_schedule"),
+    ],
+    "stateful.scheduler": ["HyperParameterScheduler"],
+    "stateful.sparse_linear": ["SparseLinear"],
+    "stateful.sparsity.conversion": ["Conversion"],
+    "stateful.sparsity.report": ["Report", "Row"],
+}
 
 
 class _Attributes:
     """Stands in for a class that is gone."""
 
 
-def provide_old_modules(package: str, moved: Mapping[str, list[type]]) -> None:
-    """Let ``pickle`` find the old modules of ``package``. ``moved`` lists classes that live on, by old module."""
-    contents: dict[str, dict[str, type]] = {path: dict.fromkeys(names, _Attributes) for path, names in _GONE.items()}
-    contents.update({path: {cls.__name__: cls for cls in classes} for path, classes in moved.items()})
-    for path, classes in contents.items():
-        module = sys.modules[f"{package}.{path}"] = ModuleType(f"{package}.{path}", __doc__)
-        vars(module).update(classes)
+def provide_old_modules() -> None:
+    """Let ``pickle`` find each name in its old module. Call it once the public packages have all their names.
+
+    ``torch.load`` imports each module that a pickle names before any code of regrow sees the data. So those modules
+    must be files in their old places, or entries of ``sys.modules``, as here.
+    """
+    for path, names in _GONE.items():
+        _provide(f"regrow.stateful.{path}", dict.fromkeys(names, _Attributes))
+    for path, names in _MOVED.items():
+        package = sys.modules[f"regrow.{path.partition('.')[0]}"]
+        _provide(f"regrow.{path}", {name: getattr(package, name) for name in names})
+
+
+def _provide(name: str, contents: Mapping[str, Any]) -> None:
+    module = sys.modules.setdefault(name, ModuleType(name))
+    vars(module).update(contents)
 
 
 def without_caches(state: dict[str, Any]) -> dict[str, Any]:
