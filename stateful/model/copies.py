@@ -22,7 +22,9 @@ def prune_copy(model: nn.Module | Mapping[str, Any], masks: Mapping[str, tuple[t
     """
     if isinstance(model, torch.optim.swa_utils.AveragedModel):
         model = model.module
-    source = [item for item in model.items() if isinstance(item[1], Tensor)] if isinstance(model, Mapping) else model
+    source: Any = model
+    if isinstance(model, Mapping):
+        source = [(name, value) for name, value in model.items() if isinstance(value, Tensor)]
     infos = {name: info for info in describe(source) for name in info.names}
     writes: list[Write] = []
     for name, (shape, kept) in masks.items():

@@ -110,7 +110,7 @@ def _map(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bo
 
 def _copied(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
+        return leaf.clone().detach()
     if callable(leaf):
         return leaf
     try:

@@ -15,7 +15,7 @@ def clean_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         parent_path, _, key = path.rpartition(".")
         clean, parent = seen.get(parent_path, ("", model))
         hidden = key in WRAPPER_NAMES or (key == "module" and isinstance(parent, _PARALLEL))
-        seen[path] = clean if hidden else join(clean, key), module
+        seen[path] = (clean if hidden else join(clean, key)), module
         yield seen[path]
 
 

@@ -89,7 +89,9 @@ def computed_name(name: str, names: Container[str]) -> str:
 
 def gain_name(name: str) -> str | None:
     """What the gain would be called, if ``name`` were the direction of a weight normalization."""
-    return f"{name[:-1]}0" if name.endswith(".original1") else f"{name[:-1]}g" if name.endswith("_v") else None
+    if name.endswith(".original1"):
+        return f"{name[:-1]}0"
+    return f"{name[:-1]}g" if name.endswith("_v") else None
 
 
 def is_gain_of(gain: Tensor, direction: Tensor) -> bool:
@@ -168,7 +170,9 @@ def compute(chain: nn.Module, tensors: dict[str, Tensor]) -> Tensor:
 
 def keeps_zeros(chain: nn.Module, param: Tensor) -> bool:
     """Whether a zero in ``param`` is a zero in the result. Made-up values show terms that start at zero."""
-    generator, tensors, pruned = torch.Generator().manual_seed(0), {}, torch.zeros((), dtype=torch.bool)
+    generator = torch.Generator().manual_seed(0)
+    pruned = torch.zeros((), dtype=torch.bool)
+    tensors = {}
     for name, one in chain.named_parameters():
         values = torch.rand(one.shape, generator=generator, device="cpu") + 0.5
         if one is param:

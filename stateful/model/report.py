@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,8 @@ from ..host.table import table_lines
 from .parametrizations import computed_name, converted_rows
 from .roles import role_by_name
 from .unit_report import staying_lines
+
+_HEAD = ["layer", "shape", "kept", "of", "target", "sparsity", "zeros", "bytes", "of dense", "mult-adds", "of dense"]
 
 
 @dataclass(frozen=True)
@@ -94,30 +95,33 @@ class Row:
             The row.
         """
         size = math.prod(shape)
-        stored = min(kept * itemsize + math.ceil(size / 8), size * itemsize)
         if indexed:
             stored = kept * itemsize + (kept + shape[0] + 1) * torch.int32.itemsize
-        adds = [round(count * (1 if uses is None else uses)) for count in (kept, size)]
-        sizes = size, kept, target, stored, size * itemsize
-        return cls(name, tuple(shape), *sizes, adds[0], adds[1], zeros, outside_mask, uses is not None)
+        else:
+            stored = min(kept * itemsize + math.ceil(size / 8), size * itemsize)
+        known = uses is not None
+        times = 1 if uses is None else uses
+        adds = round(kept * times), round(size * times)
+        return cls(name, tuple(shape), size, kept, target, stored, size * itemsize, *adds, zeros, outside_mask, known)
 
 
 def uses_without_example(axes: Axes | None, shape: Sequence[int]) -> int | None:
-    """A matrix counts as used once. How often a convolution's weights are depends on the size of its input."""
-    return 0 if axes is None else None if axes.sizes(shape)[4:] else 1
+    """A matrix counts as used once. For a convolution it is unknown, since it depends on the size of the input."""
+    if axes is None:
+        return 0
+    has_kernel = len(axes.sizes(shape)) > 4
+    return None if has_kernel else 1
 
 
 def _total(name: str, rows: Sequence[Row], meant_to_prune: float | None) -> Row:
-    def total(key: str) -> Any:
-        return sum(getattr(row, key) for row in rows)
-
-    size = max(total("size"), 1)
+    summed = ("size", "kept", "bytes", "dense_bytes", "multiply_adds", "dense_multiply_adds", "outside_mask")
+    sums = {key: sum(getattr(row, key) for row in rows) for key in summed}
+    size = max(sums["size"], 1)
     target = None if meant_to_prune is None else meant_to_prune / size
-    zeros = [round(row.zeros * row.size) for row in rows if row.zeros is not None]
-    keys = ("size", "kept", "bytes", "dense_bytes", "multiply_adds", "dense_multiply_adds", "outside_mask")
-    share = sum(zeros) / size if len(zeros) == len(rows) else None
-    known = all(row.multiply_adds_known for row in rows)
-    return Row(name, (), target=target, zeros=share, multiply_adds_known=known, **{key: total(key) for key in keys})
+    zero_counts = [round(row.zeros * row.size) for row in rows if row.zeros is not None]
+    zeros = sum(zero_counts) / size if len(zero_counts) == len(rows) else None
+    is_known = all(row.multiply_adds_known for row in rows)
+    return Row(name, (), target=target, zeros=zeros, multiply_adds_known=is_known, **sums)
 
 
 class Report:
@@ -154,7 +158,8 @@ class Report:
     staying: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, layers: Sequence[Row], dense: Sequence[Row] = (), optimizer_bytes: int | None = None) -> None:
-        self.layers, self.optimizer_bytes = list(layers), optimizer_bytes
+        self.layers = list(layers)
+        self.optimizer_bytes = optimizer_bytes
         known = [row.target * row.size for row in layers if row.target is not None]
         meant_to_prune = sum(known) if known and len(known) == len(layers) else None
         self.selected = _total("selected", layers, meant_to_prune)
@@ -177,9 +182,9 @@ class Report:
 
         def row(name: str, tensor: Tensor, mask: Tensor | None) -> Row:
             uses = uses_without_example(role_by_name(computed_name(name, tensors), tensor.shape).axes, tensor.shape)
-            kept, target = tensor.numel() if mask is None else count_true(mask), (targets or {}).get(name)
+            kept = tensor.numel() if mask is None else count_true(mask)
             zeros = (None, 0) if tensor.is_meta else count_zeros(tensor != 0, mask, tensor.numel())
-            return Row.of(name, tensor.shape, tensor.element_size(), kept, target, uses, *zeros)
+            return Row.of(name, tensor.shape, tensor.element_size(), kept, (targets or {}).get(name), uses, *zeros)
 
         for name in masks:
             tensors = {**tensors, **converted_rows(from_saved_form, tensors, name)}
@@ -187,8 +192,8 @@ class Report:
         seen = {tie_key(tensors[name]) for name in masks}
         dense = []
         for name, tensor in tensors.items():
-            if name not in masks and isinstance(tensor, Tensor) and (key := tie_key(tensor)) not in seen:
-                seen.add(key)  # a tied weight counts once
+            if name not in masks and isinstance(tensor, Tensor) and tie_key(tensor) not in seen:
+                seen.add(tie_key(tensor))  # a tied weight counts once
                 dense.append(row(name, tensor, None))
         return cls(layers, dense)
 
@@ -196,26 +201,24 @@ class Report:
         return {row.name: row for row in self.layers}[name]
 
     def __repr__(self) -> str:
-        head = ["layer", "shape", "kept", "of", "target", "sparsity", "zeros"]
-        head += ["bytes", "of dense", "mult-adds", "of dense"]
-        lines = table_lines([head], list(map(_cells, self.layers)), [_cells(self.selected), _cells(self.model)], left=2)
-        held = [] if self.optimizer_bytes is None else [f"optimizer state and masks: {self.optimizer_bytes:,} bytes"]
-        return "\n".join([*lines, *held, *self._unit_lines(), *self._notes()])
+        rows = [_cells(row) for row in self.layers]
+        lines = table_lines([_HEAD], rows, [_cells(self.selected), _cells(self.model)], left=2)
+        if self.optimizer_bytes is not None:
+            lines.append(f"optimizer state and masks: {self.optimizer_bytes:,} bytes")
+        if self.units:
+            lines += ["", *self._unit_table(), *staying_lines(self.staying)]
+        return "\n".join([*lines, *self._notes()])
 
-    def _unit_lines(self) -> list[str]:
+    def _unit_table(self) -> list[str]:
         def cells(name: str, kind: str, before: int, after: int) -> list[str]:
             return [name, kind, f"{before:,}", f"{after:,}", f"{after / max(before, 1):.3f}x"]
 
-        if not self.units:
-            return []
-        model, table = self.model, [["units of", "kind", "before", "after", "share"]]
-        table += [
-            *(cells(name, *counts) for name, counts in self.units.items()),
-            cells("parameters", "", model.size, model.kept),
-        ]
-        adds = cells("mult-adds", "", model.dense_multiply_adds, model.multiply_adds)
-        table.append(adds if model.multiply_adds_known else ["mult-adds", "", "unknown", "unknown", "-"])
-        return ["", *table_lines(table[:1], table[1:-2], table[-2:], left=2), *staying_lines(self.staying)]
+        adds = ["mult-adds", "", "unknown", "unknown", "-"]
+        if self.model.multiply_adds_known:
+            adds = cells("mult-adds", "", self.model.dense_multiply_adds, self.model.multiply_adds)
+        rows = [cells(name, *counts) for name, counts in self.units.items()]
+        totals = [cells("parameters", "", self.model.size, self.model.kept), adds]
+        return table_lines([["units of", "kind", "before", "after", "share"]], rows, totals, left=2)
 
     def _notes(self) -> Iterator[str]:
         if not self.model.multiply_adds_known:
@@ -228,9 +231,11 @@ class Report:
 
 
 def count_zeros(nonzero: Tensor, mask: Tensor | None, size: int) -> tuple[float, int]:
-    """The ``zeros`` and ``outside_mask`` of a row, from flags for the stored ones of ``size`` weights."""
-    outside = 0 if mask is None or mask.shape != nonzero.shape else count_true(nonzero & ~mask.to(nonzero.device))
-    return 1 - count_true(nonzero) / size if size else 0.0, outside
+    """The ``zeros`` and ``outside_mask`` of a row of ``size`` weights. ``nonzero`` flags the stored ones."""
+    zeros = 1 - count_true(nonzero) / size if size else 0.0
+    if mask is None or mask.shape != nonzero.shape:
+        return zeros, 0
+    return zeros, count_true(nonzero & ~mask.to(nonzero.device))
 
 
 def _cells(row: Row) -> list[str]:

@@ -13,7 +13,7 @@ NOT_SELECTED = "the config does not select it"
 
 
 def count_units(patterns: Sequence[Units], masks: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each group's kind and counts, and why other layers keep theirs."""
+    """For each group its kind and its units before and after pruning, and why other layers keep all of theirs."""
     counts: dict[str, tuple[str, int, int]] = {}
     staying: dict[str, str] = {}
     pruned: set[str] = set()

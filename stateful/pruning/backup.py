@@ -22,9 +22,10 @@ class Backup:
 
     def add(self, info: ParameterInfo) -> None:
         """Save a weight that is about to change."""
-        weight, offset = local(info.param).detach(), self._file.tell()
+        weight = local(info.param).detach()
         if not weight.numel():
             return
+        offset = self._file.tell()
         data, values = _bytes_for(weight)
         values.copy_(weight)
         try:
@@ -50,7 +51,7 @@ class Backup:
             data = data[count:]
         with torch.inference_mode(weight.is_inference()):
             weight.copy_(values)
-        info.make_safe_to_prune()  # which also computes a normalized weight anew
+        info.make_safe_to_prune()  # this also computes a normalized weight anew
 
 
 def _bytes_for(weight: Tensor) -> tuple[memoryview, Tensor]:

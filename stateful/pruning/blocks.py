@@ -22,7 +22,8 @@ def find_blocks(model: nn.Module, weights: Collection[Tensor]) -> dict[nn.Module
         for child in parent.children():
             has_list = any(isinstance(one, _LISTS) and held(one) for one in child.modules())
             is_item = isinstance(parent, _LISTS) and not isinstance(child, _LISTS)
-            if (has_list and not is_item) or len(held(child)) > _MOST_WEIGHTS:
+            is_too_large = len(held(child)) > _MOST_WEIGHTS
+            if (has_list and not is_item) or is_too_large:
                 yield from blocks_in(child)
             else:
                 yield child

@@ -52,7 +52,7 @@ class Sensitivity:
         Args:
             sparsity: The sparsity that all measured weights should have together. Layers are pruned further wherever
                 that adds the least harm per weight removed.
-            tolerance: The most harm that one layer may do, in the units of ``evaluate``. Each layer gets the highest
+            tolerance: The most harm that one layer may do, on the scale of ``evaluate``. Each layer gets the highest
                 measured sparsity within it, or else 0.
 
         Returns:
@@ -84,9 +84,11 @@ class Sensitivity:
 
         head, *rows = self._cells()
         shades = _shades(list(self._harms().values()))
-        size = max(1 + 0.085 * max(map(len, self.values)) + 0.8 * len(self.sparsities), 4.5), 1.1 + 0.25 * len(rows)
+        longest_name = max(map(len, self.values))
+        width = max(1 + 0.085 * longest_name + 0.8 * len(self.sparsities), 4.5)  # in inches
+        height = 1.1 + 0.25 * len(rows)
         with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
-            figure = Figure(figsize=size, dpi=130, layout="constrained")
+            figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
             axes = figure.subplots()
             axes.imshow(shades, cmap="Oranges", vmin=0, vmax=1, aspect="auto")
             for y, row in enumerate(rows):
@@ -114,7 +116,8 @@ class Sensitivity:
 
 
 def _shades(harms: list[list[float]]) -> list[list[float]]:
-    """From 0 to 1, and logarithmic above the median, so that one ruined layer does not make all others look alike."""
+    """Shades from 0 to 1. They are logarithmic above the median, or one ruined layer would make the rest look alike."""
     finite = [harm for curve in harms for harm in curve if 0 < harm < math.inf] or [1]
-    unit, worst = statistics.median(finite), max(finite)
-    return [[min(math.log1p(harm / unit) / math.log1p(worst / unit), 1) for harm in curve] for curve in harms]
+    median = statistics.median(finite)
+    darkest = math.log1p(max(finite) / median)
+    return [[min(math.log1p(harm / median) / darkest, 1) for harm in curve] for curve in harms]

@@ -19,7 +19,7 @@ from ..model.units.finding import find_units
 from ..model.units.fit import check_layers_fit, working_example
 from ..model.units.outputs import difference, precise_outputs
 from ..model.units.precision import widened
-from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, tensors_of
+from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, shapes_of, tensors_of
 
 _NONE_MASKED = "none is masked"
 _SAME_MODEL = "Pass a model built like the one that was shrunk."
@@ -64,7 +64,7 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     model = unwrapped(model)
     example = Inputs.of(example, model)
     tensors = tensors_of(model)
-    kept = {}
+    kept: dict[UnitGroup, Tensor] = {}  # of every group, also of those that then fail their trial
 
     def why_not(group: UnitGroup) -> str | None:
         kept[group] = removable(group, units_in_use(group, tensors))
@@ -73,10 +73,11 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     with torch.inference_mode(False), torch.no_grad(), uncompiled():
         groups, staying = find_units(model, example, why_not)
         indices = kept_indices(groups, {group.name: kept[group] for group in groups})
-        new = {name: without_units(one.detach(), indices.get(name, {})) for name, one in tensors.items()}
-        small = copy_with(model, {one: _laid_out_like(one, new.pop(name)) for name, one in tensors.items()})
-        before = {name: tensor.shape for name, tensor in tensors.items()}
-        undescribed = update_config(small, before, example)
+        smaller = {}
+        for name, tensor in tensors.items():
+            smaller[tensor] = _laid_out_like(tensor, without_units(tensor.detach(), indices.get(name, {})))
+        small = copy_with(model, smaller)
+        undescribed = update_config(small, shapes_of(model), example)
         if why := _difference(model, small, example):
             raise RuntimeError(
                 f"Without its masked units, the model does not compute the same on example: {why}. If the model "
@@ -130,35 +131,38 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = 
         Linear(in_features=4, out_features=2, bias=True)
     """
     check_is_module(model)
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict is {a_type(state_dict)}, but must be a dict of tensors by name.")
-    own = model.state_dict(keep_vars=True)
-    if unknown := [name for name in state_dict if name not in own]:
-        raise ValueError(f"The state_dict has {listed(unknown)}, which the model has no place for. {_SAME_MODEL}")
-    by_tensor = {one: state_dict[name] for name, one in own.items() if isinstance(one, Tensor) and name in state_dict}
-    whole = {name: by_tensor[one] for name, one in own.items() if isinstance(one, Tensor) and one in by_tensor}
-    whole |= state_dict
-    if missing := [name for name in own if name not in whole]:
-        raise ValueError(f"The state_dict lacks {listed(missing)}. {_SAME_MODEL}")
-    for name, one in own.items():
-        if isinstance(one, Tensor):
-            _check_is_smaller(name, whole[name], one, by_tensor[one])
-    _check_biases(model, by_tensor)
-    before = {name: tensor.shape for name, tensor in tensors_of(model).items()}
-    # A sparse tensor is replaced whatever its shape, since it may have another number of entries.
-    new = {
-        one: _laid_out_like(one, saved.detach().to(one))
-        for one, saved in by_tensor.items()
-        if saved.shape != one.shape or one.layout != torch.strided
-    }
+    state_dict, saved = _checked_state(model, state_dict)
+    before = shapes_of(model)
+    new = {}
+    for tensor, values in saved.items():
+        if values.shape != tensor.shape or tensor.layout != torch.strided:  # a sparse one may have other entries
+            new[tensor] = _laid_out_like(tensor, values.detach().to(tensor))
     with torch.no_grad(), uncompiled():
         example = working_example(unwrapped(model), example)
         if example is not None:
             check_layers_fit(unwrapped(model), new, example)
         resize(model, new)
-        model.load_state_dict(whole)
+        model.load_state_dict(state_dict)
         update_config(model, before, example)
     return model
+
+
+def _checked_state(model: nn.Module, state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Tensor, Tensor]]:
+    """``state_dict`` with all the names of its tied weights, and what it has for each of the model's tensors."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict is {a_type(state_dict)}, but must be a dict of tensors by name.")
+    own = model.state_dict(keep_vars=True)
+    if unknown := [name for name in state_dict if name not in own]:
+        raise ValueError(f"The state_dict has {listed(unknown)}, which the model has no place for. {_SAME_MODEL}")
+    tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+    saved = {tensor: state_dict[name] for name, tensor in tensors.items() if name in state_dict}
+    complete = {name: saved[tensor] for name, tensor in tensors.items() if tensor in saved} | dict(state_dict)
+    if missing := [name for name in own if name not in complete]:
+        raise ValueError(f"The state_dict lacks {listed(missing)}. {_SAME_MODEL}")
+    for name, tensor in tensors.items():
+        _check_is_smaller(name, complete[name], tensor, saved[tensor])
+    _check_biases(model, saved)
+    return complete, saved
 
 
 def _check_is_smaller(name: str, saved: object, own: Tensor, tied: Tensor) -> None:
@@ -181,7 +185,8 @@ def _check_is_smaller(name: str, saved: object, own: Tensor, tied: Tensor) -> No
 def _check_biases(model: nn.Module, saved: Mapping[Tensor, Tensor]) -> None:
     """Refuse a layer whose bias and weight come from different models."""
     for path, module in model.named_modules():
-        weight, bias = (dict(own_tensors(module)).get(key) for key in ("weight", "bias"))
+        own = dict(own_tensors(module))
+        weight, bias = own.get("weight"), own.get("bias")
         if weight is None or bias is None or bias.shape != weight.shape[:1] or is_transposed(module):
             continue
         if weight in saved and bias in saved and saved[bias].shape != saved[weight].shape[:1]:
@@ -200,7 +205,7 @@ def _laid_out_like(old: Tensor, values: Tensor) -> Tensor:
 
 
 def _outputs(model: nn.Module, example: Inputs) -> dict[str, Tensor]:
-    """Those of a copy in float32 or better."""
+    """The outputs of a copy of ``model`` in float32 or better."""
     narrow = [one for one in tensors_of(model).values() if one.itemsize < 4 and one.is_floating_point()]
     return precise_outputs(copy_to_run(model, {one: widened(one) for one in narrow}), example)
 

@@ -1,6 +1,7 @@
 """Write the sizes of a shrunk Transformers model into its config, so that it loads without regrow.
 
-Each family has its own names for them. So a setting is changed if the class then builds more of the new shapes.
+Each family has its own names for them. So settings are tried one by one, and a change is kept if the class then
+builds more of the new shapes.
 """
 
 import copy
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..inputs import Inputs
 from ..units.outputs import difference, output_tensors
-from ..units.resizing import copy_to_run, resize, tensors_of
+from ..units.resizing import copy_to_run, resize, shapes_of, tensors_of
 from ..units.variation import OtherTokens, varied_example
 
 _Changes: TypeAlias = dict[tuple[str, ...], Any]
@@ -26,25 +27,29 @@ _DEFAULT_WIDTH = re.compile(r"inner|intermediate|ffn?_|_ff")
 
 
 def update_config(model: nn.Module, before: _Shapes, example: Inputs | None) -> list[str]:
-    """Give ``model``, whose tensors had the shapes ``before``, a new config, or return those that none describes.
+    """Give ``model``, whose tensors had the shapes ``before``, a new config. If none fits, name the tensors at fault.
 
     With an ``example``, a model that is built from the new config must also compute the same.
     """
-    shapes = {name: tensor.shape for name, tensor in tensors_of(model).items()}
+    shapes = shapes_of(model)
     resized = [name for name in shapes if shapes[name] != before[name]]
     if not resized or not (hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "to_dict")):
         return []
-    sizes = [pair for name in resized for pair in zip(before[name], shapes[name], strict=True) if pair[0] != pair[1]]
-    candidates = list(_candidates(model.config, sorted(set(sizes))))
+    sizes = {(old, new) for name in resized for old, new in zip(before[name], shapes[name], strict=True) if old != new}
+    candidates = list(_candidates(model.config, sorted(sizes)))
     changes: _Changes = {}
     misfits = _misfits(before, shapes)
-    for more in candidates * 2:  # one setting may only help once another is right
-        if misfits and (twin := _built(model, changes | more)) is not None:
-            left = _misfits({name: tensor.shape for name, tensor in tensors_of(twin).items()}, shapes)
-            if len(left) < len(misfits):
-                changes, misfits = changes | more, left
-    if misfits or (twin := _built(model, changes)) is None:
-        return list(dict.fromkeys(misfits)) or resized
+    for candidate in candidates * 2:  # one setting may only help once another is right
+        if misfits and (twin := _built(model, changes | candidate)) is not None:
+            remaining = _misfits(shapes_of(twin), shapes)
+            if len(remaining) < len(misfits):
+                changes |= candidate
+                misfits = remaining
+    if misfits:
+        return list(dict.fromkeys(misfits))
+    twin = _built(model, changes)
+    if twin is None:
+        return resized
     own = tensors_of(model)
     resize(twin, {tensor: own[name].detach() for name, tensor in tensors_of(twin).items()})
     if example is not None and not _compute_the_same(model, twin, example):
@@ -85,7 +90,8 @@ def _misfits(found: _Shapes, wanted: _Shapes) -> list[str]:
 
 def _candidates(config: Any, sizes: list[tuple[int, int]], path: tuple[str, ...] = ()) -> Iterator[_Changes]:
     """Changes that may explain ``sizes``, which are pairs of an old and a new one."""
-    settings, new_size = vars(config), dict(sizes)
+    settings = vars(config)
+    new_size = dict(sizes)
     for key, value in settings.items():
         if hasattr(value, "to_dict"):
             yield from _candidates(value, sizes, (*path, key))
@@ -94,8 +100,8 @@ def _candidates(config: Any, sizes: list[tuple[int, int]], path: tuple[str, ...]
         elif isinstance(value, list | tuple) and any(type(one) is int and one in new_size for one in value):
             yield {(*path, key): type(value)(new_size.get(one, one) if type(one) is int else one for one in value)}
     heads = {key: value for key, value in settings.items() if _HEAD_COUNT.fullmatch(key) and type(value) is int}
-    for old, new in sizes if heads else ():
-        if all(count * new % old == 0 for count in heads.values()):
+    for old, new in sizes:
+        if heads and all(count * new % old == 0 for count in heads.values()):
             fewer = {(*path, key): count * new // old for key, count in heads.items()}
             yield fewer
             if settings.get("head_dim") is None:  # some classes take it from the config if it is there

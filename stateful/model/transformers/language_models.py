@@ -23,21 +23,20 @@ def catalog_for_pruning(model: nn.Module) -> Catalog:
 
 def _heads(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
     """The weights that give a logit for each token: Transformers names them, and elsewhere their size shows it."""
-    getters = [one.get_output_embeddings for one in model.modules() if hasattr(type(one), "get_output_embeddings")]
-    named = [getter() for getter in getters]  # type: ignore[operator]
-    vocabularies = {one.num_embeddings for one in model.modules() if isinstance(one, nn.Embedding) and not getters}
-
-    def is_head(info: ParameterInfo) -> bool:
-        fits = info.is_output and info.axes.sizes(info.shape)[2] in vocabularies
-        return fits or (info.module is not None and info.module in named)
-
-    return list(filter(is_head, catalog.infos.values()))
+    infos = catalog.infos.values()
+    models: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
+    if models:
+        named = [one.get_output_embeddings() for one in models]
+        return [info for info in infos if info.module is not None and info.module in named]
+    vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    return [info for info in infos if info.is_output and info.axes.sizes(info.shape)[2] in vocabularies]
 
 
 def token_rows(tokenizer: Any, text: str, context: int) -> Tensor:
     """Cut ``text`` into as many whole rows of ``context`` tokens as it gives, each of which starts as a text does."""
     start = _start_of_a_text(tokenizer, text.strip()[:100])
-    if (length := context - len(start)) < 1:
+    length = context - len(start)
+    if length < 1:
         raise ValueError(f"A row of {context} tokens has no room for text after the {len(start)} that start each text.")
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
     rows = tokens[: len(tokens) // length * length].view(-1, length)
@@ -46,8 +45,12 @@ def token_rows(tokenizer: Any, text: str, context: int) -> Tensor:
 
 def _start_of_a_text(tokenizer: Any, sample: str) -> list[int]:
     """The special tokens, such as BOS, that the tokenizer puts before a text."""
-    whole, bare = (tokenizer(sample, add_special_tokens=flag, verbose=False)["input_ids"] for flag in (True, False))
-    return next((whole[:count] for count in range(len(whole)) if whole[count : count + len(bare)] == bare), [])
+    whole = tokenizer(sample, add_special_tokens=True, verbose=False)["input_ids"]
+    bare = tokenizer(sample, add_special_tokens=False, verbose=False)["input_ids"]
+    for count in range(len(whole)):
+        if whole[count : count + len(bare)] == bare:
+            return whole[:count]
+    return []
 
 
 def batches_of(rows: Tensor) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The weights that Transformers keeps as bare parameters. Its classes are known by name, and never imported."""
+"""The weights that Transformers keeps as bare parameters."""
 
 import re
 
@@ -34,7 +34,7 @@ def is_from_transformers(module: nn.Module) -> bool:
 
 
 def is_transformers_weight(key: str) -> bool:
-    """Transformers calls its weights so. Its other bare parameters are tokens, tables, gains and decay rates."""
+    """Whether ``key`` is a weight's name in Transformers. Its other bare parameters are tokens, tables and gains."""
     return key.endswith(("weight", "proj", "projection"))
 
 
@@ -44,7 +44,8 @@ def transformers_axes(module: nn.Module, key: str, ndim: int) -> Axes | None:
         return _STACK_IN_OUT if transposed else _STACK_OUT_IN
     classes = [cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models.")]
     if "DbrxExpertGLU" in classes:  # its experts lie one below the other in a matrix
-        return Axes(*((1, 0) if key == "w2" else (0, 1)), groups=vars(module)["moe_num_experts"])
+        outputs, inputs = (1, 0) if key == "w2" else (0, 1)
+        return Axes(outputs, inputs, groups=vars(module)["moe_num_experts"])
     if "DeepseekV4GroupedLinear" in classes:
         return Axes(groups=vars(module)["n_groups"])
     for ending, keys, dimensions, axes in _LAYERS:

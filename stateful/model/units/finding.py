@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ from .unreached import pin_partners_of_unreached
 
 _FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _WEIGHT_NAMES = ("weight", "weight.original", "weight.original1", "weight_v", "weight_orig")
-_Key = tuple[str, int]
+_Key = tuple[str, int]  # a tensor's name, and one of its dimensions
+_Producer = tuple[str, int]  # a weight's name, and how many of its output channels one unit has
 
 
 class Found(NamedTuple):
@@ -41,7 +43,7 @@ def find_units(
     """Find the groups of ``model``, which does not change. They do not depend on its weights.
 
     ``why_not`` gives the caller's own reason to leave a group out, which then needs no trial. With ``tries_all`` it
-    gets one all the same, and a failure there is the reason that is given.
+    is tried all the same, and a failure of that trial replaces the caller's reason.
     """
     _check_is_whole(model)
     with torch.inference_mode(), uncompiled(), warnings.catch_warnings(action="ignore"):
@@ -54,7 +56,9 @@ def find_units(
         failures = left_out | stand_in.failures([group for group in groups if group.name not in left_out])
         if tries_all:
             failures |= stand_in.failures([group for group in groups if group.name in left_out])
-    staying |= {name: failures[group.name] for group in groups if group.name in failures for name in group.producers()}
+    for group in groups:
+        if group.name in failures:
+            staying |= dict.fromkeys(group.producers(), failures[group.name])
     groups = [group for group in groups if group.name not in failures]
     return Found(groups, {name: staying[name] for name in stand_in.tensors if name in staying})
 
@@ -103,7 +107,8 @@ def _paths(model: nn.Module) -> dict[nn.Module, str]:
 
 def _traced(stand_in: StandIn) -> Labels:
     model = stand_in.model
-    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}  # load_shrunk must find them
+    # Only what is in the state_dict may be resized, since load_shrunk takes the new shapes from there.
+    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     resizable = {
         name: one
         for name, one in stand_in.tensors.items()
@@ -112,12 +117,11 @@ def _traced(stand_in: StandIn) -> Labels:
     trace = Labels(model, resizable)
     for path, module in clean_modules(model):
         if isinstance(module, _FIXED_MODULES):
-            why = f"{path or 'the model'!r} is {a_type(module)}, whose sizes are fixed"
-            trace.pin(module.parameters(), why)
-    for training, examples in ((False, stand_in.examples), (True, stand_in.for_training)):
+            trace.pin(module.parameters(), f"{path or 'the model'!r} is {a_type(module)}, whose sizes are fixed")
+    for as_in_training, examples in ((False, stand_in.examples), (True, stand_in.for_training)):
         for example in examples:
             with _following(model, trace), Tracer(trace, stand_in.tensors):
-                outputs = stand_in.run(model, example, training)
+                outputs = stand_in.run(model, example, as_in_training)
             trace.pin(outputs.values(), "they are outputs of the model")
     pin_partners_of_unreached(trace, model, stand_in.tensors)
     trace.finish()
@@ -131,15 +135,15 @@ def _following(model: nn.Module, trace: Labels) -> Iterator[None]:
 
     def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = tree_leaves((args, kwargs))
-        trace.handle(inputs)
+        trace.note_seen(inputs)
         places.append((repr(path), module))
         trace.place, trace.module = places[-1]
-        trace.handle(inputs)
+        trace.note_seen(inputs)
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         places.pop()
         trace.place, trace.module = places[-1]
-        trace.handle(tree_leaves(output))
+        trace.note_seen(tree_leaves(output))
 
     with contextlib.ExitStack() as stack:
         for module, path in _paths(model).items():
@@ -151,49 +155,53 @@ def _following(model: nn.Module, trace: Labels) -> Iterator[None]:
 def _groups(trace: Labels, tensors: Mapping[str, Tensor]) -> Found:
     """Units that the same weights produce, with as many channels each, are one group."""
     reasons = trace.ties.reasons()
-    units = {key: trace.ties.units(axis.labels).tolist() for key, axis in trace.axes.items()}
-    makers: dict[int, list[tuple[str, int]]] = defaultdict(list)
-    reached: dict[int, list[_Key]] = defaultdict(list)
+    units_along = {key: trace.ties.units(axis.labels).tolist() for key, axis in trace.axes.items()}
+    axes_of: dict[int, list[_Key]] = defaultdict(list)
+    producers_of: dict[int, list[_Producer]] = defaultdict(list)
     staying = {name: why for name, why in trace.fixed.items() if name.endswith(_WEIGHT_NAMES)}
-    for key, axis in trace.axes.items():
-        for unit, count in Counter(units[key]).items():
-            reached[unit].append(key)
+    for (name, dim), axis in trace.axes.items():
+        for unit, channels in Counter(units_along[name, dim]).items():
+            axes_of[unit].append((name, dim))
             if "outputs" in axis.roles and unit in reasons:
-                staying.setdefault(key[0], reasons[unit])
+                staying.setdefault(name, reasons[unit])
             elif "outputs" in axis.roles:
-                makers[unit].append((key[0], count))
-    members: dict[tuple[tuple[str, int], ...], list[int]] = defaultdict(list)
-    for unit, counts in makers.items():
-        members[tuple(counts)].append(unit)
+                producers_of[unit].append((name, channels))
+    by_producers: dict[tuple[_Producer, ...], list[int]] = defaultdict(list)
+    for unit, its_producers in producers_of.items():
+        by_producers[tuple(its_producers)].append(unit)
     heads = {unit for labels in trace.heads for unit in trace.ties.units(labels).flatten().tolist()}
     balanced = [trace.ties.units(labels).tolist() for labels in trace.balanced]
 
     groups: dict[str, UnitGroup] = {}
-    for made_by, own in members.items():
-        parts, first = _parts(own, balanced), made_by[0][0]
-        number = {unit: index for index, unit in enumerate(unit for part in parts for unit in part)}
-        slices = tuple(
-            _slices(key, trace.axes[key], tuple(number.get(unit, -1) for unit in units[key]))
-            for key in dict.fromkeys(key for unit in own for key in reached[unit])
-        )
-        is_read = all(any("inputs" in trace.axes[key].roles for key in reached[unit]) for unit in own)
+    for producers, units in by_producers.items():
+        weights = [name for name, _ in producers]
+        parts = _parts(units, balanced)
+        is_read = all(any("inputs" in trace.axes[key].roles for key in axes_of[unit]) for unit in units)
         if why := _why_not(parts, is_read):
-            staying |= {name: why for name, _ in made_by if name not in staying}
+            staying = dict.fromkeys(weights, why) | staying
             continue
-        kind = "heads" if own[0] in heads else "channels" if tensors[first].dim() > 2 else "neurons"
-        name = first.removesuffix(".weight")
-        name += f" ({len(groups)})" if name in groups else ""
-        groups[name] = UnitGroup(name, kind, len(own), slices, len(parts))
+        numbers = {unit: number for number, unit in enumerate(chain(*parts))}
+        keys = dict.fromkeys(key for unit in units for key in axes_of[unit])
+        slices = tuple(_slices(key, trace.axes[key], units_along[key], numbers) for key in keys)
+        name = weights[0].removesuffix(".weight")
+        if name in groups:
+            name += f" ({len(groups)})"
+        kind = "channels" if tensors[weights[0]].dim() > 2 else "neurons"
+        groups[name] = UnitGroup(name, "heads" if units[0] in heads else kind, len(units), slices, len(parts))
     return Found(list(groups.values()), staying)
 
 
-def _slices(key: _Key, axis: Axis, units: tuple[int, ...]) -> Slices:
-    return Slices(*key, "outputs" if "outputs" in axis.roles else "inputs" if axis.roles else "own", units, axis.groups)
+def _slices(key: _Key, axis: Axis, units: list[int], numbers: Mapping[int, int]) -> Slices:
+    """``units`` are those along the axis, and ``numbers`` has the place of each one that is in the group."""
+    numbered = tuple(numbers.get(unit, -1) for unit in units)
+    if not axis.roles:
+        return Slices(*key, "own", numbered, axis.groups)
+    return Slices(*key, "outputs" if "outputs" in axis.roles else "inputs", numbered, axis.groups)
 
 
-def _parts(own: list[int], balanced: list[list[list[int]]]) -> list[list[int]]:
-    """Sort units by the groups of the convolutions that they lie in. No parts, if those cannot stay balanced."""
-    places: dict[int, list[tuple[int, int]]] = {unit: [] for unit in own}
+def _parts(units: list[int], balanced: list[list[list[int]]]) -> list[list[int]]:
+    """Sort units by the groups of the convolutions that they lie in. Empty if those cannot stay equal."""
+    places: dict[int, list[tuple[int, int]]] = {unit: [] for unit in units}
     for convolution, channels in enumerate(balanced):
         inside = [(unit, group) for group, row in enumerate(channels) for unit in row if unit in places]
         counts = Counter(group for _, group in inside)

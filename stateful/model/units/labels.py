@@ -30,38 +30,25 @@ class Weight(NamedTuple):
 
 
 class Labels:
-    """What the rules of the operators read and write.
-
-    Attributes:
-        of: the labels of each tensor that has some.
-        weights: the tensors that are a parameter of several dimensions.
-        axes: by a tensor's name and a dimension, those that were reached.
-        balanced: the channels of each grouped convolution, as labels of the shape ``(groups, channels of one)``.
-        heads: the labels that came out of an attention.
-        fixed: the weights that were used in a way that allows no other shape, each with the reason.
-        grids: labels that vary along several dimensions, each with the reason to give if that ties them all.
-        tables: the rows of each embedding.
-        used: the names of the tensors that some operator has read.
-        handled: for each module, the labels of the tensors that its own code has had in hand.
-        lone_keys: by place, the labels of attention over one key. ``None`` once that attention has had more.
-        operator, place, module: the operator that is being followed, and where the model calls it.
-    """
+    """What the rules of the operators read and write. ``tensors`` are the parameters and buffers that may shrink."""
 
     def __init__(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-        """``tensors`` are the parameters and buffers that may lose indices."""
-        self.ties, self.place, self.module = Ties(), "the model", model
-        self.used: set[str] = set()
-        self.handled: dict[nn.Module, list[Tensor]] = defaultdict(list)
-        self.lone_keys: dict[str, Tensor | None] = {}
-        self.axes: dict[tuple[str, int], Axis] = {}
-        self.balanced: list[Tensor] = []
-        self.heads: list[Tensor] = []
-        self.fixed: dict[str, str] = {}
+        self.ties = Ties()
+        self.of = WeakIdKeyDictionary()  # the labels of each tensor that has some
+        self.weights = WeakIdKeyDictionary()  # the Weight of each tensor that is a parameter of several dimensions
+        self.axes: dict[tuple[str, int], Axis] = {}  # those that were reached, by a tensor's name and a dimension
+        self.fixed: dict[str, str] = {}  # the weights whose use allows no other shape, each with the reason
+        self.balanced: list[Tensor] = []  # each grouped convolution's channels, as (groups, channels of one)
+        self.heads: list[Tensor] = []  # the labels that came out of an attention
+        self.grids: list[tuple[Tensor, str]] = []  # labels that vary along several dimensions, and why they may stay
+        self.tables: dict[str, Tensor] = {}  # the labels of each embedding's tokens
+        self.used: set[str] = set()  # the names of the tensors that some operator has read
+        self.seen: dict[nn.Module, list[Tensor]] = defaultdict(list)  # the labels that each module's own code has met
+        self._single_keys: dict[str, Tensor | None] = {}  # by place, attention's labels while it has had only one key
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        self.of, self.weights = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self.grids: list[tuple[Tensor, str]] = []
-        self.tables: dict[str, Tensor] = {}
-        self.operator = ""
+        self.operator = ""  # the operator that is being followed,
+        self.module = model  # the module that calls it,
+        self.place = "the model"  # and what a message calls that module
         for name, tensor in tensors.items():
             long = [dim for dim, size in enumerate(tensor.shape) if size > 1]
             if len(long) == 1:  # a bias, a gain or a statistic, with an entry for each unit
@@ -77,28 +64,29 @@ class Labels:
             if isinstance(tensor, Tensor) and tensor in self.weights:
                 self.fixed.setdefault(self.weights[tensor].name, why)
 
-    def handle(self, tensors: Iterable[Any]) -> None:
-        """Note that the running module has ``tensors`` in hand."""
-        self.handled[self.module] += [self.of[one] for one in tensors if isinstance(one, Tensor) and one in self.of]
+    def note_seen(self, tensors: Iterable[Any]) -> None:
+        """Note that the running module's own code has access to ``tensors``."""
+        self.seen[self.module] += [self.of[one] for one in tensors if isinstance(one, Tensor) and one in self.of]
 
     def count_keys(self, result: Tensor, keys: int) -> None:
         """Note that ``result`` comes from a softmax over so many keys. With one, it ignores the scores."""
         if keys > 1:
-            self.lone_keys[self.place] = None
+            self._single_keys[self.place] = None
         elif result in self.of:
-            self.lone_keys.setdefault(self.place, self.of[result])
+            self._single_keys.setdefault(self.place, self.of[result])
 
     def finish(self) -> None:
-        """Settle what had to wait for the end.
+        """Make the ties and pins that depend on all operators having been followed.
 
-        A tensor can only lose whole slices, so where units still lie along several dimensions, the longest decides.
+        A tensor can only lose whole slices. So units that lie along several dimensions are tied along all but the
+        longest.
         """
         for labels, why in self.grids:
             self.ties.tie_along(labels, sorted(self.ties.varying(labels), key=labels.size)[:-1], why)
         for (name, _), axis in self.axes.items():
             if name in self.fixed:
                 self.ties.pin(axis.labels, self.fixed[name])
-        for place, heads in self.lone_keys.items():
+        for place, heads in self._single_keys.items():
             if heads is not None:
                 self.ties.pin(heads, f"the example gives {place} only one key, which is too few to test its heads")
         for name, rows in self.tables.items():
@@ -111,12 +99,14 @@ class Labels:
 
     def axis(self, name: str, dim: int, role: str | None = None, groups: int = 1) -> Tensor:
         """The labels along a dimension of a parameter or a buffer, which hereby gets ``role``."""
-        if (name, dim) not in self.axes or self.axes[name, dim].groups != groups:
-            if (name, dim) in self.axes:
-                self.fixed.setdefault(name, f"{name!r} is used with several numbers of groups")
-            self.axes[name, dim] = Axis(self.ties.new(self._shapes[name][dim] * groups), groups)
-        self.axes[name, dim].roles |= {role} if role else set()
-        return self.axes[name, dim].labels
+        axis = self.axes.get((name, dim))
+        if axis is not None and axis.groups != groups:
+            self.fixed.setdefault(name, f"{name!r} is used with several numbers of groups")
+        if axis is None or axis.groups != groups:
+            axis = self.axes[name, dim] = Axis(self.ties.new(self._shapes[name][dim] * groups), groups)
+        if role is not None:
+            axis.roles.add(role)
+        return axis.labels
 
     def read(self, tensor: Tensor) -> Tensor | None:
         """The labels of an argument that is no layer's weight."""
@@ -139,15 +129,15 @@ class Labels:
         """``tensor``, as an argument of an operator that broadcasts."""
         labels = self.read(tensor)
         if labels is None and tensor.layout == torch.strided:  # an expanded constant is broadcast all the same
-            return Operand(
-                None, [size if step else 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-            )
+            unexpanded = [size if step else 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+            return Operand(None, unexpanded)
         return Operand(labels, tensor.shape)
 
     def per_channel(self, vector: Tensor, trailing: int) -> Operand:
         """``vector``, as it applies to a tensor with so many dimensions after its channels."""
-        labels, shape = self.read(vector), (vector.numel(), *[1] * trailing)
-        return Operand(None if labels is None else labels.reshape(-1, *shape[1:]), shape)
+        labels = self.read(vector)
+        ones = [1] * trailing
+        return Operand(None if labels is None else labels.reshape(-1, *ones), (vector.numel(), *ones))
 
     def combined(self, operands: Sequence[Operand]) -> Tensor | None:
         """The labels of an entry-by-entry result."""

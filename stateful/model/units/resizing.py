@@ -30,13 +30,18 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
+def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
+    """The shapes of :func:`tensors_of`."""
+    return {name: tensor.shape for name, tensor in tensors_of(model).items()}
+
+
 def is_learned(name: str, tensor: Tensor) -> bool:
     """Whether training sets ``tensor``: it is a parameter or a norm's statistic."""
     is_statistic = name.endswith(("running_mean", "running_var"))
     return tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or is_statistic)
 
 
-def like(old: Tensor, values: Tensor) -> Tensor:
+def _like(old: Tensor, values: Tensor) -> Tensor:
     """``values``, as a parameter if ``old`` is one."""
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
@@ -64,16 +69,17 @@ def copy_to_run(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module
 
 def resize(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> None:
     """Replace each key of ``tensors`` by its value, wherever ``model`` holds it."""
-    new = {old: like(old, values) for old, values in tensors.items()}
+    new = {old: _like(old, values) for old, values in tensors.items()}
     changes = [(module, _attributes(module, new)) for module in model.modules()]
-    outputs: dict[int, int] = {}  # of the latest layer that had so many, how many it has now
+    new_outputs: dict[int, int] = {}  # for an old number of outputs, the new one of the latest layer that had it
     for module, attributes in changes:
         # A norm without tensors does not show its size, but nearly always follows the layer that it normalizes.
         if isinstance(module, _NORMS) and not dict(own_tensors(module)):
-            attributes["num_features"] = outputs.get(module.num_features, module.num_features)
+            attributes["num_features"] = new_outputs.get(module.num_features, module.num_features)
         for key in vars(module).keys() & {"out_channels", "out_features"}:
-            if type(old := vars(module)[key]) is int:
-                outputs[old] = attributes.get(key, old)
+            old = vars(module)[key]
+            if type(old) is int:
+                new_outputs[old] = attributes.get(key, old)
         for key, value in attributes.items():
             setattr(module, key, value)
 
@@ -93,11 +99,12 @@ def _layer_sizes(module: nn.Module, old: tuple[int, ...], new: tuple[int, ...]) 
     """A layer's sizes, under all the names that layers have for them."""
     if len(new) == 1:
         return {"num_features": new[0], "num_parameters": new[0]}
-    groups, transposed = vars(module).get("groups"), is_transposed(module)
-    groups = groups if type(groups) is int else 1
+    groups = vars(module).get("groups")
+    if type(groups) is not int:
+        groups = 1
     if groups > 1 and groups == getattr(module, "in_channels", None):  # depthwise
         groups = groups * new[0] // old[0]
-    outputs, inputs = (new[1] * groups, new[0]) if transposed else (new[0], new[1] * groups)
+    outputs, inputs = (new[1] * groups, new[0]) if is_transposed(module) else (new[0], new[1] * groups)
     return {
         **dict.fromkeys(("out_features", "out_channels", "nf"), outputs),
         **dict.fromkeys(("in_features", "in_channels", "nx"), inputs),
@@ -108,11 +115,16 @@ def _layer_sizes(module: nn.Module, old: tuple[int, ...], new: tuple[int, ...]) 
 
 def _head_sizes(module: nn.Module, new: Mapping[Tensor, Tensor]) -> dict[str, int]:
     """An attention keeps the share of its heads that its first layer keeps of its outputs."""
-    sizes = {key: size for key in HEAD_COUNTS + HEAD_WIDTHS if type(size := vars(module).get(key)) is int}
-    weights = [(child, dict(own_tensors(child)).get("weight")) for child in module.children() if sizes]
-    for child, weight in weights if sizes.keys() & HEAD_COUNTS else ():
+    sizes = {key: vars(module)[key] for key in HEAD_COUNTS + HEAD_WIDTHS if type(vars(module).get(key)) is int}
+    counts = [sizes[key] for key in HEAD_COUNTS if key in sizes]
+    if not counts:
+        return {}
+    for child in module.children():
+        weight = dict(own_tensors(child)).get("weight")
         if weight is not None and weight.dim() > 1:
-            before, after = (one.shape[is_transposed(child)] for one in (weight, new.get(weight, weight)))
-            whole = all(sizes[key] * after % before == 0 for key in sizes.keys() & HEAD_COUNTS)
-            return {key: size * after // before for key, size in sizes.items() if whole and before != after}
+            output_dim = 1 if is_transposed(child) else 0
+            before, after = weight.shape[output_dim], new.get(weight, weight).shape[output_dim]
+            if before == after or any(count * after % before for count in counts):
+                return {}
+            return {key: size * after // before for key, size in sizes.items()}
     return {}

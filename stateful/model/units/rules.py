@@ -61,12 +61,12 @@ def _layer(
     trace.write(result, trace.combined(operands))
 
 
-def _dense(trace: Labels, x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor, outputs: int) -> bool:
-    """``outputs`` is the dimension of ``weight`` that they lie along."""
+def _dense(trace: Labels, x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor, output_dim: int) -> bool:
+    """Follow a product with a matrix, whose outputs lie along ``output_dim``, if that matrix is a parameter."""
     if weight not in trace.weights or weight.dim() != 2:
         return False
     name, transposed = trace.weights[weight]
-    dim = outputs ^ transposed
+    dim = 1 - output_dim if transposed else output_dim
     _layer(trace, x, trace.axis(name, 1 - dim, "inputs"), trace.axis(name, dim, "outputs"), bias, result, -1)
     return True
 
@@ -130,16 +130,18 @@ def _convolution(trace: Labels, call: Call) -> None:
     x, weight, bias, _, _, _, transposed, _, groups = call.args[:9]
     if weight not in trace.weights or trace.weights[weight].transposed:
         return _computed_weight(trace, call)
-    name, dim = trace.weights[weight].name, 1 - weight.dim()
+    name = trace.weights[weight].name
+    dim = 1 - weight.dim()  # that of the channels, counted from the end
     if groups > 1 and groups == x.shape[dim]:  # depthwise: each channel goes with its filters
         filters = trace.axis(name, 0).reshape(groups, -1)
         inputs = trace.ties.tie(filters, filters[:, :1]).expand(groups, 1)[:, 0]
         outputs = inputs.repeat_interleave(call.result.shape[dim] // groups)
     else:
-        roles = ("inputs", "outputs") if transposed else ("outputs", "inputs")
-        both = trace.axis(name, 0, roles[0]), trace.axis(name, 1, roles[1], groups)
-        inputs, outputs = both if transposed else both[::-1]
-        trace.balanced += [labels.reshape(groups, -1) for labels in both if groups > 1]
+        first = trace.axis(name, 0, "inputs" if transposed else "outputs")
+        second = trace.axis(name, 1, "outputs" if transposed else "inputs", groups)
+        inputs, outputs = (first, second) if transposed else (second, first)
+        if groups > 1:
+            trace.balanced += [first.reshape(groups, -1), second.reshape(groups, -1)]
     return _layer(trace, x, inputs, outputs, bias, call.result, dim)
 
 
@@ -153,15 +155,17 @@ def _embedding(trace: Labels, call: Call) -> bool:
 
 
 def _channelwise(trace: Labels, call: Call) -> None:
-    x, vectors = call.args[0], [one for one in call.args[1:] if isinstance(one, Tensor)]
+    x, *others = call.args
+    vectors = [one for one in others if isinstance(one, Tensor)]
     labels = trace.mixed(x, [0, *range(2, x.dim())])
     operands = [Operand(labels, x.shape), *(trace.per_channel(one, max(x.dim() - 2, 0)) for one in vectors)]
     trace.write(call.result, trace.combined(operands))
 
 
 def _norm(trace: Labels, call: Call) -> None:
-    x, grouped = call.args[0], trace.operator == "group_norm"
-    labels = trace.mixed(x, range(1, x.dim()) if grouped else range(-len(call.args[1]), 0))
+    x = call.args[0]
+    dims = range(1, x.dim()) if trace.operator == "group_norm" else range(-len(call.args[1]), 0)
+    labels = trace.mixed(x, dims)
     trace.pin(call.args[1:], f"{trace.here} works across them")
     trace.write(call.result, labels)
 
@@ -204,13 +208,14 @@ def _moved(trace: Labels, call: Call, whole: Any) -> None:
 
 def _cat(trace: Labels, call: Call) -> None:
     _moved(trace, call, [trace.whole(one) for one in call.args[0]])
-    dim, labels = call.argument(1, "dim", 0) % call.result.dim(), trace.of.get(call.result)
+    dim = call.argument(1, "dim", 0) % call.result.dim()
+    labels = trace.of.get(call.result)
     if labels is not None and set(trace.ties.varying(labels)) - {dim}:  # the units lie along another dimension
         trace.write(call.result, trace.mixed(call.result, [dim]))
 
 
 def _split(trace: Labels, call: Call) -> None:
-    """Equal pieces stay equal if each index goes from all of them. Others have sizes that the code has fixed."""
+    """Pieces of one size stay so if they all lose the same indices. Unequal ones have their sizes in the code."""
     if len({piece.shape for piece in call.result}) > 1:
         trace.write(call.result, trace.mixed(call.args[0], [call.argument(2, "dim", 0)]))
     elif trace.read(call.args[0]) is not None:
@@ -239,10 +244,14 @@ def _spatial(trace: Labels, call: Call) -> None:
 
 def _along(trace: Labels, call: Call) -> None:
     position = 2 if trace.operator in ("roll", "linalg_vector_norm") else 1
-    x, given = call.args[0], call.argument(position, "dim", 0 if trace.operator == "unbind" else None)
-    if isinstance(given, Tensor):
+    x = call.args[0]
+    dims = call.argument(position, "dim", 0 if trace.operator == "unbind" else None)
+    if isinstance(dims, Tensor):
         return _pointwise(trace, call)  # the maximum or minimum of two tensors
-    dims = [given] if type(given) is int else given if isinstance(given, list) and given else range(x.dim())
+    if type(dims) is int:
+        dims = [dims]
+    elif not isinstance(dims, list) or not dims:
+        dims = range(x.dim())
     trace.pin(call.args[1:], f"{trace.here} takes them as indices")
     if (labels := trace.mixed(x, dims)) is not None:
         for result in tree_leaves(call.result):
@@ -283,7 +292,7 @@ _RULES: list[tuple[str | re.Pattern[str], Rule]] = [
 
 @cache
 def rule_for(func: Any) -> Rule | None:
-    """What follows an operator, in place or not. It returns ``False`` for a call that it cannot follow."""
+    """The rule of an operator, or of its in-place form. A rule returns ``False`` for a call that it cannot follow."""
     name = func.overloadpacket.__name__.rstrip("_")
     if func.namespace != "aten":
         return None

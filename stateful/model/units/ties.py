@@ -4,6 +4,7 @@ A label stands for one index along one dimension of a parameter or a buffer. The
 entry, which index it depends on. They have its number of dimensions, and size 1 wherever they do not vary.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -21,8 +22,8 @@ class Operand(NamedTuple):
 def compact(labels: Tensor) -> Tensor:
     """``labels``, with size 1 along each dimension in which they do not vary."""
     for dim, size in enumerate(labels.shape):
-        if size > 1 and torch.equal(labels, (first := labels.narrow(dim, 0, 1)).expand_as(labels)):
-            labels = first
+        if size > 1 and (labels == labels.narrow(dim, 0, 1)).all():
+            labels = labels.narrow(dim, 0, 1)
     return labels.contiguous()
 
 
@@ -54,32 +55,33 @@ class Ties:
     def tie(self, first: Tensor, second: Tensor) -> Tensor:
         """Tie labels entry by entry, and return those that stand for both."""
         first, second = torch.broadcast_tensors(first, second)
-        while not torch.equal(first := self.units(first), second := self.units(second)):
+        while True:
+            first, second = self.units(first), self.units(second)
+            if torch.equal(first, second):
+                return compact(first)
             self._parents.scatter_reduce_(0, first.maximum(second).flatten(), first.minimum(second).flatten(), "amin")
-        return compact(first)
 
     def tie_along(self, labels: Tensor, dims: Iterable[int], why: str) -> Tensor:
         """Tie all labels along ``dims``. If that makes one unit of several, ``why`` is the reason that they stay."""
-        several = bool(self.varying(labels))
-        for dim in dims if labels.dim() else ():
+        if not labels.dim():
+            return labels
+        were_several = bool(self.varying(labels))
+        for dim in dims:
             labels = self.tie(labels, labels.narrow(dim, 0, 1))
-        if several and labels.numel() == 1:
+        if were_several and labels.numel() == 1:
             self.pin(labels, why)
         return labels
 
     def broadcast(self, operands: Sequence[Operand], why: str) -> Tensor | None:
         """The labels of an entry-by-entry result. A constant cannot lose indices, so it ties those that it spans."""
         ndim = max(len(shape) for _, shape in operands)
-        padded = [
-            Operand(
-                labels if labels is None else labels[(None,) * (ndim - len(shape))],
-                (1,) * (ndim - len(shape)) + tuple(shape),
-            )
-            for labels, shape in sorted(operands, key=lambda one: -torch.Size(one.shape).numel())
-        ]
         result: Tensor | None = None
         spanned: set[int] = set()
-        for labels, shape in padded:
+        for labels, shape in sorted(operands, key=lambda one: math.prod(one.shape), reverse=True):
+            missing = ndim - len(shape)
+            shape = [1] * missing + list(shape)
+            if labels is not None:
+                labels = labels[(None,) * missing]
             outermost = [] if result is None else self.varying(result)[:1]
             if labels is not None and all(shape[dim] > 1 for dim in outermost):
                 result = labels if result is None else self.tie(result, labels)

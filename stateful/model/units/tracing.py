@@ -24,10 +24,12 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, trace: Labels, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._trace, self._names = trace, {tensor: name for name, tensor in tensors.items()}
+        self._trace = trace
+        self._names = {tensor: name for name, tensor in tensors.items()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace, kwargs = self._trace, kwargs or {}
+        trace = self._trace
+        kwargs = kwargs or {}
         if rule_for(func) is None:
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -40,12 +42,13 @@ class Tracer(TorchDispatchMode):
         if is_reached and not _READS_NO_VALUES.fullmatch(trace.operator) and not self._follows(call):
             trace.pin(tensors, f"{trace.here} cannot be followed")
         trace.used.update(self._names[one] for one in tensors if one in self._names)
-        trace.handle(tensors)
+        trace.note_seen(tensors)
         return call.result
 
     def _follows(self, call: Call) -> bool:
+        rule = rule_for(call.func)
         try:
             with torch.device("cpu"):
-                return (rule := rule_for(call.func)) is not None and rule(self._trace, call) is not False
+                return rule is not None and rule(self._trace, call) is not False
         except (IndexError, RuntimeError):  # labels cannot do all that tensors do, such as being nested or sparse
             return False
