@@ -48,8 +48,9 @@ FAULTS = {
     "a replayed rule overwrites what it still needs": (
         f"{BACKENDS}/recording.py", "last_use[first] == index and ", "", "test_rules"),
     "a rule's norm is taken over a tile": (
-        f"{BACKENDS}/recording.py", "            raise _NotElementwise\n        result,",
-        "            self.replayable = False\n            return func(*args, **kwargs)\n        result,", "test_rules"),
+        f"{BACKENDS}/recording.py", "            raise _NotElementwise\n        result =",
+        "            self.replayable = False\n            return func(*args, **kwargs)\n        result =",
+        "test_rules"),
     "the compiled loop rounds a lerp in another way": (
         f"{COMPILED}/formula.py", 'weight.intrinsic("fabs")', "weight * 0", "test_compiled_step"),
     "a thread reads its part of the mask from the start": (

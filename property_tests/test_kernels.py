@@ -20,7 +20,7 @@ from regrow.pure.kernels import portable
 from regrow.pure.kernels import results as allocation
 
 layers = pytest.importorskip("regrow.pure.kernels.compiled.layers", exc_type=ImportError)
-from regrow.pure.kernels.compiled import few_rows, schedule  # noqa: E402
+from regrow.pure.kernels.compiled import few_rows, order  # noqa: E402
 
 GUARD = 80  # entries on each side, more than the longest vector
 more = settings(max_examples=3 * settings.default.max_examples)
@@ -99,7 +99,7 @@ def sparse_results(case, kernels="compiled", threads=1, cut_small=False, place=t
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, REGROW_KERNELS=kernels))
         sizes = [(layers, "_WORK_A_THREAD", 1), (few_rows, "_WORK_A_THREAD", 1)]
-        sizes += [(schedule, "_SEGMENT", 3), (schedule, "_PART", 8), (portable, "_UNFOLDED", 999)] * cut_small
+        sizes += [(order, "_SEGMENT", 3), (order, "_PART", 8), (portable, "_UNFOLDED", 999)] * cut_small
         for module, name, size in sizes:
             stack.enter_context(mock.patch.object(module, name, size))
         stack.callback(layers._make_plan.cache_clear)
@@ -164,7 +164,7 @@ def test_kernels_read_and_write_nothing_beside_their_memory(case, cut_small):
     expected, guards = sparse_results(case, cut_small=cut_small), Guards()
     guarded_numpy = SimpleNamespace(**vars(np) | {"empty": guards.new, "zeros": guards.zeros})
     with contextlib.ExitStack() as stack:
-        for module in (layers, schedule, few_rows):
+        for module in (layers, order, few_rows):
             stack.enter_context(mock.patch.object(module, "np", guarded_numpy))
         stack.enter_context(mock.patch.object(allocation, "_empty", guards.around(allocation._empty)))
         stack.enter_context(mock.patch.object(layers, "empty_output", guards.around(layers.empty_output)))

@@ -45,7 +45,7 @@ def whole_docstring(name):
     texts = [docstring(name)]
     targets = pointed_to(texts[0])
     assert [target for target in targets if target not in PUBLIC or target == name] == []
-    texts += [docstring(target) for target in targets]
+    texts += [whole_docstring(target) for target in targets]
     if targets and inspect.isclass(PUBLIC[name]):
         bases = [base for base in PUBLIC[name].__mro__[1:] if base in PUBLIC.values()]
         texts += ["Args:\n" + section(inspect.getdoc(base), "Args") for base in bases]
@@ -69,7 +69,8 @@ def test_a_public_name_has_a_summary_its_arguments_an_example_and_its_paper(name
     if name not in VALUES and not (inspect.isclass(value) and issubclass(value, Exception)):
         assert gaps(text, value) == []
     if name in METHODS:
-        assert re.search(r"\b(19|20)\d\d\b", section(text, "References"))
+        cited = docstring(name) if inspect.isfunction(value) else text  # a function cannot borrow another's paper
+        assert re.search(r"\b(19|20)\d\d\b", section(cited, "References"))
 
 
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if inspect.isclass(value)])

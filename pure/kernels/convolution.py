@@ -54,15 +54,17 @@ def sparse_conv2d(
     height, width = window_axes(kernel_size, stride, padding, dilation)
     if x.dim() not in (3, 4) or 0 in x.shape[-3:]:
         raise ValueError(f"x has shape {tuple(x.shape)}, but must be (channels, height, width), or a batch of those.")
-    if x.shape[-3] * height.kernel * width.kernel != (inputs := layout.column_starts.numel() - 1):
+    inputs = layout.column_starts.numel() - 1
+    if x.shape[-3] * height.kernel * width.kernel != inputs:
         raise ValueError(
             f"x has {x.shape[-3]} channels and the kernel is {height.kernel} by {width.kernel}, but the layout has "
             f"{inputs} inputs."
         )
     if height.output_size(x.shape[-2]) < 1 or width.output_size(x.shape[-1]) < 1:
         raise ValueError(f"x has shape {tuple(x.shape)}, which with its padding is smaller than the kernel.")
-    out = sparse_product(x if x.dim() == 4 else x[None], values, bias, layout, False, [*height, *width])
-    return out if x.dim() == 4 else out[0]
+    if x.dim() == 3:
+        return sparse_product(x[None], values, bias, layout, False, [*height, *width])[0]
+    return sparse_product(x, values, bias, layout, False, [*height, *width])
 
 
 def window_axes(kernel_size: Pair, stride: Pair, padding: Pair | str, dilation: Pair) -> tuple[Axis, Axis]:

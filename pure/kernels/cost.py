@@ -39,7 +39,7 @@ _PORTABLE = Terms(1.5e6, 0, 0.035, 0.27, 8.1, 26)
 
 
 def terms_of(size: int, weights: int, use: Use) -> Terms:
-    """For a layer that computes ``weights`` of its ``size``."""
+    """The terms of one call of a layer that has ``size`` weights, and computes ``weights`` of them."""
     outputs = max(use.output[1], 1)
     places = math.prod(use.output) // outputs
     unfolded = places * size / outputs if len(use.output) > 2 else 0

@@ -72,7 +72,7 @@ def sparse_layout(positions: Tensor, outputs: int, inputs: int) -> SparseLayout:
 
 
 def _starts(sorted_indices: Tensor, size: int) -> Tensor:
-    wanted = sorted_indices.new_ones(size + 1).cumsum(0, dtype=sorted_indices.dtype) - 1  # batched, under vmap
+    wanted = sorted_indices.new_ones(size + 1).cumsum(0, dtype=sorted_indices.dtype) - 1  # an arange that vmap batches
     return torch.searchsorted(sorted_indices, wanted, out_int32=True)
 
 
@@ -90,12 +90,8 @@ def is_in_range(starts: Tensor, indices: Tensor, limit: int) -> bool:
 
 def is_layout(row_starts: Tensor, columns: Tensor, outputs: int, inputs: int) -> bool:
     """Whether these are the rows of a valid layout: in range, and rising within each row."""
-    if (
-        outputs < 0
-        or row_starts.shape != (outputs + 1,)
-        or columns.dim() != 1
-        or not is_in_range(row_starts, columns, inputs)
-    ):
+    has_shapes = outputs >= 0 and row_starts.shape == (outputs + 1,) and columns.dim() == 1
+    if not has_shapes or not is_in_range(row_starts, columns, inputs):
         return False
     rises = columns.new_ones(len(columns) + 1, dtype=torch.bool)
     torch.gt(columns[1:], columns[:-1], out=rises[1:-1])

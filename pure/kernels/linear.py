@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .layout import SparseLayout
 from .operators import sparse_product
+from .results import count_outputs
 
 
 def sparse_linear(
@@ -33,7 +34,7 @@ def sparse_linear(
         >>> sparse_linear(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([10.0, 100.0]), layout)
         tensor([ 20., 100.])
     """
-    inputs = (layout.row_starts if transposed else layout.column_starts).numel() - 1
+    inputs = count_outputs(layout, not transposed)
     if x.dim() == 0 or x.shape[-1] != inputs:
         raise ValueError(f"x has shape {tuple(x.shape)}, but the layout has {inputs} inputs.")
     if x.dim() == 2:

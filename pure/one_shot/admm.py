@@ -14,13 +14,15 @@ _CHOOSING_ROUNDS = 15
 _DAMPING = 0.1
 # Mean squares of an input, as shares of that of all inputs.
 _FAINTEST = 1e-8  # a fainter input counts as this, which bounds the corrections of its weights
-_DEAD = 1e-20  # so that the weights of dead inputs go first
+_DEAD = 1e-20  # for an input that is always zero, so that its weights are pruned first
 
 
 def prune_admm(
     weight: Tensor, statistics: Tensor, sparsity: Scalar | None = None, pattern: Pattern | None = None
 ) -> tuple[Tensor, Tensor]:
     """Prune one layer by ADMM: choose the mask gradually, and fit the kept weights so that the outputs change least.
+
+    See :func:`~regrow.pure.prune_sparsegpt` for the arguments and the result.
 
     The inputs are scaled so that ``diag H`` is 1, and 0.1 is added to that diagonal. Starting from ``V = W`` and
     ``U = 0``, the alternating direction method of multipliers then takes twenty rounds of::
@@ -33,20 +35,6 @@ def prune_admm(
     ``1 - (1 - round / 15)³``. A round prunes only weights that the pattern would also prune at the full sparsity. The
     result is ``mask * (V + U)``, scaled back. Weights that are zero are pruned first, and stay zero.
     :func:`~regrow.stateful.prune` applies this to a whole model.
-
-    Args:
-        weight: The trained weight, ``(outputs, inputs, *kernel)``, or stored as a :class:`~regrow.pure.Transposed` or
-            :class:`~regrow.pure.OnAxes` pattern says.
-        statistics: ``H = XᵀX`` over the layer's inputs, from :func:`~regrow.pure.input_statistics`.
-        sparsity: The share of the weights to prune. Leave it out with an N:M pattern.
-        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
-
-    Returns:
-        The pruned weight, and its bool mask.
-
-    Raises:
-        ValueError: If ``statistics`` does not fit the weight or is not finite, or ``sparsity`` is missing or
-            contradicts the pattern.
 
     Example:
         The two inputs are always equal, so the kept weight takes over most of the pruned one:

@@ -35,7 +35,8 @@ class Problem(NamedTuple):
 
     def units(self, score: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Return the mean score of each unit, and the function from flags for the units to a mask of the matrices."""
-        if (positions := self.positions) is None:
+        positions = self.positions
+        if positions is None:
             return score.reshape(1, -1), lambda flags: flags.reshape(score.shape)
 
         def to_mask(flags: Tensor) -> Tensor:
@@ -62,5 +63,5 @@ def cholesky(matrices: Tensor) -> Tensor:
 
 
 def diagonal_of(statistics: Tensor) -> Tensor:
-    """The diagonals of a stack of statistics, as ``(groups, 1, inputs)``, which they may be already."""
+    """The diagonals of a stack of statistics, as ``(groups, 1, inputs)``. Diagonals are returned as they are."""
     return statistics if statistics.shape[-2] == 1 else statistics.diagonal(0, -2, -1)[:, None]

@@ -59,9 +59,7 @@ def solve(
     needs_all: bool = True,
 ) -> Solution:
     """Return the pruned weight and its mask. Unless the solver ``needs_all`` of ``H``, the diagonal is enough."""
-    pattern, axes = Unstructured() if pattern is None else pattern, Axes()
-    if isinstance(pattern, OnAxes | Transposed):
-        pattern, axes = pattern.pattern, pattern.axes if isinstance(pattern, OnAxes) else Axes(1, 0)
+    pattern, axes = _pattern_and_axes(pattern)
     if not weight.is_floating_point() or weight.dim() < 2 or not weight.numel():
         raise ValueError(
             f"weight is {weight.dtype} of shape {tuple(weight.shape)}, but must be a floating-point matrix or "
@@ -91,6 +89,15 @@ def solve(
     solved, mask = (restore(tensor.reshape(parts.shape)).contiguous() for tensor in solution)
     fits = solved.abs() <= torch.finfo(weight.dtype).max  # a correction that the dtype cannot hold is left out
     return apply_mask(torch.where(fits & (weight != 0), solved.to(weight.dtype), weight), mask), mask
+
+
+def _pattern_and_axes(pattern: Pattern | None) -> tuple[Pattern, Axes]:
+    """Take a pattern apart from what it says of how the weight is stored."""
+    if isinstance(pattern, OnAxes):
+        return pattern.pattern, pattern.axes
+    if isinstance(pattern, Transposed):
+        return pattern.pattern, Axes(1, 0)
+    return Unstructured() if pattern is None else pattern, Axes()
 
 
 def _normalized(statistics: Tensor) -> Tensor:

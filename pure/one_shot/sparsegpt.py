@@ -12,7 +12,7 @@ from .solving import Solution, as_operator, solve
 
 _BLOCK = 128
 _DAMPING = 0.01
-_DEAD = 1e-10  # so that the weights of dead inputs go first
+_DEAD = 1e-10  # the importance of an input that is always zero, so that its weights are pruned first
 
 
 def prune_sparsegpt(
@@ -63,14 +63,16 @@ def _sparsegpt(problem: Problem) -> Solution:
     # A convolution's columns go by kernel position first, so that a run of N:M is consecutive.
     order = torch.arange(width, device=problem.matrices.device).reshape(-1, problem.kernel).T.flatten()
     undo = order.argsort()
-    solved, factor = problem.matrices[..., order], _inverse_factor(problem.statistics[:, order][..., order])
+    solved = problem.matrices[..., order]
+    factor = _inverse_factor(problem.statistics[:, order][..., order])
     pivots = factor.diagonal(0, -2, -1)
     factor = factor / pivots[..., None]
     importance = torch.where(problem.diagonal[..., order] > 0, 1 / pivots[:, None], _DEAD)
 
     is_adaptive = problem.run or problem.positions is None
     chosen = None if is_adaptive else problem.best((solved.abs() * importance)[..., undo])[..., order]
-    run, nonzero = problem.run or _BLOCK, solved != 0
+    run = problem.run or _BLOCK
+    nonzero = solved != 0
     kept_before = _kept_before_each_column(nonzero, problem.kept)
 
     def choose(block: Tensor, start: int) -> Tensor:
@@ -83,7 +85,8 @@ def _sparsegpt(problem: Problem) -> Solution:
             return keep_best(score, problem.kept)
         return keep_best(score.flatten(), kept_before[stop] - kept_before[start]).reshape(score.shape)
 
-    size, masks = max(_BLOCK // run, 1) * run, []
+    size = max(_BLOCK // run, 1) * run
+    masks = []
     for start in range(0, width, size):
         stop = min(start + size, width)
         block = solved[..., start:stop].mT.contiguous()  # each column in one piece of memory
@@ -100,11 +103,13 @@ def _sparsegpt(problem: Problem) -> Solution:
 
 
 def _kept_before_each_column(nonzero: Tensor, kept: Tensor) -> Tensor:
-    """Spread the count evenly over the nonzero weights, and what is left of it over the zeros."""
+    """How many weights the columns before each one keep. ``kept`` is spread over the nonzeros, then over the zeros."""
     per_column = nonzero.sum((0, 1))
-    nonzeros, zeros = functional.pad(torch.stack([per_column, nonzero[..., 0].numel() - per_column]).cumsum(1), [1, 0])
-    first = torch.minimum(kept, nonzeros[-1])
-    return first * nonzeros // nonzeros[-1].clamp(min=1) + (kept - first) * zeros // zeros[-1].clamp(min=1)
+    nonzeros = functional.pad(per_column.cumsum(0), [1, 0])
+    zeros = functional.pad((nonzero[..., 0].numel() - per_column).cumsum(0), [1, 0])
+    kept_nonzeros = torch.minimum(kept, nonzeros[-1])
+    kept_zeros = kept - kept_nonzeros
+    return kept_nonzeros * nonzeros // nonzeros[-1].clamp(min=1) + kept_zeros * zeros // zeros[-1].clamp(min=1)
 
 
 def _inverse_factor(statistics: Tensor) -> Tensor:

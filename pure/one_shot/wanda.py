@@ -8,7 +8,7 @@ from ..scalars import Scalar
 from .problem import Problem
 from .solving import Solution, as_operator, solve
 
-_DEAD = 1e-20  # so that the weights of dead inputs go first, the smallest of them before the others
+_DEAD = 1e-20  # the mean square of an input that is always zero, so that its weights still rank by magnitude
 
 
 def prune_wanda(
@@ -16,7 +16,8 @@ def prune_wanda(
 ) -> tuple[Tensor, Tensor]:
     """Prune one layer by Wanda: rank each weight by its magnitude times the norm of its input.
 
-    The score is::
+    See :func:`~regrow.pure.prune_sparsegpt` for the arguments and the result. Here the diagonal of ``statistics`` is
+    enough, since the score is::
 
         abs(W) * sqrt(diag H)
 
@@ -24,21 +25,6 @@ def prune_wanda(
     does not divide evenly, the rows with the best next weight keep one more. What a row cannot use of its count, since
     its other weights are zero, goes to the best weights of the other rows. The kept weights are not changed.
     :func:`~regrow.stateful.prune` applies this to a whole model.
-
-    Args:
-        weight: The trained weight, ``(outputs, inputs, *kernel)``, or stored as a :class:`~regrow.pure.Transposed` or
-            :class:`~regrow.pure.OnAxes` pattern says.
-        statistics: ``H = XᵀX`` over the layer's inputs, from :func:`~regrow.pure.input_statistics`.
-            Its diagonal is enough.
-        sparsity: The share of the weights to prune. Leave it out with an N:M pattern.
-        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
-
-    Returns:
-        The pruned weight, and its bool mask.
-
-    Raises:
-        ValueError: If ``statistics`` does not fit the weight or is not finite, or ``sparsity`` is missing or
-            contradicts the pattern.
 
     Example:
         The first input is three times as large, so its smaller weight matters more:

@@ -29,7 +29,7 @@ def adadelta_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adadelta.
+    """Take one step of Adadelta. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Adadelta sizes each entry's step by its earlier steps. With ``v`` and ``u`` moving averages of the squared gradients
     and of the squared steps::
@@ -40,17 +40,11 @@ def adadelta_update(
         p -= lr * Δ
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.adadelta_init` or the last step returned.
         lr: The learning rate.
         rho: The decay rate of both averages.
         eps: Added under both square roots. It sets the size of the first steps.
         weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import adadelta_init, adadelta_update

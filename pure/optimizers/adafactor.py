@@ -30,7 +30,7 @@ def adafactor_init(param: Tensor) -> State:
 
 
 def _at_least(x: Tensor, least: Scalar) -> Tensor:
-    """A NaN gives ``least``, so that one in a norm does not spread to every entry."""
+    """``max(x, least)``, in which NaN counts as ``least``, so that a NaN norm does not spread to every entry."""
     floor = in_dtype_of(x, least)
     return torch.where(x > floor, x, floor)
 
@@ -84,7 +84,7 @@ def adafactor_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adafactor.
+    """Take one step of Adafactor. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Adafactor saves memory: for a matrix, it keeps moving averages of ``g²`` only for each row and each column, ``R``
     and ``C``. A tensor of more dimensions is factored over its last two, and a vector keeps its whole average ``v``::
@@ -97,9 +97,6 @@ def adafactor_update(
     Under a mask, the means and the root mean squares ``rms`` count pruned entries as zeros.
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.adafactor_init` or the last step returned.
         lr: The largest step, relative to the parameter's root mean square.
         beta2_decay: The newest ``g²`` has the weight ``step ** beta2_decay`` in the averages. At most 0.
         eps: The least denominator, where ``None`` stands for the machine epsilon of the parameter's dtype, and the
@@ -107,9 +104,6 @@ def adafactor_update(
         d: The root mean square to which the step's direction is clipped. At least 1.
         weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Raises:
         RuntimeError: If a parameter is complex.
@@ -128,7 +122,8 @@ def adafactor_update(
     check_real("Adafactor", param)
     state = advance(state, param, "variance") if param.dim() < 2 else advance(state, param, others=tuple(_FACTORS))
     grad = descent(param, grad, 0, maximize)
-    step, tiny = number(state["step"]), torch.finfo(param.dtype).eps if eps[0] is None else eps[0]
+    step = number(state["step"])
+    tiny = torch.finfo(param.dtype).eps if eps[0] is None else eps[0]
     variance, state = _averaged_variance(grad, state, step**beta2_decay, tiny)
     direction = torch.rsqrt(torch.maximum(variance, in_dtype_of(variance, tiny * tiny))) * grad
     rate = times(_at_least(_root_mean_square(param), eps[1]), either(lr < step**-0.5, lr, step**-0.5))

@@ -31,7 +31,7 @@ def adagrad_update(
     eps: Scalar = 1e-6,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adagrad.
+    """Take one step of Adagrad. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Each entry's rate falls with the sum ``s`` of its squared gradients::
 
@@ -39,17 +39,11 @@ def adagrad_update(
         p -= lr / (1 + (step - 1) * lr_decay) * g / (√s + eps)
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.adagrad_init` or the last step returned.
         lr: The learning rate.
         lr_decay: How fast the learning rate falls with the count of steps.
         weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         eps: Added to the denominator, to keep it from zero.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import adagrad_init, adagrad_update

@@ -5,7 +5,18 @@ from torch import Tensor
 
 from ..scalars import Scalar, number
 from .rule import Rule, State
-from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, root, times, zeros
+from .terms import (
+    add_ratio,
+    advance,
+    average,
+    average_square,
+    decayed,
+    plus,
+    root,
+    times,
+    with_weight_decay,
+    zeros,
+)
 
 
 def _moments(amsgrad: bool) -> tuple[str, ...]:
@@ -25,7 +36,7 @@ def adam_init(param: Tensor, amsgrad: bool = False) -> State:
 def adam_direction(
     grad: Tensor, state: State, betas: tuple[Scalar, Scalar], eps: Scalar, amsgrad: bool = False
 ) -> tuple[Tensor, Scalar, State]:
-    """Move the moments. Return ``d``, ``c`` and the state, where ``m̂ / (√v̂ + eps)`` is ``c * exp_avg / d``."""
+    """Update the moments. Return ``(d, c, state)``, such that ``m̂ / (√v̂ + eps)`` is ``c * exp_avg / d``."""
     state = advance(state, grad, *_moments(amsgrad))
     step = number(state["step"])
     state["exp_avg"] = average(state["exp_avg"], grad, betas[0])
@@ -51,7 +62,7 @@ def adam_update(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adam.
+    """Take one step of Adam. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     With ``m̂`` and ``v̂`` the moving averages ``m`` and ``v``, corrected for their start at zero::
 
@@ -60,9 +71,6 @@ def adam_update(
         p -= lr * m̂ / (√v̂ + eps)
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.adam_init` or the last step returned.
         lr: The learning rate.
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, to keep it from zero.
@@ -70,9 +78,6 @@ def adam_update(
         amsgrad: Whether to divide by the largest average of the squared gradient so far (AMSGrad).
         maximize: Whether to climb the gradient instead of descending it.
         decoupled_weight_decay: Whether ``weight_decay`` shrinks the parameter directly instead, as in AdamW.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import adam_init, adam_update
@@ -84,8 +89,7 @@ def adam_update(
     References:
         Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`__, ICLR 2015.
     """
-    grad = descent(param, grad, 0 if decoupled_weight_decay else weight_decay, maximize)
-    param = decayed(param, lr, weight_decay if decoupled_weight_decay else 0)
+    param, grad = with_weight_decay(param, grad, lr, weight_decay, decoupled_weight_decay, maximize)
     denominator, correction, state = adam_direction(grad, state, betas, eps, amsgrad)
     return add_ratio(param, state["exp_avg"], denominator, -lr * correction), state
 
@@ -111,7 +115,7 @@ def adamw_update(
     amsgrad: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of AdamW.
+    """Take one step of AdamW. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     This is :func:`~regrow.pure.adam_update` with the weight decay kept out of the moving averages::
 
@@ -119,18 +123,12 @@ def adamw_update(
         p -= lr * m̂ / (√v̂ + eps)
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.adamw_init` or the last step returned.
         lr: The learning rate.
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, to keep it from zero.
         weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
         amsgrad: Whether to divide by the largest average of the squared gradient so far (AMSGrad).
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import adamw_init, adamw_update

@@ -30,7 +30,7 @@ def adamax_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adamax.
+    """Take one step of Adamax. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Adamax is Adam with a decaying maximum ``u`` of the gradient's size as its denominator::
 
@@ -39,17 +39,11 @@ def adamax_update(
         p -= lr / (1 - β₁ ** step) * m / u
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.adamax_init` or the last step returned.
         lr: The learning rate.
         betas: The decay rates of the gradient's average and of its maximum.
         eps: Added to the denominator, to keep it from zero.
         weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import adamax_init, adamax_update

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..scalars import Scalar, either, number
 from .rule import Rule, State
-from .terms import add_scaled, advance, decayed, descent, in_dtype_of, rankless, toward, zeros
+from .terms import add_scaled, advance, decayed, descent, in_dtype_of, scalar_state, toward, zeros
 
 
 def asgd_init(param: Tensor, lr: Scalar = 1e-2) -> State:
@@ -16,7 +16,7 @@ def asgd_init(param: Tensor, lr: Scalar = 1e-2) -> State:
     Returns:
         Zeros under ``"ax"``, and a ``"step"`` of 0. ``"eta"`` is ``lr``, and ``"mu"`` is 1.
     """
-    return {**zeros(param, "ax"), "eta": rankless(lr), "mu": rankless(1.0)}
+    return {**zeros(param, "ax"), "eta": scalar_state(lr), "mu": scalar_state(1.0)}
 
 
 def asgd_update(
@@ -31,9 +31,9 @@ def asgd_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of averaged stochastic gradient descent.
+    """Take one step of ASGD. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
-    This is SGD with a falling rate ``eta``, which also keeps an average of the parameter in ``state["ax"]``::
+    Averaged SGD has a falling rate ``eta``, and keeps an average of the parameter in ``state["ax"]``::
 
         p = (1 - lambd * eta) * p - eta * g
         ax += mu * (p - ax)
@@ -43,18 +43,12 @@ def asgd_update(
     At the first step ``eta`` is ``lr``. Later, a change of ``lr`` takes effect one step late.
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.asgd_init` or the last step returned.
         lr: The learning rate.
         lambd: The decay term, which shrinks both the parameter and the rate.
         alpha: The power by which the rate falls.
         t0: The step at which averaging starts. Until then the average is the parameter itself.
         weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import asgd_init, asgd_update

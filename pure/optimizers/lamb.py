@@ -29,7 +29,7 @@ def lamb_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Lamb.
+    """Take one step of Lamb. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Lamb scales Adam's step for each tensor by the size of that tensor, which suits very large batches. With ``m̂`` and
     ``v̂`` as in :func:`~regrow.pure.adam_update`::
@@ -40,17 +40,11 @@ def lamb_update(
     The ratio of the norms is not clipped, and counts as 1 where either norm is zero.
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.lamb_init` or the last step returned.
         lr: The learning rate.
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, to keep it from zero.
         weight_decay: This multiple of the parameter is added to Adam's step, before that is scaled.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import lamb_init, lamb_update

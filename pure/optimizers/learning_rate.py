@@ -33,7 +33,8 @@ def lr_factor(kept: Scalar, size: int, power: float) -> Scalar:
     2.0
     """
     size = max(size, 1)
-    return ((kept + (kept == 0) * size) / size) ** -power
+    density = (kept + (kept == 0) * size) / size  # with no branch, since kept may be a traced tensor
+    return density**-power
 
 
 def with_scaled_lr(hyperparameters: Mapping[str, Any], mask: Tensor | None, power: float) -> Mapping[str, Any]:

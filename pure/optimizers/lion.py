@@ -27,7 +27,7 @@ def lion_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Lion.
+    """Take one step of Lion. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Lion moves every entry by the same distance, and keeps one moving average ``m``::
 
@@ -35,16 +35,10 @@ def lion_update(
         m = β₂m + (1 - β₂)g
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.lion_init` or the last step returned.
         lr: The learning rate.
         betas: The weight of the average in the step's direction, and the average's decay rate.
         weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import lion_init, lion_update

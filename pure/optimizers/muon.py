@@ -63,7 +63,7 @@ def muon_update(
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
 ) -> tuple[Tensor, State]:
-    """Take one step of Muon.
+    """Take one step of Muon. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Muon is for the weight matrices of hidden layers. It steps along the momentum, orthogonalized by Newton-Schulz
     iterations so that all singular values are near 1::
@@ -76,9 +76,6 @@ def muon_update(
     ``u`` then agrees with the eager result only to a few percent.
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.muon_init` or the last step returned.
         lr: The learning rate.
         weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
         momentum: The decay rate of the momentum buffer.
@@ -88,9 +85,6 @@ def muon_update(
         ns_steps: How many iterations to make: a Python ``int`` below 100.
         adjust_lr_fn: Chooses the factor on the rate. It is ``√max(1, rows / columns)`` for ``None`` or ``"original"``,
             and ``0.2 * √max(rows, columns)`` for ``"match_rms_adamw"``.
-
-    Returns:
-        The new parameter and the new state.
 
     Raises:
         ValueError: If a parameter is not a matrix.

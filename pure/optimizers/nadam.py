@@ -4,7 +4,18 @@ from torch import Tensor
 
 from ..scalars import Scalar, number
 from .rule import Rule, State
-from .terms import add_ratio, advance, average, average_square, decayed, descent, plus, rankless, root, times, zeros
+from .terms import (
+    add_ratio,
+    advance,
+    average,
+    average_square,
+    plus,
+    root,
+    scalar_state,
+    times,
+    with_weight_decay,
+    zeros,
+)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -16,7 +27,7 @@ def nadam_init(param: Tensor) -> State:
         Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0. ``"mu_product"``, the product of the
         momenta so far, is 1.
     """
-    return {**zeros(param, *_MOMENTS), "mu_product": rankless(1.0)}
+    return {**zeros(param, *_MOMENTS), "mu_product": scalar_state(1.0)}
 
 
 def nadam_update(
@@ -32,7 +43,7 @@ def nadam_update(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of NAdam.
+    """Take one step of NAdam. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     NAdam is Adam with Nesterov momentum. With ``m`` and ``v̂`` as in :func:`~regrow.pure.adam_update`, and ``t`` the
     count of steps::
@@ -42,9 +53,6 @@ def nadam_update(
         p -= lr * ((1 - μ(t)) / (1 - P(t)) * g + μ(t + 1) / (1 - P(t + 1)) * m) / (√v̂ + eps)
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.nadam_init` or the last step returned.
         lr: The learning rate.
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, to keep it from zero.
@@ -52,9 +60,6 @@ def nadam_update(
         momentum_decay: How fast the momentum rises from half of ``betas[0]`` to all of it.
         decoupled_weight_decay: Whether ``weight_decay`` shrinks the parameter directly instead, as in AdamW.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import nadam_init, nadam_update
@@ -68,8 +73,7 @@ def nadam_update(
         2016.
     """
     state = advance(state, param, *_MOMENTS, others=("mu_product",))
-    grad = descent(param, grad, 0 if decoupled_weight_decay else weight_decay, maximize)
-    param = decayed(param, lr, weight_decay if decoupled_weight_decay else 0)
+    param, grad = with_weight_decay(param, grad, lr, weight_decay, decoupled_weight_decay, maximize)
     step = number(state["step"])
     mu, next_mu = (betas[0] * (1 - 0.5 * 0.96 ** (at * momentum_decay)) for at in (step, step + 1))
     state["mu_product"] = times(state["mu_product"], mu)

@@ -5,7 +5,17 @@ from torch import Tensor
 
 from ..scalars import Scalar, either, number
 from .rule import Rule, State
-from .terms import add_ratio, add_scaled, advance, average, average_square, decayed, descent, plus, root, zeros
+from .terms import (
+    add_ratio,
+    add_scaled,
+    advance,
+    average,
+    average_square,
+    plus,
+    root,
+    with_weight_decay,
+    zeros,
+)
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -42,7 +52,7 @@ def radam_update(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of RAdam.
+    """Take one step of RAdam. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     RAdam is Adam with a built-in warm-up: it trusts ``v̂`` only as far as that is an average of enough steps. With
     ``m̂`` and ``v̂`` as in :func:`~regrow.pure.adam_update`, and ``t`` the count of steps::
@@ -53,18 +63,12 @@ def radam_update(
         p -= lr * (r * m̂ * √(1 - β₂ᵗ) / (√v + eps) if ρ > 5 else m̂)
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.radam_init` or the last step returned.
         lr: The learning rate.
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, to keep it from zero.
         weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         decoupled_weight_decay: Whether ``weight_decay`` shrinks the parameter directly instead, as in AdamW.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import radam_init, radam_update
@@ -78,8 +82,7 @@ def radam_update(
         ICLR 2020.
     """
     state = advance(state, param, *_MOMENTS)
-    grad = descent(param, grad, 0 if decoupled_weight_decay else weight_decay, maximize)
-    param = decayed(param, lr, weight_decay if decoupled_weight_decay else 0)
+    param, grad = with_weight_decay(param, grad, lr, weight_decay, decoupled_weight_decay, maximize)
     state["exp_avg"] = average(state["exp_avg"], grad, betas[0])
     state["exp_avg_sq"] = average_square(state["exp_avg_sq"], grad, betas[1])
     step = number(state["step"])

@@ -20,7 +20,12 @@ from .terms import (
 
 
 def _averages(momentum: Scalar | None, centered: bool) -> tuple[str, ...]:
-    return ("square_avg", *(() if is_zero(momentum) else ("momentum_buffer",)), *(("grad_avg",) if centered else ()))
+    names = ["square_avg"]
+    if not is_zero(momentum):
+        names.append("momentum_buffer")
+    if centered:
+        names.append("grad_avg")
+    return tuple(names)
 
 
 def rmsprop_init(param: Tensor, momentum: Scalar | None = None, centered: bool = False) -> State:
@@ -49,7 +54,7 @@ def rmsprop_update(
     centered: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of RMSprop.
+    """Take one step of RMSprop. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     With ``v`` a moving average of the squared gradient, and ``b`` the momentum buffer::
 
@@ -58,9 +63,6 @@ def rmsprop_update(
         p -= lr * b
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.rmsprop_init` or the last step returned.
         lr: The learning rate.
         alpha: The decay rate of the moving averages.
         eps: Added to the denominator, to keep it from zero.
@@ -68,9 +70,6 @@ def rmsprop_update(
         momentum: The decay rate of the momentum buffer. Zero turns momentum off.
         centered: Whether to divide by the gradient's standard deviation, in place of its root mean square.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import rmsprop_init, rmsprop_update

@@ -31,7 +31,7 @@ def rprop_update(
     step_sizes: tuple[Scalar, Scalar] = (1e-6, 50.0),
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Rprop.
+    """Take one step of Rprop. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
 
     Rprop is for full-batch training. It reads only the gradient's sign, and adapts a step size ``s`` for each entry::
 
@@ -43,16 +43,10 @@ def rprop_update(
     A pruned weight keeps its step size, so that it can move once it is regrown.
 
     Args:
-        param: The tensor to step. It is not changed.
-        grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.rprop_init` or the last step returned.
         lr: The first step size. It has no effect after the first step.
         etas: The factors by which a step size shrinks and grows: one in (0, 1), and one above 1.
         step_sizes: The least and the greatest step size.
         maximize: Whether to climb the gradient instead of descending it.
-
-    Returns:
-        The new parameter and the new state.
 
     Example:
         >>> from regrow.pure import rprop_init, rprop_update

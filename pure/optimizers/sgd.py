@@ -44,7 +44,8 @@ def sgd_update(
     Args:
         param: The tensor to step. It is not changed.
         grad: Its gradient, of the same shape.
-        state: What :func:`~regrow.pure.sgd_init` or the last step returned.
+        state: What the last step returned, or at first the optimizer's init function, here
+            :func:`~regrow.pure.sgd_init`.
         lr: The learning rate.
         momentum: The decay rate of the momentum buffer. Zero turns momentum off.
         dampening: The share of each gradient that is left out of the buffer.

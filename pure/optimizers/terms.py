@@ -1,6 +1,6 @@
-"""The terms that rules are written in.
+"""The operations that rules are written in.
 
-With a Python coefficient each is the one fused kernel that ``torch.optim`` calls. With a tensor it is plain
+With a Python coefficient, each is the one fused kernel that ``torch.optim`` calls. With a tensor it is plain
 arithmetic, which batches and differentiates.
 """
 
@@ -25,7 +25,7 @@ def same_shape(x: Tensor, y: Tensor) -> bool:
 
 
 def in_dtype_of(x: Tensor, value: Scalar) -> Tensor:
-    """``value`` as a rankless tensor in the dtype of ``x``."""
+    """``value`` as a tensor without dimensions in the dtype of ``x``."""
     return value.to(x.dtype).reshape(()) if isinstance(value, Tensor) else x.new_full((), value)
 
 
@@ -96,6 +96,16 @@ def root(x: Tensor) -> Tensor:
     return torch.where(zero, 0, torch.sqrt(torch.where(zero, 1, x)))
 
 
+def with_weight_decay(
+    param: Tensor, grad: Tensor, lr: Scalar, weight_decay: Scalar, decoupled: bool, maximize: bool
+) -> tuple[Tensor, Tensor]:
+    """The parameter and the gradient to descend. The decay goes into the first if ``decoupled``, else the second."""
+    if decoupled:
+        grad = descent(param, grad, 0, maximize)
+        return decayed(param, lr, weight_decay), grad
+    return param, descent(param, grad, weight_decay, maximize)
+
+
 def descent(param: Tensor, grad: Tensor, weight_decay: Scalar, maximize: bool) -> Tensor:
     """The gradient of what is minimized: ``(-grad if maximize else grad) + weight_decay * param``."""
     if not same_shape(grad, param):
@@ -115,7 +125,7 @@ def zeros(param: Tensor, *names: str) -> State:
     return {"step": step, **{name: torch.zeros_like(param) for name in names}}
 
 
-def rankless(value: Scalar) -> Tensor:
+def scalar_state(value: Scalar) -> Tensor:
     """State that is one number. As in ``torch.optim``, it is float64 if that is the default dtype, else float32."""
     zero = widened(torch.zeros((), device="cpu"))
     return zero + in_dtype_of(zero, value)

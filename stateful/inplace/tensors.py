@@ -60,10 +60,8 @@ def placed_like(tensor: Any, like: Any, source_rank: int | None = None) -> Tenso
         from torch.distributed.tensor import distribute_tensor
 
         tensor = whole(tensor).to(mesh.device_type).contiguous()
-        # The clone lets go of the whole tensor, of which the shard may be a view.
-        tensor = distribute_tensor(
-            tensor, mesh, placements, src_data_rank=source_rank if mesh.size() > 1 else None
-        ).clone()
+        tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=source_rank if mesh.size() > 1 else None)
+        tensor = tensor.clone()  # to let go of the whole tensor, of which the shard may be a view
     elif tensor.placements != placements:
         tensor = _on_mesh(tensor.detach()).redistribute(placements=placements)
     return tensor.to(like.device)
@@ -107,26 +105,35 @@ def bits(tensor: Tensor) -> Tensor:
 def mask_(tensors: Sequence[Tensor], mask: Tensor) -> None:
     """Zero each of ``tensors`` where ``mask`` is false, in place. The CPU reads the mask once for all of them."""
     if type(mask) is Tensor and mask.is_cpu and mask.numel() <= SMALL and all(map(_is_real_on_cpu, tensors)):
-        # Converted once for all of them.
+        # Several tensors share one conversion of the mask.
         factor = mask.to(INTEGER_OF_SIZE[tensors[0].element_size()]) if len(tensors) > 1 else mask
         for tensor in tensors:
             bits(tensor).mul_(factor)
         return
-    shared, together = local(mask), []
+    local_mask = local(mask)
+    on_cpu = []
     for tensor in tensors:
-        own, values = local_mask_for(tensor, mask), local(tensor).detach()
-        if values.is_conj():
-            values = values.conj()  # the same memory, without torch's lazy conjugation
-        for part in map(bits, torch.view_as_real(values).unbind(-1) if values.is_complex() else [values]):
-            if own is shared and own.is_cpu:
-                together.append(part)
+        own_mask = local_mask_for(tensor, mask)
+        for part in _real_parts(local(tensor).detach()):
+            if own_mask is local_mask and own_mask.is_cpu:
+                on_cpu.append(bits(part))
             else:
-                part.mul_(own)  # an accelerator converts the mask inside this one kernel
-    for flags, *parts in tiles([shared.view(torch.uint8), *together], tile_size()) if together else ():
-        factor = flags
+                bits(part).mul_(own_mask)  # an accelerator converts the mask inside this one kernel
+    if not on_cpu:
+        return
+    for factor, *parts in tiles([local_mask.view(torch.uint8), *on_cpu], tile_size()):
         for part in parts:
             factor = factor.to(part.dtype)
             part.mul_(factor)
+
+
+def _real_parts(tensor: Tensor) -> Sequence[Tensor]:
+    """Views of the real and the imaginary part, or a real tensor itself."""
+    if not tensor.is_complex():
+        return [tensor]
+    if tensor.is_conj():
+        tensor = tensor.conj()  # the same memory, without torch's lazy conjugation
+    return torch.view_as_real(tensor).unbind(-1)
 
 
 def check_kernels() -> bool:
@@ -165,7 +172,7 @@ def mask_one_(tensor: Tensor, mask: Tensor) -> None:
 
 @functools.cache
 def _masking() -> Any:
-    """Imported on first use, and then faster than by an import statement."""
+    """The module of the masking kernel. It needs Numba, and an import statement on each call would be slow."""
     from .compiled import masking
 
     return masking

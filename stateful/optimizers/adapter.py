@@ -14,11 +14,11 @@ from ..files.migrations import upgrade_rule, without_caches
 from ..host.graph_capture import refuse_graph_capture
 from ..inplace.tensors import placed_like
 from .backends import make_backends
-from .backends.batch import Jobs, follow_parameter, make_batches
 from .backends.direct import step_directly
+from .backends.jobs import Jobs, follow_parameter, make_buckets
 from .base import Optimizer
 from .kept import KeptEntries, pack, unpack
-from .loading import check_is_mapping, check_state_fits, check_state_is_like, rankless_like, saved_states
+from .loading import check_is_mapping, check_state_fits, check_state_is_like, saved_states, scalars_like
 
 _NOT_STORED = ("_kept", "_backends", "_state_keys", "_placements")
 
@@ -55,7 +55,8 @@ class RuleOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     def _start_dense(self) -> None:
-        self._kept, self._backends = KeptEntries(), make_backends()
+        self._kept = KeptEntries()
+        self._backends = make_backends()
         # By the id of each parameter: the options that the rule's init was last given, and the keys that it returned.
         self._state_keys: dict[int, tuple[list[Any], frozenset[str]]] = {}
         self._placements: dict[int, tuple[torch.dtype, torch.device]] = {}
@@ -71,11 +72,6 @@ class RuleOptimizer(Optimizer):
         """
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Check a parameter group, add it, and create its state.
-
-        Args:
-            param_group: A dict of ``"params"`` and of the hyperparameters that differ from the defaults.
-        """
         if isinstance(param_group, dict):
             self.check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
@@ -85,13 +81,18 @@ class RuleOptimizer(Optimizer):
             self._complete_states(group["params"], group)
 
     def _state_options(self, group: Mapping[str, Any]) -> list[Any]:
-        """What decides which state there is. Of a fraction such as a momentum, only whether it is zero."""
-        values = self.rule.for_init(group).values()
-        return [value != 0 if isinstance(value, float) else isinstance(value, Tensor) or value for value in values]
+        """The options that decide which keys the state has. Of a float, such as a momentum, only "is it zero" does."""
+        options = []
+        for value in self.rule.for_init(group).values():
+            if isinstance(value, float):
+                value = value != 0
+            options.append(isinstance(value, Tensor) or value)
+        return options
 
     def _complete_states(self, params: list[Tensor], group: Mapping[str, Any]) -> list[State]:
         """Return each parameter's state, after adding what it lacks, as when a scheduler has turned momentum on."""
-        options, states = self._state_options(group), list(map(self.state.__getitem__, params))
+        options = self._state_options(group)
+        states = list(map(self.state.__getitem__, params))
         for param, state, known in zip(params, states, map(self._state_keys.get, map(id, params)), strict=True):
             if known is None or known[0] != options or not state.keys() >= known[1]:
                 initial = initial_state(self.rule, param.detach(), group)
@@ -105,9 +106,10 @@ class RuleOptimizer(Optimizer):
         return states
 
     def _follow_moves(self, params: list[Tensor], states: list[State]) -> None:
-        """Notice ``model.to`` by the parameters. The back ends notice it by the moments, which a matrix may lack."""
+        """Move the state after ``model.to``. The back ends check only moments, which a factored state does not have."""
         for param, state in zip(params, states, strict=True):
-            if self._placements.setdefault(id(param), placement := (param.dtype, param.device)) != placement:
+            placement = (param.dtype, param.device)
+            if self._placements.setdefault(id(param), placement) != placement:
                 follow_parameter(self.rule, param, state)
                 self._placements[id(param)] = placement
 
@@ -136,12 +138,14 @@ class RuleOptimizer(Optimizer):
         with torch.no_grad():
             if compiling:
                 for hyperparameters, jobs in work:
-                    for job in jobs.rows():
+                    for job in jobs.each():
                         step_directly(self.rule, hyperparameters, job)
                 return loss
             calls = []  # all are checked before the first is made
-            for batch in (batch for group in work for batch in make_batches(self.rule, *group)):
-                calls += next(backend for backend in self._backends if backend.supports(batch)).prepare(batch)
+            for hyperparameters, jobs in work:
+                for bucket in make_buckets(self.rule, hyperparameters, jobs):
+                    backend = next(backend for backend in self._backends if backend.supports(bucket))
+                    calls += backend.prepare(bucket)
             for call in calls:
                 call()
         return loss
@@ -152,11 +156,14 @@ class RuleOptimizer(Optimizer):
         refuse_graph_capture(f"{type(self).__name__}.step")
         for backend in self._backends:
             backend.begin_step()
-        work, masks, packed_at = [], self._kept.masks, self._kept.packed_at
+        work = []
+        masks = self._kept.masks
+        packed_at = self._kept.packed_at
         for group in self.param_groups:
             params, grads = [], []
             for param in group["params"]:
-                if (grad := param.grad) is None:
+                grad = param.grad
+                if grad is None:
                     continue
                 if grad.layout is not torch.strided:
                     raise RuntimeError(
@@ -167,7 +174,8 @@ class RuleOptimizer(Optimizer):
                     grad = placed_like(grad, param).to(param.dtype)
                 params.append(param)
                 grads.append(grad)
-            states, keys = self._complete_states(params, group), list(map(id, params))
+            states = self._complete_states(params, group)
+            keys = list(map(id, params))
             jobs = Jobs(params, grads, states, list(map(masks.get, keys)), list(map(packed_at.get, keys)))
             if compiling:
                 jobs.fit_moments(self.rule)
@@ -191,7 +199,8 @@ class RuleOptimizer(Optimizer):
         Returns:
             A dict of ``"state"`` and ``"param_groups"``. Packed moments are written out in their parameter's shape.
         """
-        live, self.state = self.state, self._unpacked_state()
+        live = self.state
+        self.state = self._unpacked_state()
         try:
             return super().state_dict()
         finally:
@@ -207,29 +216,30 @@ class RuleOptimizer(Optimizer):
             ValueError: If it is for other groups, other shapes or another kind of optimizer. Nothing changes then.
         """
         check_is_mapping(state_dict)
-        rankless: dict[Tensor, State] = {}
+        scalars: dict[Tensor, State] = {}
 
         def adapt(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
             adapted = self._adapted(given)
             for param, saved in saved_states(self, adapted):
                 check_state_is_like(saved, self.state[param], self.rule.sparsified, type(self).__name__)
-                rankless[param] = rankless_like(saved, self.state[param], self.rule.sparsified)
+                scalars[param] = scalars_like(saved, self.state[param], self.rule.sparsified)
             return adapted
 
-        def restore_rankless(_: torch.optim.Optimizer) -> None:
-            for param, state in rankless.items():
+        def restore_scalars(_: torch.optim.Optimizer) -> None:
+            for param, state in scalars.items():
                 self.state[param].update(state)
 
         with (  # the user's own hooks run before the first, and after the second
             self.register_load_state_dict_pre_hook(adapt),
-            self.register_load_state_dict_post_hook(restore_rankless, prepend=True),
+            self.register_load_state_dict_post_hook(restore_scalars, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def _adapted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         check_state_fits(self, state_dict, self.rule.sparsified)
         self.preinitialize()
-        states, counts_steps = {}, any("step" in keys for _, keys in self._state_keys.values())
+        states = {}
+        counts_steps = any("step" in keys for _, keys in self._state_keys.values())
         for key, saved in state_dict["state"].items():
             states[key] = {name: value for name, value in saved.items() if value is not None}
             if states[key] and counts_steps:
@@ -247,7 +257,7 @@ class RuleOptimizer(Optimizer):
         return {**stored, "state": self._unpacked_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickling and ``load_state_dict`` both end here, with whole moments."""
+        """Unpickling and ``load_state_dict`` both call this. The moments that they bring are never packed."""
         if "_kept" not in vars(self):
             self._start_dense()
         self._kept.packed_at.clear()
@@ -271,9 +281,9 @@ def hyperparameter_names(optimizer: RuleOptimizer) -> tuple[str, ...]:
 
 
 def _coefficient(value: Any, compiling: bool) -> Any:
-    """Python numbers make the fastest eager step, and tensors a compiled one that a scheduler does not recompile.
+    """A hyperparameter as the rule gets it: a float, which is fastest, or under ``torch.compile`` a tensor.
 
-    An ``int`` stays one, since it may count the rounds of a loop.
+    With a tensor, a scheduler causes no recompilation. An ``int`` stays one, since it may count the rounds of a loop.
     """
     if isinstance(value, tuple | list):
         return tuple(_coefficient(entry, compiling) for entry in value)

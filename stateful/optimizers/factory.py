@@ -69,7 +69,8 @@ def make_optimizer(params: Any, config: str | Mapping[str, Any]) -> torch.optim.
     _check_needs_no_torch_class(cls, arguments)
     parameters = inspect.signature(cls).parameters
     for key in arguments.keys() & parameters.keys():  # torch.optim checks ranges, but not types
-        default, value = parameters[key].default, arguments[key]
+        default = parameters[key].default
+        value = arguments[key]
         if isinstance(default, bool):
             check_flag(key, value)
         elif isinstance(default, int | float):

@@ -51,7 +51,8 @@ class CheckedOptimizer(RuleOptimizer):
     def check_group(self, group: Mapping[str, Any]) -> None:
         checks = {**_SHARED, **self._checks}
         for key in hyperparameter_names(self):
-            if (check := checks.get(key, within(0))) is not None:
+            check = checks.get(key, within(0))
+            if check is not None:
                 check(key, group[key])
 
 

@@ -28,9 +28,7 @@ def unpack(values: Tensor, positions: Tensor | None, shape: torch.Size) -> Tenso
 
 
 class KeptEntries:
-    """A sparsity wrapper fills this in, so that the optimizer masks each tile while it is in the cache.
-
-    Both tables go by the id of a parameter.
+    """The entries that an optimizer steps, by the id of each parameter. A sparsity wrapper fills this in.
 
     Attributes:
         masks: for a masked parameter, its owner's mask.
@@ -45,7 +43,8 @@ class KeptEntries:
         self, param: Tensor, state: MutableMapping[str, Tensor], moments: Collection[str], mask: Tensor | None
     ) -> list[Write]:
         """Return the writes that pack the ``moments`` of ``param`` by ``mask``, or with ``None`` make them whole."""
-        old, new = self.packed_at.get(id(param)), None if mask is None else kept_positions(mask)
+        old = self.packed_at.get(id(param))
+        new = None if mask is None else kept_positions(mask)
         if old is None and new is None:
             return []
         held = [state[name] for name in moments if name in state]

@@ -20,7 +20,7 @@ _KIND_KEYS |= {"momentum_decay", "beta2_decay"}
 
 
 def check_is_mapping(state_dict: Any) -> None:
-    """Refuse what no load hook could be given."""
+    """Refuse anything but a mapping, before torch hands it to the load hooks."""
     if not isinstance(state_dict, Mapping):
         raise ValueError(
             f"The state_dict is {a_type(state_dict)}, so it lacks 'state'. Pass the dict that an optimizer's "
@@ -33,9 +33,8 @@ def check_state_fits(optimizer: torch.optim.Optimizer, state_dict: Any, moments:
     for key, kind in (("state", Mapping), ("param_groups", list | tuple)):
         if not isinstance(state_dict.get(key), kind):
             raise ValueError(f"The state_dict lacks {key!r}. Pass the dict that an optimizer's state_dict() returned.")
-    sizes, saved_sizes = (
-        [len(g["params"]) for g in groups] for groups in (optimizer.param_groups, state_dict["param_groups"])
-    )
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
     if sizes != saved_sizes:
         raise ValueError(
             f"The state_dict has parameter groups of sizes {saved_sizes}, but the optimizer's have sizes {sizes}. "
@@ -66,22 +65,24 @@ def saved_states(optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any]
 
 def check_state_is_like(saved: Mapping[str, Any], live: Mapping[str, Any], moments: Collection[str], kind: str) -> None:
     """Refuse one parameter's state if, besides its ``moments``, it has other tensors than the ``live`` state has."""
+    missing = [key for key in live if key not in saved]
     for name, value in saved.items():
         if name in moments or not isinstance(value, Tensor) or not value.dim():
             continue
-        if name not in live and (missing := [key for key in live if key not in saved]):
+        if name not in live and missing:
             raise ValueError(
                 f"The saved state of a parameter has {name!r} where {kind} keeps {missing[0]!r}, so it is from another "
                 "kind of optimizer, or for a parameter of another shape."
             )
-        if isinstance(own := live.get(name), Tensor) and own.dim() and own.shape != value.shape:
+        own = live.get(name)
+        if isinstance(own, Tensor) and own.dim() and own.shape != value.shape:
             raise ValueError(
                 f"The saved {name!r} of a parameter has shape {tuple(value.shape)}, but {kind} needs "
                 f"{tuple(own.shape)} for that parameter."
             )
 
 
-def rankless_like(saved: Mapping[str, Any], live: Mapping[str, Any], moments: Collection[str]) -> dict[str, Tensor]:
+def scalars_like(saved: Mapping[str, Any], live: Mapping[str, Any], moments: Collection[str]) -> dict[str, Tensor]:
     """Copies of the saved state that is one number, such as NAdam's ``mu_product``, placed like the ``live`` state.
 
     torch's load would move it to the parameter's device, and round it to the parameter's dtype.
@@ -108,11 +109,11 @@ def load_checked(optimizer: torch.optim.Optimizer, state_dict: Any) -> None:
         optimizer.load_state_dict(state_dict if isinstance(optimizer, Optimizer) else cloned(state_dict))
     for param, saved in saved_states(optimizer, adapted):
         if param.dim():
-            _restore_rankless(optimizer.state[param], saved)
+            _restore_scalars(optimizer.state[param], saved)
 
 
-def _restore_rankless(state: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    """torch's load rounds rankless state, such as NAdam's ``mu_product``, to a half-precision parameter's dtype."""
+def _restore_scalars(state: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """Undo torch's load, which rounds scalar state such as NAdam's ``mu_product`` to the parameter's dtype."""
     for name, value in saved.items():
         loaded = state.get(name)
         if name != "step" and isinstance(value, Tensor) and isinstance(loaded, Tensor) and not loaded.dim():
@@ -125,6 +126,8 @@ def _moment_names(optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any
         return set(optimizer.state_names_to_sparsify())
     if not type(optimizer).__module__.startswith("torch.optim") or isinstance(optimizer, torch.optim.LBFGS):
         return set()
-    states = state_dict["state"].values() if isinstance(state_dict.get("state"), Mapping) else ()
+    if not isinstance(state_dict.get("state"), Mapping):
+        return set()
+    states = state_dict["state"].values()
     names = {key for state in states for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
     return names - set(NOT_MOMENTS)

@@ -49,24 +49,27 @@ class HyperParameterScheduler(LRScheduler):
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer is {a_type(optimizer)}, but must be a torch.optim.Optimizer.")
-        self.optimizer, self.schedule, self.key = optimizer, make_hyperparam_schedule(schedule), key
+        self.optimizer = optimizer
+        self.schedule = make_hyperparam_schedule(schedule)
+        self.key = key
         last = len(optimizer.param_groups) - 1
         self.groups = None if groups is None else [check_integer("Each of groups", group, 0, last) for group in groups]
-        for group in self._driven():
-            if key not in (keys := _numeric_keys(group)):
+        for group in self._scheduled_groups():
+            keys = _numeric_keys(group)
+            if key not in keys:
                 raise ValueError(f"key is {key!r}, but must be one of: {', '.join(keys)}.{suggestion(key, keys)}")
         for group in optimizer.param_groups:  # an absolute schedule needs no earlier run to start late
             group.setdefault("initial_lr", float(group["lr"]))
         super().__init__(optimizer, check_integer("last_epoch", last_epoch, -1))
 
-    def _driven(self) -> list[dict[str, Any]]:
+    def _scheduled_groups(self) -> list[dict[str, Any]]:
         groups = self.optimizer.param_groups
         return groups if self.groups is None else [groups[index] for index in self.groups]
 
     def _write(self) -> None:
         value = float(self.schedule(self.last_epoch))
         name, _, entry = self.key.partition(".")
-        for group in self._driven():
+        for group in self._scheduled_groups():
             if entry:
                 group[name] = tuple(_set(old, value) if i == int(entry) else old for i, old in enumerate(group[name]))
             else:
@@ -110,7 +113,7 @@ class HyperParameterScheduler(LRScheduler):
 
 
 def _set(old: Any, value: float) -> Any:
-    """Fill a tensor in place, since a compiled step holds on to it."""
+    """The group's new entry. A tensor is filled in place, since a compiled step holds on to it."""
     return old.fill_(value) if isinstance(old, Tensor) else value
 
 

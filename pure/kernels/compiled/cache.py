@@ -35,7 +35,8 @@ def _imported_by(file: Path) -> list[Path]:
 @functools.cache
 def _build_key(file: Path) -> str:
     """What the machine code of the kernels in ``file`` depends on. Numba would not notice a change in an import."""
-    found, waiting = set(), [file]
+    found = set()
+    waiting = [file]
     while waiting:
         source = waiting.pop()
         if source not in found and source.is_file():

@@ -1,4 +1,4 @@
-"""The forward pass of a linear layer for a few rows, where a schedule would cost more than the product.
+"""The forward pass of a linear layer for a few rows, where ordering the weights would cost more than the product.
 
 These kernels read the layout as it is, and check each index as they go. Each returns whether all were in range.
 """
@@ -19,16 +19,18 @@ _WORK_A_THREAD = 1 << 14  # weights
 
 
 def multiply(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any, transposed: bool) -> bool:
-    """``out = x @ weight.T + bias``, or if ``transposed``, ``x @ weight + bias``. An empty bias is none."""
+    """``out = x @ weight.T + bias``, or if ``transposed``, ``x @ weight + bias``. An empty ``bias`` adds nothing."""
     grain = 1 + _WORK_A_THREAD * len(row_starts) // (len(values) + 1)
     if len(x) <= _ONE_BY_ONE:
         if transposed:
             return _spread_rows(out, x, row_starts, columns, values, bias)
         return _gather_rows(out, x, row_starts, columns, values, bias, grain)
-    inputs, sums = np.zeros((x.shape[1], _LENGTH), x.dtype), np.empty((out.shape[1], _LENGTH), x.dtype)
+    inputs = np.zeros((x.shape[1], _LENGTH), x.dtype)
+    sums = np.empty((out.shape[1], _LENGTH), x.dtype)
     for first in range(0, len(x), _LENGTH):
         rows = x[first : first + _LENGTH]
-        inputs[:, : len(rows)], sums[:] = rows.T, bias[:, None] if len(bias) else 0
+        inputs[:, : len(rows)] = rows.T
+        sums[:] = bias[:, None] if len(bias) else 0
         if not _add_vectors(sums.ravel(), inputs.ravel(), row_starts, columns, values, transposed, grain):
             return False
         out[first : first + _LENGTH] = sums.T[: len(rows)]
@@ -42,19 +44,23 @@ def _gather_rows(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, b
 
 @part
 def _gather(start: int, stop: int, out: Any, x: Any, row_starts: Any, columns: Any, values: Any, bias: Any) -> bool:
-    zero, inputs = values.dtype.type(0), x.shape[1]
+    zero = values.dtype.type(0)
+    inputs = x.shape[1]
     for sample in range(len(x)):
         row = x[sample]
         for output in range(np.uint64(start), np.uint64(stop)):
             entry, end = np.int64(row_starts[output]), np.int64(row_starts[output + np.uint64(1)])
-            vector, rest = filled(zero, _WIDTH), bias[output] if len(bias) else zero
+            vector = filled(zero, _WIDTH)
+            rest = bias[output] if len(bias) else zero
             while entry < end and entry + _LENGTH <= len(columns) and all_below(load(columns, entry, _WIDTH), inputs):
-                weights, read = load(values, entry, _WIDTH), gather(row, columns, entry, _WIDTH)
+                weights = load(values, entry, _WIDTH)
+                read = gather(row, columns, entry, _WIDTH)
                 if end - entry <= _LENGTH:  # the last vector runs on into the next rows, which count as zeros
                     vector = multiply_add(leading(weights, end - entry), leading(read, end - entry), vector)
                     entry = end
                     break
-                vector, entry = multiply_add(weights, read, vector), entry + _LENGTH
+                vector = multiply_add(weights, read, vector)
+                entry = entry + _LENGTH
             while entry < end:
                 if entry >= len(columns) or columns[entry] >= inputs:
                     return False
@@ -71,7 +77,8 @@ def _spread_rows(out: Any, x: Any, row_starts: Any, columns: Any, values: Any, b
         for output in range(len(sums)):
             sums[output] = bias[output] if len(bias) else 0
         for row in range(x.shape[1]):
-            factor, end = x[sample, row], np.uint64(row_starts[row + 1])
+            factor = x[sample, row]
+            end = np.uint64(row_starts[row + 1])
             if end > np.uint64(len(columns)):
                 return False
             for entry in range(np.uint64(row_starts[row]), end):
@@ -100,7 +107,8 @@ def _add(
             return False
         own = load(x if transposed else sums, row * _LENGTH, _WIDTH)
         for entry in range(begin, end):
-            at, weight = np.int64(columns[entry]) * _LENGTH, filled(values[entry], _WIDTH)
+            at = np.int64(columns[entry]) * _LENGTH
+            weight = filled(values[entry], _WIDTH)
             if columns[entry] >= limit:
                 return False
             if transposed:

@@ -19,8 +19,8 @@ from ..results import empty_gradients, empty_output
 from ..window import Axis, axes_of
 from . import few_rows
 from .arrays import array_of
+from .order import Cuts, Reading, empty_order, fill_order, make_cuts
 from .products import Pass, Scratch, run_pass
-from .schedule import Cuts, Reading, empty_schedule, fill_schedule, make_cuts
 from .tiles import Placement, tile_size
 from .tiling import arange, best_tiling
 from .vectors import SIDE
@@ -106,7 +106,7 @@ def _make_plan(
     window: tuple[int, ...] | None,
     threads: int,
 ) -> _Plan | None:
-    """``None`` if even one image is too large for a tile."""
+    """Lay out and cut up a pass. Return ``None`` if even one image is too large for a tile."""
     batch, inputs, *image = shape
     chunk = _CHUNK_BYTES // entry_bytes
     at_once = batch if 8 * max(inputs, outputs) * math.prod(image) < _LARGEST_TILE // 8 else 1
@@ -117,7 +117,9 @@ def _make_plan(
     into = Placement(batch, tiling.images, arange(inputs) * phases * size, tiling.inputs)
     out_of = Placement(batch, tiling.images, arange(outputs) * size, tiling.outputs)
     source, target = (out_of, into) if backward else (into, out_of)
-    channels, taps, none = len(target.channel_places), tiling.tap_phases, np.empty(0, np.int64)
+    channels = len(target.channel_places)
+    taps = tiling.tap_phases
+    none = np.empty(0, np.int64)
     if backward != transposed:  # the columns are the targets
         planes = arange(channels)[:, None] * phases + taps
         reading = Reading(source.channel_places, np.tile(-tiling.tap_shifts, channels), planes.ravel())
@@ -131,17 +133,17 @@ def _make_plan(
 
 
 def _run(plan: _Plan, work: Pass, values: Any, layout: SparseLayout) -> None:
-    schedule = empty_schedule(plan.cuts, values)
-    if not fill_schedule(schedule, plan.cuts, plan.reading, *_rows(layout), values):
+    order = empty_order(plan.cuts, values)
+    if not fill_order(order, plan.cuts, plan.reading, *_rows(layout), values):
         raise ValueError(CORRUPT)
     sizes = plan.source_tile, plan.target_tiles, plan.target_tiles * bool(len(work.x))
     source, target, x = (np.empty(size, values.dtype) for size in sizes)
-    sums = np.zeros(len(schedule.offsets) // 2 if len(work.x) else 0, values.dtype)
-    run_pass(work, plan.source, plan.target, plan.cuts, schedule, Scratch(source, target, x, sums), plan.width)
+    sums = np.zeros(len(order.offsets) // 2 if len(work.x) else 0, values.dtype)
+    run_pass(work, plan.source, plan.target, plan.cuts, order, Scratch(source, target, x, sums), plan.width)
 
 
 def _rows(layout: SparseLayout) -> tuple[Any, Any]:
-    """Read as unsigned, a negative index is too large, so one comparison checks it."""
+    """The row starts and columns, unsigned: a negative index then is too large, so one comparison checks it."""
     return layout.row_starts.contiguous().numpy().view(np.uint32), layout.columns.contiguous().numpy().view(np.uint32)
 
 

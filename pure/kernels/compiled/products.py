@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .jit import kernel, part
-from .schedule import Cuts, Schedule
+from .order import Cuts, Order
 from .threads import in_parallel
 from .tiles import Placement, aligned, clear, copy
 from .vectors import SIDE, add_four_dots, filled, load, multiply_add, store, total
@@ -33,7 +33,7 @@ class Pass(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One tile of the source, for each thread a tile of one part of the others, and a zero for each slot."""
+    """A pass's memory: a ``source`` tile, ``target`` and ``x`` tiles for each thread, and a sum for each slot."""
 
     source: Any
     target: Any
@@ -43,16 +43,16 @@ class Scratch(NamedTuple):
 
 @kernel
 def run_pass(
-    work: Pass, source: Placement, target: Placement, cuts: Cuts, schedule: Schedule, memory: Scratch, width: Any
+    work: Pass, source: Placement, target: Placement, cuts: Cuts, order: Order, memory: Scratch, width: Any
 ) -> None:
     """Fill what ``work`` asks for."""
     sources, targets, xs, sums = memory
     scratch = Scratch(sources[aligned(sources)], targets[aligned(targets)], xs[aligned(xs)], sums)
     for first in range(0, source.batch, source.per_tile):
         in_parallel(_pack, cuts.threads, 1, (cuts.threads, work, source, scratch.source, first, width))
-        in_parallel(_multiply, cuts.threads, 1, (work, target, cuts, schedule, scratch, first, width))
+        in_parallel(_multiply, cuts.threads, 1, (work, target, cuts, order, scratch, first, width))
     kept = len(work.grad_values)
-    in_parallel(_collect, kept, kept // cuts.threads + 1, (work.grad_values, scratch.sums, schedule.slots))
+    in_parallel(_collect, kept, kept // cuts.threads + 1, (work.grad_values, scratch.sums, order.slots))
 
 
 @part
@@ -60,14 +60,20 @@ def _pack(
     first_thread: int, last_thread: int, threads: int, work: Pass, source: Placement, tile: Any, first: int, width: Any
 ) -> None:
     """Copy a tile of the source, and add each channel's sum to the bias's gradient."""
-    channels, size, chunks = len(source.channel_places), source.planes.phases * source.planes.size, source.planes.chunks
+    channels = len(source.channel_places)
+    size = source.planes.phases * source.planes.size
+    chunks = source.planes.chunks
     share = -(-channels // (SIDE * threads)) * SIDE
     start, stop = min(first_thread * share, channels), min(last_thread * share, channels)
     if first == 0:
         clear(tile[start * size : stop * size], source)
     copy(tile[start * size :], work.source, work.source_last, source, first, start, stop, np.bool_(True))
-    ones, zero, grad_bias = filled(tile.dtype.type(1), width), tile.dtype.type(0), work.grad_bias
-    for channel in range(start, stop if len(grad_bias) else start):
+    ones = filled(tile.dtype.type(1), width)
+    zero = tile.dtype.type(0)
+    grad_bias = work.grad_bias
+    if len(grad_bias) == 0:
+        return
+    for channel in range(start, stop):
         vector = filled(zero, width)
         for index in range(len(chunks)):
             vector = multiply_add(load(tile, channel * size + chunks[index], width), ones, vector)
@@ -81,16 +87,20 @@ def _multiply(
     work: Pass,
     placement: Placement,
     cuts: Cuts,
-    schedule: Schedule,
+    order: Order,
     scratch: Scratch,
     first: int,
     width: Any,
 ) -> None:
-    """For one tile, the parts of some threads."""
+    """Compute one tile of the target channels that belong to the threads from ``first_thread`` to ``last_thread``."""
     parts, segments, _, threads = cuts
-    starts, stops, _, offsets, weights = schedule
+    starts, stops, _, offsets, weights = order
     _, chunks, phases, size = placement.planes
-    source, sums, bias, zero, one = scratch.source, scratch.sums, work.bias, weights.dtype.type(0), np.uint64(1)
+    source = scratch.source
+    sums = scratch.sums
+    bias = work.bias
+    zero = weights.dtype.type(0)
+    one = np.uint64(1)
     own = slice(len(scratch.target) // threads * first_thread, len(scratch.target) // threads * (first_thread + 1))
     target, x = scratch.target[own], scratch.x[own]
     if first == 0:
@@ -103,7 +113,9 @@ def _multiply(
             for block in range(segments.shape[1]):
                 segment = np.uint64(segments[index, block])
                 for plane in range((stop - start) * phases):
-                    at, begin, end = plane * size + chunk, np.uint64(starts[segment]), np.uint64(stops[segment])
+                    at = plane * size + chunk
+                    begin = np.uint64(starts[segment])
+                    end = np.uint64(stops[segment])
                     segment += one
                     if len(work.target):
                         if block:

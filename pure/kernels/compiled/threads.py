@@ -16,7 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _SYMBOL = "regrow_parallel_for"
-_INDEX, _ADDRESS = ir.IntType(64), cgutils.voidptr_t
+_INDEX = ir.IntType(64)
+_ADDRESS = cgutils.voidptr_t
 _TASK = ir.FunctionType(ir.VoidType(), [_INDEX, _INDEX, _ADDRESS])
 _PARALLEL_FOR = ir.FunctionType(ir.IntType(32), [_INDEX, _INDEX, _INDEX, _ADDRESS, _ADDRESS])
 
@@ -45,7 +46,7 @@ def in_parallel(typing: Any, task: Any, count: Any, grain: Any, arguments: Any) 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         compiled = task.dispatcher.overloads[task_signature.args]
         context.add_linking_libs([compiled.library])
-        shared = ir.LiteralStructType([values[3].type, cgutils.bool_t, cgutils.bool_t])  # and: raised, was false
+        shared = ir.LiteralStructType([values[3].type, cgutils.bool_t, cgutils.bool_t])  # arguments, raised, was false
         entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("regrow_task"))
         entry.linkage = "internal"
         inner = ir.IRBuilder(entry.append_basic_block())

@@ -46,17 +46,27 @@ def copy(
     tile: Any, data: Any, channels_last: bool, placement: Placement, first: int, start: int, stop: int, into_tile: bool
 ) -> None:
     """Copy the channels from ``start`` to ``stop`` of the images from ``first`` on. ``tile`` begins with ``start``."""
-    places, lanes, all_channels = placement.planes.places, placement.per_tile, len(placement.channel_places)
-    image_size, present = all_channels * len(places), min(lanes, placement.batch - first)
+    places = placement.planes.places
+    lanes = placement.per_tile
+    all_channels = len(placement.channel_places)
+    image_size = all_channels * len(places)
+    present = min(lanes, placement.batch - first)
     channels = placement.channel_places[: stop - start]
     # The inner dimension is the one whose entries are neighbours in the data.
     if channels_last:
-        outer, inner, outer_stride, origin = places, channels, all_channels, first * image_size + start
+        outer = places
+        inner = channels
+        outer_stride = all_channels
+        origin = first * image_size + start
     else:
-        outer, inner, outer_stride, origin = channels, places, len(places), first * image_size + start * len(places)
+        outer = channels
+        inner = places
+        outer_stride = len(places)
+        origin = first * image_size + start * len(places)
     in_squares = present - present % SIDE if len(inner) >= SIDE else 0
     for line in range(len(outer)):
-        at, place = origin + line * outer_stride, outer[line]
+        at = origin + line * outer_stride
+        place = outer[line]
         for lane in range(0, in_squares, SIDE):
             for entry in range(0, len(inner), SIDE):
                 corner = min(entry, len(inner) - SIDE)  # the last square overlaps the one before

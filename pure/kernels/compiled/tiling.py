@@ -94,7 +94,8 @@ def _tiling(images: int, image: Sequence[int], axes: tuple[Axis, Axis], chunk: i
 
 def _chunks(places: Indices, chunk: int) -> Indices:
     places = np.unique(places)
-    following, firsts = np.searchsorted(places, places + chunk).tolist(), [0]
+    following = np.searchsorted(places, places + chunk).tolist()
+    firsts = [0]
     while following[firsts[-1]] < len(places):
         firsts.append(following[firsts[-1]])
     return places[firsts]

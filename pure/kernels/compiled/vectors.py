@@ -103,16 +103,15 @@ def gather(typing: Any, array: Any, indices: Any, index: Any, width: Any) -> Any
     vector = _Vector(array.dtype, SIDE * len(width))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result, long = context.get_value_type(vector)(None), ir.IntType(64)
+        result = context.get_value_type(vector)(None)
+        long = ir.IntType(64)
         for lane in range(0, vector.length, 2):  # loads are what limits it, so one fetches two indices
             address = _address(context, builder, indices, args[1], builder.add(args[2], long(lane)), 2)
             both = builder.load(builder.bitcast(address, long.as_pointer()), align=1)
             halves = [builder.and_(both, long(0xFFFFFFFF)), builder.lshr(both, long(32))]
             for half, at in enumerate(halves if sys.byteorder == "little" else halves[::-1]):
-                entry = builder.extract_element(
-                    builder.load(_address(context, builder, array, args[0], at, 1)), _LANE(0)
-                )
-                result = builder.insert_element(result, entry, _LANE(lane + half))
+                entry = builder.load(_address(context, builder, array, args[0], at, 1))
+                result = builder.insert_element(result, builder.extract_element(entry, _LANE(0)), _LANE(lane + half))
         return result
 
     return vector(array, indices, types.int64, width), generate

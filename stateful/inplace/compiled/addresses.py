@@ -54,13 +54,13 @@ class Memory(NamedTuple):
         return [own[0] if own[1:] == theirs[1:] else 0 for own, theirs in pairs]
 
     def at(self, indices: Sequence[int]) -> "Memory":
-        """Of the tensors at ``indices``, which may repeat."""
+        """The memory of the tensors at ``indices``, which may repeat."""
         columns: list[list[Any]] = [list(map(column.__getitem__, indices)) for column in self]
         return Memory(*columns)
 
 
 class Table(NamedTuple):
-    """``columns[column, row]``, and the indices that the rows which were left out had."""
+    """A table as ``columns[column, row]``, and the indices of the rows that were ``left`` out of it."""
 
     columns: np.ndarray
     left: list[int]
@@ -80,10 +80,11 @@ def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
 
 
 def memory_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> Memory:
-    """Kernels take the tensors that have an address, and no gaps between their entries."""
+    """Where ``tensors`` lie. A kernel can take those that have an address, and no gaps between their entries."""
     addresses = _all_addresses(tensors, dtype) or [address_of(tensor, dtype) for tensor in tensors]
     strides: list[tuple[int, ...] | None] = [None] * len(tensors)
-    for index in compress(count(), map(not_, map(Tensor.is_contiguous, tensors))):
+    not_contiguous = compress(count(), map(not_, map(Tensor.is_contiguous, tensors)))  # faster than a comprehension
+    for index in not_contiguous:
         strides[index] = tensors[index].stride()
         addresses[index] *= _is_permuted(tensors[index].shape, strides[index])
     return Memory(addresses, list(map(Tensor.numel, tensors)), strides)

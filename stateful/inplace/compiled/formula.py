@@ -104,13 +104,13 @@ def _add_product(x: _Lanes, y: _Lanes, z: _Lanes | float) -> _Lanes:
 
 
 def _lerp(start: _Lanes, end: _Lanes, weight: _Lanes) -> _Lanes:
-    """From the nearer end."""
+    """Interpolate from whichever of ``start`` and ``end`` is nearer, as ``torch.lerp`` does."""
     size = weight.intrinsic("fabs")
     return _add_product(size.choose("<", 0.5, start, end), end - start, size.choose("<", 0.5, weight, weight - 1))
 
 
 def _extreme(comparison: str, x: _Lanes, other: _Lanes) -> _Lanes:
-    """A NaN on either side wins."""
+    """The maximum or the minimum, which is NaN if either operand is."""
     return x.choose("==", x, x.choose(comparison, other, x, other), x)
 
 
@@ -166,8 +166,9 @@ def _compile(formula: _Formula) -> int | None:
 
 
 def _emit_function(function: ir.Function, formula: _Formula) -> None:
-    """Whole vectors, and then the rest entry by entry; both once with a mask and once without."""
-    builder, element = ir.IRBuilder(function.append_basic_block()), _FLOATS[formula.dtype]
+    """Emit a loop over whole vectors and one over the remaining entries, once with a mask and once without."""
+    builder = ir.IRBuilder(function.append_basic_block())
+    element = _FLOATS[formula.dtype]
     count, addresses, coefficients = function.args
 
     def read(array: ir.Value, length: int) -> list[ir.Value]:

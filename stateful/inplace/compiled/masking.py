@@ -36,8 +36,9 @@ def zero_pruned_(groups: Sequence[Sequence[Tensor]], masks: Sequence[Tensor]) ->
 
 
 def zero_pruned_in_(tensor: Tensor, mask: Tensor) -> bool:
-    """The same for one tensor, with less work in Python. Return whether it is done."""
-    dtype, size = tensor.dtype, mask.numel()
+    """:func:`zero_pruned_` for one tensor, with less work in Python. Return whether the kernel could take it."""
+    dtype = tensor.dtype
+    size = mask.numel()
     address, flags = address_of(tensor, dtype), address_of(mask, torch.bool)
     contiguous = address and flags and tensor.is_contiguous() and mask.is_contiguous()
     if not (contiguous and tensor.numel() == size and dtype.itemsize in INTEGERS):

@@ -57,7 +57,8 @@ def prepare_packed_step(loop: Loop, operands: Sequence[Sequence[Tensor]], positi
     """Like :func:`prepare_step`, for moments that stand for the rising flat ``positions`` alone."""
     dtype = operands[0][0].dtype
     params, grads, *moments = (memory_of(tensors, dtype) for tensors in operands)
-    kept, contiguous = memory_of(positions, torch.int32), params._replace(strides=[None] * len(positions))
+    kept = memory_of(positions, torch.int32)
+    contiguous = params._replace(strides=[None] * len(positions))
     addresses = [one.where_like(contiguous) for one in (params, grads)] + [one.where_like(kept) for one in moments]
     table, left = make_table(params.sizes, [*addresses, kept.addresses], kept.sizes)
     if not _positions_fit(table):
@@ -70,7 +71,7 @@ def prepare_packed_step(loop: Loop, operands: Sequence[Sequence[Tensor]], positi
 
 
 def _run(launch: Callable[[], None], operands: Sequence[Sequence[Tensor]], kept_alive: object) -> None:
-    """Versions are raised first, so that no interrupt comes between a write and that."""
+    """Tell autograd of the writes before they are made, so that an interrupt cannot leave a write unreported."""
     torch.autograd.graph.increment_version(list(chain(operands[0], *operands[2:])))
     launch()
 
@@ -110,7 +111,8 @@ def _count_below(positions: np.ndarray, bound: int) -> int:
 def _step_packed_range(start: int, stop: int, table: np.ndarray, loop: int, numbers: np.ndarray, like: Any) -> None:
     """Gather kept weights and their gradients, step them, and scatter them onto zeros."""
     addresses, gathered = scratch(len(table) - 2, loop), scratch(2 * _GATHERED, like)
-    addresses[0], addresses[1] = 0, gathered.ctypes.data
+    addresses[0] = 0
+    addresses[1] = gathered.ctypes.data
     addresses[2] = addresses[1] + _GATHERED * gathered.itemsize
     for row in range(table.shape[1]):
         size = table[SIZE, row]
@@ -138,7 +140,8 @@ def _step_packed_range(start: int, stop: int, table: np.ndarray, loop: int, numb
                 weights[entry] = 0
             for index in range(count):
                 weights[positions[np.uint64(first + index)]] = gathered[index]
-            first, low = first + count, end
+            first = first + count
+            low = end
 
 
 @kernel

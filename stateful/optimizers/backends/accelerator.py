@@ -9,28 +9,28 @@ from torch import Tensor
 from ....pure.torch_private import foreach
 from ...inplace.tensors import bits, local, tiles
 from ..kept import pack, unpack
-from .batch import Batch, Job, TorchBackend
+from .jobs import Bucket, Job, TorchBackend
 from .recording import GRAD, PARAM, Program
 
-Row: TypeAlias = Sequence[Tensor]
+Operands: TypeAlias = Sequence[Tensor]
 
 _LIST_ENTRIES = 1 << 25  # of the parameters that are stepped at once; it bounds the memory of the intermediates
 
 
 class AcceleratorBackend(TorchBackend):
-    """Takes whatever is not on the CPU."""
+    """Takes every recorded rule whose parameters are not on the CPU."""
 
-    def supports(self, batch: Batch) -> bool:
-        return not batch.jobs.params[0].is_cpu and batch.program is not None
+    def supports(self, bucket: Bucket) -> bool:
+        return not bucket.jobs.params[0].is_cpu and bucket.program is not None
 
-    def run(self, batch: Batch) -> None:
-        program = batch.program
+    def run(self, bucket: Bucket) -> None:
+        program = bucket.program
         assert program is not None
-        dense: list[Row] = []
-        masked: list[Row] = []
-        jobs = batch.jobs.rows()
+        dense: list[Operands] = []
+        masked: list[Operands] = []
+        jobs = bucket.jobs.each()
         for job in jobs:
-            row = list(map(local, (job.param.detach(), job.grad, *(job.state[name] for name in batch.moments))))
+            row = list(map(local, (job.param.detach(), job.grad, *(job.state[name] for name in bucket.moments))))
             if job.mask is None:
                 dense += tiles(row, _LIST_ENTRIES)
             elif job.packed_at is None:
@@ -40,13 +40,13 @@ class AcceleratorBackend(TorchBackend):
         for *columns, masks in _in_lists(masked):
             program.run(columns)
             _mask_lists([columns[PARAM], *columns[GRAD + 1 :]], masks)
-        _step_packed(program, [job for job in jobs if job.packed_at is not None], batch.moments)
-        batch.store_rankless()
+        _step_packed(program, [job for job in jobs if job.packed_at is not None], bucket.moments)
+        bucket.store_scalars()
 
 
-def _in_lists(rows: list[Row]) -> Iterator[list[list[Tensor]]]:
+def _in_lists(rows: list[Operands]) -> Iterator[list[list[Tensor]]]:
     """Take rows of about ``_LIST_ENTRIES`` entries at a time, as a list of parameters, one of gradients, and so on."""
-    taken: list[Row] = []
+    taken: list[Operands] = []
     entries = 0
     for number, row in enumerate(rows, 1):
         if size := row[PARAM].numel():
@@ -54,11 +54,12 @@ def _in_lists(rows: list[Row]) -> Iterator[list[list[Tensor]]]:
             entries += size
         if taken and (entries >= _LIST_ENTRIES or number == len(rows)):
             yield list(map(list, zip(*taken, strict=True)))
-            taken, entries = [], 0
+            taken = []
+            entries = 0
 
 
 def _mask_lists(lists: list[list[Tensor]], masks: list[Tensor]) -> None:
-    """An operation on lists takes one launch only if they have one dtype, so the masks are converted first."""
+    """Zero the pruned entries. The masks are converted first, since only lists of one dtype take one launch."""
     integers = [list(map(bits, tensors)) for tensors in lists]
     factors = list(map(torch.empty_like, integers[0]))
     foreach("copy_")(factors, [mask.view(torch.uint8) for mask in masks])
@@ -68,7 +69,7 @@ def _mask_lists(lists: list[list[Tensor]], masks: list[Tensor]) -> None:
 
 def _step_packed(program: Program, jobs: list[Job], moments: Sequence[str]) -> None:
     kept = [pack(job.param.detach(), job.packed_at) for job in jobs]
-    rows: list[Row] = [
+    rows: list[Operands] = [
         [values, pack(job.grad, job.packed_at), *(job.state[name] for name in moments)]
         for job, values in zip(jobs, kept, strict=True)
     ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 from torch import Tensor, nn
 
 from ...inplace.tensors import can_run_compiled, local
-from .batch import Batch, Jobs, StepBackend
+from .jobs import Bucket, Jobs, StepBackend
 
 if TYPE_CHECKING:
     from ...inplace.compiled.formula import Loop
@@ -19,34 +19,47 @@ class CompiledBackend(StepBackend):
     def __init__(self, fallback: StepBackend) -> None:
         self._fallback = fallback
 
-    def supports(self, batch: Batch) -> bool:
-        return self._fallback.supports(batch) and can_run_compiled()
+    def supports(self, bucket: Bucket) -> bool:
+        return self._fallback.supports(bucket) and can_run_compiled()
 
-    def prepare(self, batch: Batch) -> list[Callable[[], None]]:
-        """What the kernels take needs no other check."""
-        if (loop := _compile(batch)) is None:
-            return self._fallback.prepare(batch)
-        kinds: list[list[int]] = [[], [], []]
-        dense, masked, packed = kinds
-        for index, (mask, packed_at) in enumerate(zip(batch.jobs.masks, batch.jobs.packed_at, strict=True)):
-            (dense if mask is None else masked if packed_at is None else packed).append(index)
-        steps = [(some, _prepare(loop, batch.jobs.only(some), batch.moments)) for some in kinds if some]
-        left = sorted(some[index] for some, step in steps for index in step.left)
-        portable = self._fallback.prepare(batch.only(left)) if left else []
-        return [*(step.run for _, step in steps), *portable, batch.store_rankless]
+    def prepare(self, bucket: Bucket) -> list[Callable[[], None]]:
+        loop = _compile(bucket)
+        if loop is None:
+            return self._fallback.prepare(bucket)
+        calls, left = [], []
+        for indices in _by_storage(bucket.jobs):
+            step = _prepare(loop, bucket.jobs.only(indices), bucket.moments)  # it leaves out whatever does not fit
+            calls.append(step.run)
+            left += [indices[index] for index in step.left]
+        if left:
+            calls += self._fallback.prepare(bucket.only(sorted(left)))
+        return [*calls, bucket.store_scalars]
 
 
-def _compile(batch: Batch) -> "Loop | None":
+def _by_storage(jobs: Jobs) -> list[list[int]]:
+    """The indices of the dense jobs, of the masked ones and of the packed ones, as far as there are any."""
+    dense, masked, packed = [], [], []
+    for index, (mask, packed_at) in enumerate(zip(jobs.masks, jobs.packed_at, strict=True)):
+        if mask is None:
+            dense.append(index)
+        elif packed_at is None:
+            masked.append(index)
+        else:
+            packed.append(index)
+    return [indices for indices in (dense, masked, packed) if indices]
+
+
+def _compile(bucket: Bucket) -> "Loop | None":
     from ...inplace.compiled.formula import compile_loop
 
-    program = batch.program
+    program = bucket.program
     if program is None or program.operations is None:
         return None
-    return compile_loop(batch.jobs.params[0].dtype, 2 + len(batch.moments), program.operations, program.results)
+    return compile_loop(bucket.jobs.params[0].dtype, 2 + len(bucket.moments), program.operations, program.results)
 
 
 def _prepare(loop: "Loop", jobs: Jobs, moments: Sequence[str]) -> "Step":
-    """The jobs are all dense, all masked or all packed."""
+    """Prepare the step of jobs that are all dense, all masked or all packed."""
     from ...inplace.compiled.step import prepare_packed_step, prepare_step
 
     operands = [jobs.params, jobs.grads, *([state[name] for state in jobs.states] for name in moments)]

@@ -9,39 +9,41 @@ from ....pure import apply_mask
 from ....pure.optimizers.rule import Rule, State, apply_rule
 from ...inplace.tensors import placed_like
 from ..kept import pack, unpack
-from .batch import Batch, Job, TorchBackend
+from .jobs import Bucket, Job, TorchBackend
 
 
 class DirectBackend(TorchBackend):
     """Supports every rule, and allocates every intermediate."""
 
-    def supports(self, batch: Batch) -> bool:
+    def supports(self, bucket: Bucket) -> bool:
         return True
 
-    def run(self, batch: Batch) -> None:
-        for job in batch.jobs.rows():
+    def run(self, bucket: Bucket) -> None:
+        for job in bucket.jobs.each():
             # A rule that calls itself elementwise, but is not, may be as wrong about being packable.
-            step_directly(batch.rule, batch.hyperparameters, job, trust_packable=not batch.rule.elementwise)
+            step_directly(bucket.rule, bucket.hyperparameters, job, trust_packable=not bucket.rule.elementwise)
 
 
 def step_directly(rule: Rule, hyperparameters: Mapping[str, Any], job: Job, trust_packable: bool = True) -> None:
-    """Step one parameter. With packed state the rule sees only the kept entries, unless that is not trusted.
+    """Step one parameter. With packed state and ``trust_packable``, the rule sees only the kept entries.
 
-    It also sees all entries if it keeps other state than moments for each of them, which is never packed.
+    The exception is a rule with other state than moments for each entry, since that state is never packed.
     """
     param, grad, state, mask, packed_at = job
-    weight, moments = param.detach(), rule.sparsified
+    weight = param.detach()
+    moments = rule.sparsified
     others = (value for key, value in state.items() if key not in moments)
     if packed_at is not None and trust_packable and all(value.shape != param.shape for value in others):
         weight, after = _call(rule, pack(weight, packed_at), pack(grad, packed_at), state, hyperparameters)
         weight = unpack(weight, packed_at, param.shape)
     elif mask is not None:
-        whole = {
-            k: apply_mask(unpack(v, packed_at, param.shape), mask) if k in moments else v for k, v in state.items()
-        }
+        whole = dict(state)
+        for key in moments:
+            if key in state:
+                whole[key] = apply_mask(unpack(state[key], packed_at, param.shape), mask)
         weight, after = _call(rule, apply_mask(weight, mask), apply_mask(grad, mask), whole, hyperparameters)
         weight = apply_mask(weight, mask)
-        after = {k: pack(apply_mask(v, mask), packed_at) if k in moments else v for k, v in after.items()}
+        after.update({key: pack(apply_mask(after[key], mask), packed_at) for key in moments if key in after})
     else:
         weight, after = _call(rule, weight, grad, state, hyperparameters)
     for key, value in after.items():
@@ -50,14 +52,14 @@ def step_directly(rule: Rule, hyperparameters: Mapping[str, Any], job: Job, trus
 
 
 def _overwrite(target: Tensor, result: Tensor) -> None:
-    """A product or a mean of sharded tensors may come back sharded otherwise than ``target``."""
+    """Copy ``result``, which may be sharded in another way if it is a product or a mean of sharded tensors."""
     target.copy_(result if type(result) is Tensor else placed_like(result, target))
 
 
 def _call(
     rule: Rule, weight: Tensor, grad: Tensor, state: State, hyperparameters: Mapping[str, Any]
 ) -> tuple[Tensor, State]:
-    """A result that is one of the arguments is cloned, since the arguments are overwritten next."""
+    """Call the rule. A result that is one of its arguments is cloned, since those are overwritten next."""
 
     def own(result: Tensor) -> Tensor:
         return result.clone() if any(result is given for given in (weight, *state.values())) else result

@@ -29,7 +29,8 @@ class Joiner:
         self._last_step: dict[tuple[Any, ...], _Views] = {}
 
     def begin_step(self) -> None:
-        self._last_step, self._this_step = self._this_step, {}
+        self._last_step = self._this_step
+        self._this_step = {}
 
     def run(self, step: Callable[[list[Tensor]], None], rows: list[list[Tensor]], packed: bool) -> None:
         """Call ``step`` once for all ``[param, grad, *moments, mask]``; if ``packed``, the last are positions."""
@@ -49,13 +50,14 @@ class Joiner:
     def _make_views(self, columns: list[tuple[Tensor, ...]], packed: bool) -> _Views:
         joined, views = [], []
         for number, column in enumerate(columns[:-1] if packed else columns):
-            sizes, key = [tensor.numel() for tensor in column], (number, column[0].dtype, column[0].device)
+            sizes = [tensor.numel() for tensor in column]
+            key = (number, column[0].dtype, column[0].device)
             if key not in self._scratch or len(self._scratch[key]) < sum(sizes):
                 self._scratch[key] = column[0].new_empty(1 << sum(sizes).bit_length())
             joined.append(self._scratch[key][: sum(sizes)])
             views.append([part.view(like.shape) for part, like in zip(joined[-1].split(sizes), column, strict=True)])
+        if not packed:
+            return _Views(joined, views, [], columns[-1])
         starts = accumulate((param.numel() for param in columns[PARAM]), initial=0)
-        positions = (
-            [torch.cat([own + start for own, start in zip(columns[-1], starts, strict=False)])] if packed else []
-        )
-        return _Views(joined, views, positions, columns[-1])
+        positions = torch.cat([own + start for own, start in zip(columns[-1], starts, strict=False)])
+        return _Views(joined, views, [positions], columns[-1])

@@ -1,6 +1,6 @@
 """Replay a recorded rule with torch's own operations, in pieces that stay in the CPU's cache.
 
-A row is ``[param, grad, *moments]``, followed by the mask or the kept positions if the parameter has them.
+A row holds one parameter's operands: ``[param, grad, *moments]``, and its mask or kept positions if it has any.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +17,12 @@ from ....pure.torch_private import version_of
 from ...inplace.tensors import SMALL, bits, local, tile_size, tiles
 from ...inplace.writes import commit
 from ..kept import kept_positions
-from .batch import Batch, Job, TorchBackend
 from .direct import step_directly
+from .jobs import Bucket, Job, TorchBackend
 from .joining import Joiner
 from .recording import PARAM, Program
 
-Row: TypeAlias = list[Tensor]
+Operands: TypeAlias = list[Tensor]
 
 _GATHER_BELOW_DENSITY = 0.21  # from here down, gathering and scattering beats a pass over every weight
 
@@ -41,22 +41,24 @@ class PortableBackend(TorchBackend):
         gathered = [positions for _, positions in self._positions.values() if positions is not None]
         return [*gathered, *self._joiner.cached_indices()]
 
-    def supports(self, batch: Batch) -> bool:
-        return batch.jobs.params[0].is_cpu and batch.program is not None
+    def supports(self, bucket: Bucket) -> bool:
+        return bucket.jobs.params[0].is_cpu and bucket.program is not None
 
-    def run(self, batch: Batch) -> None:
-        program, moments = batch.program, batch.moments
+    def run(self, bucket: Bucket) -> None:
+        program, moments = bucket.program, bucket.moments
         assert program is not None
         dense, masked, packed = [], [], []
-        for param, grad, state, mask, packed_at in zip(*batch.jobs, strict=True):
+        for param, grad, state, mask, packed_at in zip(*bucket.jobs, strict=True):
             row = [param, grad, *[state[name] for name in moments]]
             if mask is not None:
                 row.append(mask if packed_at is None else packed_at)
-            row = row if type(param) is nn.Parameter else list(map(local, row))
-            if not (size := row[PARAM].numel()):
+            if type(param) is not nn.Parameter:
+                row = list(map(local, row))
+            size = row[PARAM].numel()
+            if size == 0:
                 continue
             if any(map(Tensor.is_neg, row)):  # torch's operations on lists do not write to a lazily negated tensor
-                step_directly(batch.rule, batch.hyperparameters, Job(param, grad, state, mask, packed_at))
+                step_directly(bucket.rule, bucket.hyperparameters, Job(param, grad, state, mask, packed_at))
             elif mask is None:
                 dense.append(row)
             elif packed_at is not None:
@@ -68,9 +70,9 @@ class PortableBackend(TorchBackend):
         _step_dense(program, dense)
         self._step_joining_small(partial(_step_masked, program), masked, packed=False)
         self._step_joining_small(partial(_step_packed, program), packed, packed=True)
-        batch.store_rankless()
+        bucket.store_scalars()
 
-    def _positions_to_gather(self, mask: Tensor, row: Row) -> Tensor | None:
+    def _positions_to_gather(self, mask: Tensor, row: Operands) -> Tensor | None:
         if type(mask) is not Tensor or not all(tensor.is_contiguous() for tensor in row):
             return None
         version, positions = self._positions.get(mask, (None, None))
@@ -79,7 +81,7 @@ class PortableBackend(TorchBackend):
             self._positions[mask] = version_of(mask), positions
         return positions
 
-    def _step_joining_small(self, step: Callable[[Row], None], rows: list[Row], packed: bool) -> None:
+    def _step_joining_small(self, step: Callable[[Operands], None], rows: list[Operands], packed: bool) -> None:
         small, large = _split_by_size(rows)
         for row in large:
             step(row)
@@ -90,11 +92,12 @@ class PortableBackend(TorchBackend):
                 self._joiner.run(step, together, packed)
 
 
-def _split_by_size(rows: list[Row]) -> tuple[list[list[Row]], list[Row]]:
+def _split_by_size(rows: list[Operands]) -> tuple[list[list[Operands]], list[Operands]]:
     """Return the rows of small parameters, in lists that fit the cache together, and the other rows."""
     size = tile_size() // 8
-    small: list[list[Row]] = []
-    large, entries = [], size
+    small: list[list[Operands]] = []
+    large = []
+    entries = size
     for row in rows:
         if (count := row[PARAM].numel()) > size // 4:
             large.append(row)
@@ -107,7 +110,7 @@ def _split_by_size(rows: list[Row]) -> tuple[list[list[Row]], list[Row]]:
     return small, large
 
 
-def _step_dense(program: Program, rows: list[Row]) -> None:
+def _step_dense(program: Program, rows: list[Operands]) -> None:
     small, large = _split_by_size(rows)
     for together in small:
         program.run(list(map(list, zip(*together, strict=True))))
@@ -116,7 +119,7 @@ def _step_dense(program: Program, rows: list[Row]) -> None:
             program.run([[part] for part in tile])
 
 
-def _step_masked(program: Program, row: Row) -> None:
+def _step_masked(program: Program, row: Operands) -> None:
     """Step every entry, then zero the pruned ones. Entries do not mix, so the gradient needs no mask."""
     for param, grad, *moments, mask in tiles(row, tile_size()):
         program.run([[tensor] for tensor in (param, grad, *moments)])
@@ -125,7 +128,7 @@ def _step_masked(program: Program, row: Row) -> None:
             bits(tensor).mul_(factor)
 
 
-def _step_packed(program: Program, row: Row) -> None:
+def _step_packed(program: Program, row: Operands) -> None:
     param = row[PARAM]
     contiguous = param.contiguous()
     _step_gathered(program, [contiguous, row[1].contiguous(), *row[2:]], packed=True)
@@ -133,7 +136,7 @@ def _step_packed(program: Program, row: Row) -> None:
         param.copy_(contiguous)
 
 
-def _step_gathered(program: Program, row: Row, packed: bool) -> None:
+def _step_gathered(program: Program, row: Operands, packed: bool) -> None:
     """Gather the kept entries of contiguous tensors, step them, and scatter them back. Packed moments step in place."""
     param, grad, *moments, positions = row
     dense = [tensor.view(-1) for tensor in ([param] if packed else [param, *moments])]
@@ -147,7 +150,7 @@ def _step_gathered(program: Program, row: Row, packed: bool) -> None:
 
 
 def _overwrite(tensors: Sequence[Tensor], span: slice, positions: Tensor, values: Sequence[Tensor]) -> None:
-    """Zeroing the span first clears whatever was written to pruned entries, even through ``.data``."""
+    """Scatter ``values`` onto zeros, which clears whatever was written to pruned entries, even through ``.data``."""
     for tensor, kept in zip(tensors, values, strict=True):
         tensor[span].zero_()
         tensor.scatter_(0, positions, kept)

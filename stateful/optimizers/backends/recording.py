@@ -33,7 +33,9 @@ def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Ten
 
 
 def _power(x: Tensor, exponent: float) -> Tensor | None:
-    return x * x if exponent == 2 else x.sqrt() if exponent == 0.5 else None
+    if exponent == 2:
+        return x * x
+    return x.sqrt() if exponent == 0.5 else None
 
 
 # Calls on one tensor and some numbers, written in replayable operations; None where that is not possible. They give the
@@ -96,13 +98,16 @@ class _Recorder(TorchFunctionMode):
             with self:
                 if (rewritten := _REWRITTEN[name](*args, **kwargs)) is not None:
                     return rewritten
-        arguments = [one for arg in (*args, *kwargs.values()) for one in (arg if type(arg) in (list, tuple) else [arg])]
+        arguments: list[Any] = []
+        for arg in (*args, *kwargs.values()):
+            arguments += arg if type(arg) in (list, tuple) else [arg]
         others = [arg for arg in arguments if id(arg) not in self.numbers]
         if len(others) == len(arguments):
             return func(*args, **kwargs)
         if not _is_pointwise(name) or any(isinstance(arg, Tensor) and arg.dim() for arg in others):
             raise _NotElementwise
-        result, self.replayable = func(*args, **kwargs), False
+        result = func(*args, **kwargs)
+        self.replayable = False
         if not isinstance(result, Tensor) or result.shape != (1,):  # such as max, which is pointwise with two tensors
             raise _NotElementwise
         return self._numbered(result)
@@ -114,27 +119,27 @@ class _Recorder(TorchFunctionMode):
 
 
 class Program:
-    """One step of ``rule``, for parameters that are ``like`` one and share the state ``rankless``.
+    """One step of ``rule``, for parameters that are ``like`` one and share the scalar state ``scalars``.
 
     Attributes:
-        rankless: the rankless state after the step.
+        scalars: the scalar state after the step.
         operations: what the rule does, or ``None`` if some of that cannot be replayed. The parameter, the gradient and
             the moments are the first values, and each operation makes the next.
         results: for the parameter and for each moment, the number of its value before the step and after it.
     """
 
     def __init__(
-        self, rule: Rule, hyperparameters: Mapping[str, Any], moments: Sequence[str], rankless: State, like: Tensor
+        self, rule: Rule, hyperparameters: Mapping[str, Any], moments: Sequence[str], scalars: State, like: Tensor
     ) -> None:
         def call(param: Tensor, grad: Tensor, *tensors: Tensor) -> tuple[list[Tensor], State]:
-            state = {**rankless, **dict(zip(moments, tensors, strict=True))}
+            state = {**scalars, **dict(zip(moments, tensors, strict=True))}
             param, state = rule.update(param, grad, state, **hyperparameters)
-            return [param, *(state[name] for name in moments)], {key: state[key] for key in rankless}
+            return [param, *(state[name] for name in moments)], {key: state[key] for key in scalars}
 
         probes = torch.zeros(2 + len(moments), 1, dtype=like.dtype, device="cpu").unbind()
         with _Recorder(probes) as recorder:
-            results, self.rankless = call(*probes)
-        if any(id(value) in recorder.numbers for value in self.rankless.values()):
+            results, self.scalars = call(*probes)
+        if any(id(value) in recorder.numbers for value in self.scalars.values()):
             raise _NotElementwise  # state for each entry of a parameter that is one number
         self._call, self._like = call, like
         numbers = [recorder.numbers.get(id(result), -1) for result in results]
@@ -154,7 +159,7 @@ class Program:
         return steps
 
     def _with_tensor_constant(self, operation: Operation) -> Operation:
-        """On the CPU, torch wraps a Python number anew for each tensor of a list, which costs more than a small one."""
+        """Turn the constant into a tensor once. On the CPU, torch would do that anew for each tensor of a list."""
         if operation.name not in ("add", "mul") or not operation.constants:
             return operation
         if not self._like.is_cpu or self._like.element_size() < 4:
@@ -165,7 +170,8 @@ class Program:
     def run(self, operands: list[list[Tensor]]) -> None:
         """Step, in place, the lists ``[params, grads, *moments]``."""
         if self.operations is None:
-            results = list(map(list, zip(*(self._call(*row)[0] for row in zip(*operands, strict=True)), strict=True)))
+            by_param = [self._call(*row)[0] for row in zip(*operands, strict=True)]
+            results = list(map(list, zip(*by_param, strict=True)))
         else:
             values = list(operands)
             for function, (_, numbers, constants, keywords) in self._steps:
@@ -175,18 +181,20 @@ class Program:
             results = [values[number] for number in self.results.values()]
         pairs = zip(self.results, results, strict=True)
         copies = [(operands[output], result) for output, result in pairs if result is not operands[output]]
+        if not copies:
+            return
         # A result may lie in the memory of another output, so it is cloned before any output is overwritten.
-        overwritten = {id(operands[output][0]) for output in self.results} if copies else ()
+        overwritten = {id(operands[output][0]) for output in self.results}
         copies = [(out, [part.clone() for part in new] if id(new[0]) in overwritten else new) for out, new in copies]
         for output, result in copies:
             foreach("copy_")(output, list(result))
 
 
 def record(
-    rule: Rule, hyperparameters: Mapping[str, Any], moments: Sequence[str], rankless: State, like: Tensor
+    rule: Rule, hyperparameters: Mapping[str, Any], moments: Sequence[str], scalars: State, like: Tensor
 ) -> Program | None:
     """Return the program of one step, or ``None`` if the rule reads a norm, a shape or anything else across entries."""
     try:
-        return Program(rule, hyperparameters, moments, rankless, like)
+        return Program(rule, hyperparameters, moments, scalars, like)
     except _NotElementwise:
         return None

@@ -47,7 +47,7 @@ class Cuts(NamedTuple):
     threads: int
 
 
-class Schedule(NamedTuple):
+class Order(NamedTuple):
     """The weights by segment. Each has a slot, and a segment's slots are padded to a multiple of four.
 
     Attributes:
@@ -65,7 +65,7 @@ class Schedule(NamedTuple):
 
 
 def make_cuts(reading: Reading, channels: int, phases: int, kept: int, threads: int) -> Cuts:
-    """For ``channels`` targets of ``phases`` planes. Each thread gets as many parts."""
+    """Cut up ``channels`` targets of ``phases`` planes each, so that every thread gets the same number of parts."""
     blocks = arange(max(round(kept / (channels * phases * _SEGMENT)), 1))
     count = -(-channels // (_PART * threads)) * threads
     parts = np.minimum(-(-arange(count + 1) * channels // (count * SIDE)) * SIDE, channels)
@@ -76,19 +76,20 @@ def make_cuts(reading: Reading, channels: int, phases: int, kept: int, threads: 
     return Cuts(parts, segments, channels * phases, threads)
 
 
-def empty_schedule(cuts: Cuts, values: Any) -> Schedule:
-    """Room for :func:`fill_schedule`."""
+def empty_order(cuts: Cuts, values: Any) -> Order:
+    """Allocate the arrays that :func:`fill_order` fills."""
     segments = cuts.planes * cuts.segments.shape[1]
     weights = np.empty(2 * (len(values) + 3 * segments), values.dtype)
     indices = np.empty(2 * segments + len(values), np.uint32)
     offsets = weights.view(np.int32 if values.itemsize == 4 else np.int64)
-    return Schedule(indices[:segments], indices[segments : 2 * segments], indices[2 * segments :], offsets, weights)
+    return Order(indices[:segments], indices[segments : 2 * segments], indices[2 * segments :], offsets, weights)
 
 
 @kernel
-def fill_schedule(schedule: Schedule, cuts: Cuts, reading: Reading, row_starts: Any, columns: Any, values: Any) -> bool:
+def fill_order(order: Order, cuts: Cuts, reading: Reading, row_starts: Any, columns: Any, values: Any) -> bool:
     """Put the weights in order. Return false, before any index is used, if one is out of range."""
-    falls, highest = 0, np.uint32(0)
+    falls = 0
+    highest = np.uint32(0)
     for row in range(len(row_starts) - 1):
         falls += row_starts[row] > row_starts[np.uint64(row + 1)]
     for entry in range(len(columns)):
@@ -96,7 +97,7 @@ def fill_schedule(schedule: Schedule, cuts: Cuts, reading: Reading, row_starts: 
     if falls or row_starts[0] or row_starts[-1] != len(columns) or highest >= len(reading.column_offsets):
         return False
     parts, blocks = cuts.segments.shape
-    arguments = (schedule, cuts, reading, row_starts, columns, values)
+    arguments = (order, cuts, reading, row_starts, columns, values)
     if len(reading.column_planes):
         in_parallel(_sort_by_columns, blocks, -(-blocks // cuts.threads), arguments)
     else:
@@ -106,19 +107,24 @@ def fill_schedule(schedule: Schedule, cuts: Cuts, reading: Reading, row_starts: 
 
 @part
 def _split_rows(
-    start: int, stop: int, schedule: Schedule, cuts: Cuts, reading: Reading, row_starts: Any, columns: Any, values: Any
+    start: int, stop: int, order: Order, cuts: Cuts, reading: Reading, row_starts: Any, columns: Any, values: Any
 ) -> None:
     """Each part's rows are cut where their columns pass from one block to the next."""
-    starts, stops, slots, offsets, weights = schedule
-    column_offsets, blocks, one = reading.column_offsets, cuts.segments.shape[1], np.uint64(1)
+    starts, stops, slots, offsets, weights = order
+    column_offsets = reading.column_offsets
+    blocks = cuts.segments.shape[1]
+    one = np.uint64(1)
     for index in range(start, stop):
-        first, last, segment = cuts.parts[index], cuts.parts[index + 1], np.uint64(cuts.segments[index, 0])
+        first = cuts.parts[index]
+        last = cuts.parts[index + 1]
+        segment = np.uint64(cuts.segments[index, 0])
         slot = row_starts[first] + np.uint64(3) * segment
         for block in range(blocks):
             end_of_block = len(column_offsets) * (block + 1) // blocks
             for row in range(np.uint64(first), np.uint64(last)):
                 # Until it is filled in, a segment's start holds the entry at which the row's last block ended.
-                entry, end = np.uint64(starts[segment] if block else row_starts[row]), row_starts[row + one]
+                entry = np.uint64(starts[segment] if block else row_starts[row])
+                end = row_starts[row + one]
                 starts[segment] = begin = slot
                 while entry < end and columns[entry] < end_of_block:
                     offsets[slot + slot], weights[slot + slot + one] = column_offsets[columns[entry]], values[entry]
@@ -133,15 +139,18 @@ def _split_rows(
 
 @part
 def _sort_by_columns(
-    start: int, stop: int, schedule: Schedule, cuts: Cuts, reading: Reading, row_starts: Any, columns: Any, values: Any
+    start: int, stop: int, order: Order, cuts: Cuts, reading: Reading, row_starts: Any, columns: Any, values: Any
 ) -> None:
     """A counting sort of each block of rows."""
     row_offsets, column_offsets, column_planes = reading
-    _, _, slots, offsets, weights = schedule
-    rows, blocks, planes, one = len(row_offsets), cuts.segments.shape[1], cuts.planes, np.uint64(1)
+    _, _, slots, offsets, weights = order
+    rows = len(row_offsets)
+    blocks = cuts.segments.shape[1]
+    planes = cuts.planes
+    one = np.uint64(1)
     for block in range(start, stop):
         first, last = rows * block // blocks, rows * (block + 1) // blocks
-        starts, stops = schedule.starts[block * planes :], schedule.stops[block * planes :]
+        starts, stops = order.starts[block * planes :], order.stops[block * planes :]
         for plane in range(planes):
             stops[plane] = 0
         for entry in range(np.uint64(row_starts[first]), np.uint64(row_starts[last])):
@@ -158,8 +167,10 @@ def _sort_by_columns(
                 column = columns[entry]
                 own = np.uint64(column_planes[column])
                 slot = np.uint64(stops[own])
-                slots[entry], stops[own] = slot, slot + one
-                offsets[slot + slot], weights[slot + slot + one] = row_offset + column_offsets[column], values[entry]
+                slots[entry] = slot
+                stops[own] = slot + one
+                offsets[slot + slot] = row_offset + column_offsets[column]
+                weights[slot + slot + one] = values[entry]
 
 
 @part

@@ -26,7 +26,7 @@ class Job(NamedTuple):
 
 
 class Jobs(NamedTuple):
-    """The fields of many jobs, a list for each. With small tensors, an object for each job is slower than its step."""
+    """Many jobs, as a list for each field. Making an object for a job would take longer than a small tensor's step."""
 
     params: list[Tensor]
     grads: list[Tensor]
@@ -34,8 +34,8 @@ class Jobs(NamedTuple):
     masks: list[Tensor | None]
     packed_at: list[Tensor | None]
 
-    def rows(self) -> list[Job]:
-        """One job after another."""
+    def each(self) -> list[Job]:
+        """The jobs as separate objects."""
         return list(map(Job, *self))
 
     def only(self, indices: Sequence[int]) -> "Jobs":
@@ -48,7 +48,8 @@ class Jobs(NamedTuple):
     def fit_moments(self, rule: Rule) -> None:
         """Refuse moments of a wrong shape, and move them after a model that has gone to another dtype or device."""
         for param, state, packed_at in zip(self.params, self.states, self.packed_at, strict=True):
-            shape, moment = (param if packed_at is None else packed_at).shape, None
+            shape = param.shape if packed_at is None else packed_at.shape
+            moment = None
             for name in filter(state.__contains__, rule.sparsified):
                 moment = state[name]
                 if moment.shape != shape and rule.elementwise:
@@ -61,13 +62,13 @@ class Jobs(NamedTuple):
 
 
 def follow_parameter(rule: Rule, param: Tensor, state: State) -> None:
-    """Move ``state`` to the dtype and device of ``param``. Of rankless state, only a scalar parameter's moments go."""
+    """Move ``state`` to the dtype and device of ``param``. Of scalar state, only a scalar parameter's moments go."""
     follow(param, state)
     state.update({name: state[name].to(param) for name in rule.sparsified if name in state and not param.dim()})
 
 
-class Batch:
-    """Jobs that are alike in dtype, device, state keys and rankless state, so that one recording serves them all."""
+class Bucket:
+    """Jobs that are alike in dtype, device, state keys and scalar state, so that one recording serves them all."""
 
     def __init__(self, rule: Rule, hyperparameters: Mapping[str, Any], jobs: Jobs) -> None:
         self.rule, self.hyperparameters, self.jobs = rule, hyperparameters, jobs
@@ -80,48 +81,52 @@ class Batch:
         others = {key: local(value) for key, value in state.items() if key not in self.moments}
         if not self.rule.elementwise or param.is_complex() or any(value.dim() for value in others.values()):
             return None
-        rankless = {key: value.cpu() for key, value in others.items()}
-        return record(self.rule, self.hyperparameters, self.moments, rankless, local(param))
+        scalars = {key: value.cpu() for key, value in others.items()}
+        return record(self.rule, self.hyperparameters, self.moments, scalars, local(param))
 
-    def only(self, indices: Sequence[int]) -> "Batch":
+    def only(self, indices: Sequence[int]) -> "Bucket":
         """The jobs at the rising ``indices``, with the same recording."""
         part = copy.copy(self)
         part.jobs = self.jobs.only(indices)
         return part
 
-    def store_rankless(self) -> None:
-        """Give each job the rankless state, such as its count of steps, that the recording ended with."""
+    def store_scalars(self) -> None:
+        """Give each job the scalar state, such as its count of steps, that the recording ended with."""
         assert self.program is not None
-        for key, value in self.program.rankless.items():
+        for key, value in self.program.scalars.items():
             foreach("copy_")([state[key] for state in self.jobs.states], [value] * len(self.jobs.states))
 
 
-def make_batches(rule: Rule, hyperparameters: Mapping[str, Any], jobs: Jobs) -> list[Batch]:
-    """Sort the jobs of one parameter group into batches."""
+def make_buckets(rule: Rule, hyperparameters: Mapping[str, Any], jobs: Jobs) -> list[Bucket]:
+    """Sort the jobs of one parameter group into buckets."""
     params, states = jobs.params, jobs.states
+    if not params:
+        return []
+    # For each trait in which a bucket's jobs must agree, its value for each job. is_cpu is faster to read than device.
     traits: list[list[Any]] = [[param.dtype for param in params], [param.is_cpu or param.device for param in params]]
-    if rule.elementwise:  # only a recording needs the values, which may be on a device
-        traits.append(list(map(tuple, states)))
-        for key in set().union(*set(traits[-1])).difference(rule.sparsified):
+    if rule.elementwise:  # only a recording needs the scalar state, which may have to be read from a device
+        keys = list(map(tuple, states))
+        traits.append(keys)
+        for key in set().union(*set(keys)).difference(rule.sparsified):
             traits.append([None if (one := state.get(key)) is None or one.dim() else one.item() for state in states])
     differing = [column for column in traits if len(set(column)) > 1]
     if not differing:
-        return [Batch(rule, hyperparameters, jobs)] if params else []
+        return [Bucket(rule, hyperparameters, jobs)]
     alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for index, kind in enumerate(zip(*differing, strict=True)):
         alike[kind].append(index)
-    return [Batch(rule, hyperparameters, jobs.only(indices)) for indices in alike.values()]
+    return [Bucket(rule, hyperparameters, jobs.only(indices)) for indices in alike.values()]
 
 
 class StepBackend(ABC):
-    """Runs batches in place. It may keep caches, but never anything that a result depends on."""
+    """Runs buckets in place. It may keep caches, but never anything that a result depends on."""
 
     @abstractmethod
-    def supports(self, batch: Batch) -> bool:
-        """Whether :meth:`prepare` takes ``batch``."""
+    def supports(self, bucket: Bucket) -> bool:
+        """Whether :meth:`prepare` takes ``bucket``."""
 
     @abstractmethod
-    def prepare(self, batch: Batch) -> list[Callable[[], None]]:
+    def prepare(self, bucket: Bucket) -> list[Callable[[], None]]:
         """Check the jobs, and return the calls that step them.
 
         After those, pruned weights and moments are zero, and the gradients are unchanged.
@@ -131,17 +136,17 @@ class StepBackend(ABC):
         """A new step starts, so caches that the last one did not use may go."""
 
     def cached_indices(self) -> list[Tensor]:
-        """What the caches hold for single parameters, for the report."""
+        """The indices that the caches hold for single parameters. The memory report counts them."""
         return []
 
 
 class TorchBackend(StepBackend):
     """A back end that works in torch's own operations."""
 
-    def prepare(self, batch: Batch) -> list[Callable[[], None]]:
-        batch.jobs.fit_moments(batch.rule)
-        return [partial(self.run, batch)]
+    def prepare(self, bucket: Bucket) -> list[Callable[[], None]]:
+        bucket.jobs.fit_moments(bucket.rule)
+        return [partial(self.run, bucket)]
 
     @abstractmethod
-    def run(self, batch: Batch) -> None:
+    def run(self, bucket: Bucket) -> None:
         """Step each job."""
