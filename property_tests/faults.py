@@ -24,7 +24,7 @@ FAULTS = {
     "large tensors' moments never written back": (
         f"{BACKENDS}/portable.py", "zip(tensors, values, strict=True)", "zip(tensors[:1], values)", "test_oracle"),
     "no last GMP update": (
-        "pure/plan.py", "(is_gmp_update_step if", "(is_freq_update_step if", "test_oracle"),
+        "pure/config/timing.py", "is FreqSchedule and algorithm.prunes:", "is FreqSchedule and False:", "test_oracle"),
     "packed moments lost at an update": (
         "stateful/optimizers/kept.py", "[move(values.to(", "[0 * move(values.to(", "test_oracle"),
     "joined tensors' last moment never copied back": (
@@ -36,9 +36,10 @@ FAULTS = {
     "only the first group updates": (
         "stateful/sparsity/run.py", "update_masks(due, ", "update_masks(due[:1], ", "test_oracle"),
     "a frozen layer is rewired": (
-        "pure/plan.py", "return needs_learning and (", "return algorithm.reads_grad and (", "test_oracle"),
+        "pure/plan.py", "if algorithm.grow is None and not algorithm.reads_grad:", "if not algorithm.reads_grad:",
+        "test_oracle"),
     "a load forgets the seed": (
-        "stateful/sparsity/saved.py", "count=self.step, seed=self.seed,", "count=self.step,", "test_runs"),
+        "stateful/sparsity/loading.py", "count=self.step, seed=self.seed,", "count=self.step,", "test_runs"),
     "a write to pruned moments stays": (
         f"{BACKENDS}/portable.py", "tensor[span].zero_()", "tensors[0][span].mul_(tensor is not tensors[0])",
         "test_runs::test_a_write_to_pruned_entries_is_undone_where_only_kept_ones_are_stepped"),

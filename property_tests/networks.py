@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from property_tests.strategies import ALGORITHMS, LATENT, MIXING, OPTIMIZERS, OURS, PATTERNS, configs
-from regrow.pure import Unstructured
 from regrow.stateful import sparsify, to_sparse_layers
 
 OPTIONS = {
@@ -100,11 +99,7 @@ def setups(draw, optimizer, algorithm=None, pattern=None, storage=None):
 
     def entry():
         name = algorithm or draw(st.sampled_from(list(ALGORITHMS)))
-        config = draw(configs(name, "unstructured" if converts else draw(pattern), constant=converts))
-        # These runs prune twice, and LAMP rounds the counts of a pattern's groups anew from the pruned weights.
-        if storage == "sparse layers" and config.get("distribution") == "lamp" and config["pattern"] != Unstructured():
-            config["distribution"] = "erk"
-        return config
+        return draw(configs(name, "unstructured" if converts else draw(pattern), constant=converts))
 
     entries = [entry()]
     if draw(st.booleans()):

@@ -73,7 +73,7 @@ def assert_holds(pattern, connected, sparsity):
     stack, groups, outputs, inputs, kernel = connected.shape
 
     def kept_of(count):
-        return count - math.floor(sparsity * count + 0.5)
+        return max(count - math.floor(sparsity * count + 0.5), 1)
 
     if isinstance(pattern, pure.NOfM):
         assert (connected.unflatten(3, (-1, pattern.m)).sum(4) == pattern.n).all()
@@ -109,6 +109,7 @@ def test_a_pattern_holds_on_the_true_axes_or_is_refused(kind, data, pattern, alg
         nn.init.uniform_(param, 1, 2)
     config = {"algorithm": algorithm, "pattern": pattern, "sparsity": pattern.sparsity or sparsity}
     config.update({} if algorithm == "static" else {"update": {"steps": [1, 2]}})
+    config.update({"drop_fraction": 0.5} if algorithm in ("set", "rigl") else {})
     inner = torch.optim.SGD(layer.parameters(), lr=0.01)
     if not fits(pattern, sizes):
         with pytest.raises(ValueError, match="does not fit"):

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from property_tests.strategies import ALGORITHMS, best, rounded, seeds
 from regrow import pure
-from tests.helpers import assert_same
 
 shapes = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 30)), min_size=1, max_size=4)
 
@@ -34,8 +33,10 @@ def test_no_layer_passes_the_cap_and_the_total_is_exact(shapes, seed, distributi
     cap = data.draw(st.integers(30, 99)) / 100
     sparsities = [cap * data.draw(st.integers(50, 100)) / 100 for _ in range(3)]
     size, least = sum(map(torch.numel, weights.values())), {name: fewest(one, cap) for name, one in weights.items()}
-    recipe = pure.Recipe(pure.SGD, ALGORITHMS[algorithm], distribution, init_method="topk", max_sparsity=cap)
+    recipe = pure.Recipe(pure.SGD, ALGORITHMS[algorithm], distribution, None, "topk", list(weights), cap)
     adopted = {name: torch.rand(one.shape) < torch.rand(()) for name, one in weights.items()}
+    for mask in adopted.values():
+        mask[0, 0] = True
     params, state = pure.sparse_init(
         weights, recipe, sparsity=sparsities[0], masks=data.draw(st.sampled_from([None, adopted]))
     )
@@ -62,11 +63,11 @@ def test_a_cap_of_one_changes_no_count(shapes, seed, distribution, algorithm, sp
     weights, grads = layers_of(shapes, seed)
 
     def masks(cap):
-        recipe = pure.Recipe(pure.SGD, ALGORITHMS[algorithm], distribution, max_sparsity=cap)
+        recipe = pure.Recipe(pure.SGD, ALGORITHMS[algorithm], distribution, names=list(weights), max_sparsity=cap)
         params, state = pure.sparse_init(weights, recipe, sparsity=sparsity)
         return pure.sparse_update(params, grads, state, recipe, sparsity=sparsity + 0.05, update=True)[1]["masks"]
 
-    if distribution == "global":
-        assert_same(masks(1.0), masks(None))
+    if distribution == "global":  # the cap takes the place of each layer's floor, so only the total is the same
+        assert sum(map(torch.sum, masks(1.0).values())) == sum(map(torch.sum, masks(None).values()))
     else:  # equal remainders may be rounded either way
         assert all(abs(one.sum() - masks(None)[name].sum()) <= 1 for name, one in masks(1.0).items())

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -126,6 +126,7 @@ def test_a_prune_that_raises_has_changed_nothing(model, config, failure, data):
             warnings.warn("This is made an error.", failure, stacklevel=1)
         raise failure
 
+    assume("2x2" not in str(config))  # blocks leave the last layer dense, and then nothing runs it again
     trigger = data.draw(st.sampled_from(list(model.layers[:-1])))
     model.layers[-1].register_forward_pre_hook(fail_once_pruned)
     before = copy.deepcopy(model.state_dict())

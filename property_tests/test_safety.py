@@ -47,6 +47,7 @@ def any_configs(draw):
         "pattern": draw(st.sampled_from([None, None, None, pure.Blocks(2, 2), pure.OutputGroups()])),
         "init_method": draw(st.sampled_from([None, None, "random", "topk", "from_zeros"])),
         "max_sparsity": draw(st.sampled_from([None, None, None, 0.9, 1.0])),
+        "param_filter": ["0.weight", "2.weight", "4.weight"],
         "seed": 0,
     }
     if algorithm == "acdc":
@@ -64,7 +65,7 @@ def gradients(model, step, is_spoilt):
 
 def through_the_wrapper(model, config, spoilt):
     """Yield the masks at the start and after each step. Rprop goes by signs, so it survives an infinite gradient."""
-    optimizer = sparsify(model, torch.optim.Rprop(model.parameters(), lr=1e-4), {**config, "param_filter": "*.weight"})
+    optimizer = sparsify(model, torch.optim.Rprop(model.parameters(), lr=1e-4), config)
     yield optimizer.masks()
     for step in range(1, STEPS + 1):
         for name, grad in gradients(model, step, step in spoilt).items():
@@ -74,18 +75,11 @@ def through_the_wrapper(model, config, spoilt):
 
 
 def through_the_function(model, config, spoilt):
-    algorithm, update = ALGORITHMS[config["algorithm"]], None
-    keys = ("distribution", "pattern", "init_method", "max_sparsity", "total_steps")
-    recipe = pure.Recipe(pure.RPROP, algorithm, **{key: config[key] for key in keys if key in config})
-    sparsity = make_hyperparam_schedule(config["sparsity"])
-    if "update" in config:  # it is the caller's own function, so that only the caller knows when it stops
-        update = partial(pure.is_freq_update_step, freq=config["update"]["freq"])
-    params = {name: param.detach() for name, param in model.named_parameters()}
-    params, state = pure.sparse_init(params, recipe, sparsity=sparsity, lr=1e-4)
+    recipe = pure.Recipe(pure.RPROP, config)
+    params, state = pure.sparse_init({name: param.detach() for name, param in model.named_parameters()}, recipe)
     yield state["masks"]
     for step in range(1, STEPS + 1):
-        grads = gradients(model, step, step in spoilt)
-        params, state = pure.sparse_update(params, grads, state, recipe, sparsity=sparsity, update=update, lr=1e-4)
+        params, state = pure.sparse_update(params, gradients(model, step, step in spoilt), state, recipe, lr=1e-4)
         yield state["masks"]
 
 

@@ -10,6 +10,7 @@ from .algorithms import (
     STE,
     Algorithm,
     ScoreInput,
+    ScoreTraits,
     gradient_score,
     is_acdc_dense_step,
     magnitude_score,
@@ -18,6 +19,8 @@ from .algorithms import (
     track_movement,
 )
 from .checks import SparsityWarning
+from .config import SparsityConfig
+from .config.recipe import Recipe
 from .kernels.convolution import sparse_conv2d
 from .kernels.layout import SparseLayout, sparse_layout
 from .kernels.linear import sparse_linear
@@ -46,6 +49,7 @@ from .masks.structure.patterns import (
 )
 from .masks.structure.shapers import InputGroupScoreShaper, OutputGroupScoreShaper, ScoreFlattener, ScoreShaper
 from .one_shot.admm import prune_admm
+from .one_shot.solvers import Solver
 from .one_shot.sparsegpt import prune_sparsegpt
 from .one_shot.statistics import convolution_inputs, input_statistics
 from .one_shot.wanda import prune_wanda
@@ -77,7 +81,7 @@ from .schedules.formulas import (
     sequential_schedule,
 )
 from .schedules.predicates import is_freq_update_step, is_gmp_update_step, is_list_update_step
-from .step import STATE_DIMS, Recipe, sparse_init, sparse_update
+from .step import STATE_DIMS, sparse_init, sparse_update
 from .unit_plan import Units
 
 __all__ = [
@@ -120,7 +124,10 @@ __all__ = [
     "ScoreFlattener",
     "ScoreInput",
     "ScoreShaper",
+    "ScoreTraits",
+    "Solver",
     "SparseLayout",
+    "SparsityConfig",
     "SparsityWarning",
     "Transposed",
     "Units",

@@ -103,6 +103,19 @@ def check_integer(key: str, value: Any, low: float = 0, high: float = math.inf) 
     raise ValueError(f"{key} is {value!r}, but must be a whole number{_bounds(low, high)}.")
 
 
+def check_seed(seed: Any) -> int:
+    """Return ``seed`` as the int64 that a checkpoint holds. torch's own run up to 2 ** 64, so the upper half wraps."""
+    half = 1 << 63
+    return (check_integer("seed", seed, -half, 2 * half - 1) + half) % (2 * half) - half
+
+
+def as_list(key: str, values: Any) -> list[Any]:
+    """Return ``values`` as a list, unless it is a string, a dict or a single value."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise ValueError(f"{key} is {values!r}, but must be a list.")
+    return list(values)
+
+
 def check_flag(key: str, value: object) -> bool:
     """Return ``value`` if it is ``True`` or ``False``."""
     if isinstance(value, bool):

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from . import plan
 from .algorithms import Algorithm, Score, magnitude_score, random_score
-from .config.checks import as_mask, check_mask_shape
-from .masks.budgets.shares import Budget, Distribution, matches
+from .algorithms.scores import traits_of
+from .masks.budgets.shares import Budget, matches
 from .masks.candidates import MaskedLayer
+from .masks.checks import as_mask, check_mask_shape
 from .masks.selection.best import kept_at
 from .masks.selection.kernel import count_true
 from .masks.structure.shapers import check_size
@@ -197,25 +198,6 @@ class Units:
         vars(self).update(state, groups=tuple(groups))
 
 
-def check_unit_settings(name: str, algorithm: Algorithm | None, distribution: Distribution, init_method: Any) -> None:
-    """Refuse what has no meaning for units. ``name`` is that of the algorithm."""
-    if algorithm is not None and (algorithm.grow or algorithm.state_keys or algorithm.is_dense_step):
-        raise ValueError(
-            f"algorithm is {name}, which brings pruned weights back, but a pruned unit passes no signal and gets no "
-            "gradient. With the pattern 'units', use 'static' or 'gmp'."
-        )
-    if not isinstance(distribution, Mapping) and distribution not in ("uniform", "global"):
-        raise ValueError(
-            f"distribution is {distribution!r}, which shares out single weights. With the pattern 'units', use "
-            "'uniform', 'global' or a dict of sparsities by glob."
-        )
-    if callable(init_method) or init_method == "checkerboard":
-        raise ValueError(
-            f"init_method is {init_method!r}, which masks one weight at a time. With the pattern 'units', use 'topk', "
-            "'random', 'from_zeros' or a dict of masks."
-        )
-
-
 def _by_name(layers: Sequence[plan.Layer]) -> _Layers:
     return {layer.name: cast("MaskedLayer", layer) for layer in layers}  # a sparse layer is in no group
 
@@ -225,10 +207,10 @@ def _in_use(group: UnitGroup, layers: _Layers) -> Tensor:
 
 
 def _scores(group: UnitGroup, layers: _Layers, score: Score) -> Tensor:
-    """Units that are zero rank last. Magnitudes are relative to the group's mean, since layers differ in scale."""
+    """The score of each unit of ``group``. Units that are zero rank last."""
     kept = _in_use(group, layers)
     scores = unit_means(group, {one.name: layers[one.name].scores(score) for one in group.weights()})
-    if score is magnitude_score:
+    if traits_of(score).relative:
         scores = scores / scores[kept].nanmean().clamp(min=1e-300)
     return scores.masked_fill(~kept, torch.nan)
 

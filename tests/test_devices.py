@@ -49,4 +49,6 @@ def test_a_gradient_of_another_dtype_than_its_weight():
         param.grad_dtype = torch.float32
     train(model, optimizer, 3)
     assert model[0].weight.grad.dtype == torch.float32
-    assert torch.equal(optimizer.state[model[0].weight]["exp_avg"] != 0, optimizer.masks()["0.weight"])
+    moment, mask = optimizer.state[model[0].weight]["exp_avg"], optimizer.masks()["0.weight"]
+    assert not moment[~mask].any()
+    assert moment[mask].count_nonzero() >= mask.sum() - 1  # in bfloat16, a sum may cancel

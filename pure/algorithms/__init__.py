@@ -6,7 +6,7 @@ from .gmp import GMP
 from .granet import GRANET
 from .movement import MOVEMENT, movement_score, track_movement
 from .rigl import RIGL
-from .scores import Score, ScoreInput, gradient_score, magnitude_score, random_score
+from .scores import Score, ScoreInput, ScoreTraits, gradient_score, magnitude_score, random_score
 from .set import SET
 from .ste import STE
 
@@ -21,6 +21,7 @@ __all__ = [
     "Algorithm",
     "Score",
     "ScoreInput",
+    "ScoreTraits",
     "gradient_score",
     "is_acdc_dense_step",
     "magnitude_score",

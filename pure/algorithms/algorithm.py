@@ -34,6 +34,8 @@ class Algorithm:
             layer, as :data:`~regrow.pure.GRANET` does.
         is_dense_step: A function of the step and ``total_steps`` that says when every weight is kept. The masks are
             then updated where its answer changes, and at no other step.
+        fails_from_freq: The number of steps between updates from which the algorithm is known to train badly.
+            :func:`~regrow.stateful.sparsify` warns of such an ``update``.
 
     Raises:
         ValueError: If ``state`` is not a dict of functions or uses the name ``"latent"``, or if both ``latent`` and
@@ -61,10 +63,13 @@ class Algorithm:
     latent: bool = False
     prunes_first: bool = False
     is_dense_step: Callable[[Step, Step], Tensor] | None = None
+    fails_from_freq: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        state = {} if self.state is None else self.state
-        if not isinstance(state, Mapping) or not all([isinstance(key, str) and callable(state[key]) for key in state]):  # noqa: C419  the compiler takes no generator
+        state = self.state or {}
+        if not isinstance(state, Mapping) or [
+            key for key in state if not (isinstance(key, str) and callable(state[key]))
+        ]:
             raise ValueError(f"state is {state!r}, but must be a dict of functions of a ScoreInput, by name.")
         if LATENT in state:
             raise ValueError(f"state has the name {LATENT!r}, which is that of the latent weights: choose another.")
@@ -79,4 +84,5 @@ class Algorithm:
     @property
     def state_keys(self) -> tuple[str, ...]:
         """The names of the tensors that the algorithm keeps for each weight, ``"latent"`` included."""
-        return (*((LATENT,) if self.latent else ()), *(self.state or ()))
+        own = tuple(self.state or ())
+        return (LATENT, *own) if self.latent else own

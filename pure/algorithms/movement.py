@@ -56,7 +56,7 @@ def movement_score(layer: ScoreInput) -> Tensor:
     return layer.state["movement"]
 
 
-MOVEMENT = Algorithm(movement_score, state={"movement": track_movement}, latent=True)
+MOVEMENT = Algorithm(movement_score, state={"movement": track_movement}, latent=True, fails_from_freq=10)
 """Movement pruning: each mask update keeps the weights that training has pushed furthest away from zero.
 
 A weight's score is the sum of ``-grad * weight`` over all steps. Pruned weights go on learning, as in

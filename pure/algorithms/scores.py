@@ -1,7 +1,9 @@
 """What a score may look at, and the scores that several algorithms share."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -90,6 +92,64 @@ class ScoreInput:
 
 
 Score: TypeAlias = Callable[[ScoreInput], Tensor]
+S = TypeVar("S", bound=Score)
+
+
+@dataclass(frozen=True)
+class ScoreTraits:
+    """What regrow may assume of a score. Put it above the score's function, as a decorator.
+
+    A score works without it. With it, a large layer is scored a part at a time, and a sparse layer is updated without
+    making its dense weight.
+
+    Attributes:
+        reads: All that one weight's score depends on: any of that weight's own ``"weight"``, ``"grad"`` and
+            ``"noise"``. The tensors may then come in parts of any shape. With ``None`` the score may read anything.
+        relative: Whether its scale differs from layer to layer. Whole units of several layers are then compared by
+            their scores divided by their group's mean.
+
+    Raises:
+        ValueError: If ``reads`` names something else.
+
+    Example:
+        >>> from regrow.pure import ScoreInput, ScoreTraits
+        >>> @ScoreTraits(reads=("weight", "grad"))
+        ... def snip(layer):
+        ...     return (layer.weight * layer.grad).abs()
+        >>> snip(ScoreInput(torch.tensor([4.0, 1.0]), grad=torch.tensor([0.25, -2.0])))
+        tensor([1., 2.])
+    """
+
+    reads: tuple[Literal["weight", "grad", "noise"], ...] | None = None
+    relative: bool = False
+
+    def __post_init__(self) -> None:
+        if self.reads is not None and not set(self.reads) <= {"weight", "grad", "noise"}:
+            raise ValueError(f"reads is {self.reads!r}, but must be a tuple of 'weight', 'grad' and 'noise'.")
+
+    def __call__(self, score: S) -> S:
+        declared: Any = functools.wraps(score)(lambda layer: score(layer))
+        declared.traits = self
+        return declared
+
+
+_UNDECLARED = ScoreTraits()
+
+
+def traits_of(score: Score) -> ScoreTraits:
+    """What ``score`` has declared, if anything."""
+    return getattr(score, "traits", _UNDECLARED)
+
+
+def reads_only(score: Score, *inputs: str) -> bool:
+    """Whether each weight's score is known to depend on nothing but these ``inputs`` of that weight."""
+    reads = traits_of(score).reads
+    return reads is not None and set(reads) <= set(inputs)
+
+
+def may_read_grad(score: Score) -> bool:
+    """Whether ``score`` may depend on the gradient."""
+    return not reads_only(score, "weight", "noise")
 
 
 def evaluate(function: Score, layer: ScoreInput, what: str = "The score") -> Tensor:
@@ -101,6 +161,7 @@ def evaluate(function: Score, layer: ScoreInput, what: str = "The score") -> Ten
     return result
 
 
+@ScoreTraits(reads=("weight",), relative=True)
 def magnitude_score(layer: ScoreInput) -> Tensor:
     """Score each weight by its absolute value. Most algorithms drop by this score.
 
@@ -118,6 +179,7 @@ def magnitude_score(layer: ScoreInput) -> Tensor:
     return layer.weight.abs()
 
 
+@ScoreTraits(reads=("grad",))
 def gradient_score(layer: ScoreInput) -> Tensor:
     """Score each weight by the absolute value of its gradient. :data:`~regrow.pure.RIGL` grows by this score.
 
@@ -141,6 +203,7 @@ def gradient_score(layer: ScoreInput) -> Tensor:
     return layer.grad.abs()
 
 
+@ScoreTraits(reads=("noise",))
 def random_score(layer: ScoreInput) -> Tensor:
     """Score each weight at random. :data:`~regrow.pure.SET` grows by this score.
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from ..algorithms import Score, ScoreInput
+from ..algorithms import Algorithm, Score, ScoreInput
 from ..algorithms.scores import evaluate
 from ..lookup import Lookup
 from ..scalars import Step, is_readable
@@ -85,6 +85,10 @@ class MaskedLayer:
         state, moments = (None if named is None else Lookup(named, self.whole) for named in (self.state, self.moments))
         whole = replace(self, weight=weight, grad=grad, kept=kept, grows_within=within, shards=None)
         return replace(whole, state=state, moments=moments)
+
+    def candidates_for(self, algorithm: Algorithm) -> Self:
+        """The layer in the form that ``algorithm`` ranks."""
+        return self.gathered()
 
     def dense_weight(self) -> Tensor:
         """The whole weight."""

@@ -1,6 +1,7 @@
 """The candidates of a layer that stores only its kept weights. Eager only."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, Self, TypeAlias
@@ -8,7 +9,9 @@ from typing import ClassVar, Self, TypeAlias
 import torch
 from torch import Tensor
 
-from ..algorithms import Score, ScoreInput, random_score
+from ..algorithms import Algorithm
+from ..algorithms.scores import Score, ScoreInput, evaluate, reads_only
+from ..lookup import Lookup
 from ..scalars import Scalar, Step, as_int
 from .candidates import Among, MaskedLayer
 from .positions import as_positions, look_up, merged, where_true
@@ -28,8 +31,9 @@ _TILE = 1 << 18
 class CompressedLayer:
     """A weight with ``values`` at the rising flat positions ``kept``. It drops by value, and then grows.
 
-    ``grad`` is the gradient of ``values``; a selection has neither. The count of kept weights cannot change, since
-    ``values`` is a parameter. ``was_dense`` says that it must grow as the masked weight would.
+    ``grad`` and ``moments`` have the shape of ``values``. The result of a selection has only its positions. The count
+    of kept weights cannot change, since ``values`` is a parameter. ``was_dense`` says that the layer must grow as the
+    masked weight would.
     """
 
     name: str
@@ -42,6 +46,7 @@ class CompressedLayer:
     seed: Step
     step: Step
     was_dense: bool = True
+    moments: Mapping[str, Tensor] | None = None
     span: ClassVar[None] = None
     resizable: ClassVar[bool] = False
 
@@ -50,10 +55,20 @@ class CompressedLayer:
         return len(self.kept)
 
     def stored(self, kept: Tensor) -> Tensor:
-        return kept
+        return as_positions(kept)
 
-    def gathered(self) -> Self:
-        return self
+    def candidates_for(self, algorithm: Algorithm) -> Self | MaskedLayer:
+        """The layer itself if the algorithm's scores need no more than it stores, or else its masked form."""
+        grows_in_parts = algorithm.grow is None or reads_only(algorithm.grow, "grad", "noise")
+        if grows_in_parts and reads_only(algorithm.drop, "weight", "grad"):
+            return self
+        every_weight = torch.ones_like(self.kept, dtype=torch.bool)
+        rows = self._rows_with_own_gradient(every_weight)
+        grad = None if rows is None else rows(0, self.shape[0]).view(self.shape)
+        mask = scatter_flat(every_weight, self.kept, self.shape)
+        moments = Lookup(self.moments or {}, lambda moment: scatter_flat(moment, self.kept, self.shape))
+        weight = self.dense_weight()
+        return MaskedLayer(self.name, weight, grad, mask, self.pattern, self.seed, self.step, moments=moments)
 
     def dense_weight(self) -> Tensor:
         assert self.values is not None
@@ -83,13 +98,15 @@ class CompressedLayer:
             )
         if among == "kept":
             assert self.values is not None
-            stays = keep_best(score(ScoreInput(self.values, name=self.name)), int(count))
+            stays = keep_best(
+                evaluate(score, ScoreInput(self.values, self.grad, step=self.step, name=self.name)), int(count)
+            )
             rows = self._rows_with_own_gradient(~stays)
             kept = where_true(self.kept, stays)
             return replace(self, kept=kept, values=None, grad=None, grad_rows=rows)
         if count == 0:
             return self
-        if score is random_score:
+        if reads_only(score, "noise"):
             grown = best_by_noise(self.kept, int(count), self.shape.numel(), self._hashes())
         else:
             grown = best_in_tiles(self._pruned_scores(score), int(count))
@@ -97,7 +114,7 @@ class CompressedLayer:
 
     def _hashes(self) -> list[Hash]:
         """A masked weight's scores repeat after ``PERIOD`` entries, so that it grows copies of one pattern."""
-        blocks = range(-(-self.shape.numel() // PERIOD))
+        blocks = range(math.ceil(self.shape.numel() / PERIOD))
         names = [f"{self.name}#{block}" if block and not self.was_dense else self.name for block in blocks]
         return [Hash.for_layer(int(self.seed), int(self.step), name) for name in names]
 
@@ -130,7 +147,7 @@ class CompressedLayer:
             pruned.index_fill_(0, self.kept[first:last] - start * inputs, False)
             zeros = torch.zeros(()).expand(stop - start, inputs)
             grad = None if self.grad_rows is None else self.grad_rows(start, stop)
-            scores = score(ScoreInput(zeros, grad, self.seed, self.step, self.name, start * inputs))
+            scores = evaluate(score, ScoreInput(zeros, grad, self.seed, self.step, self.name, start * inputs))
             yield scores.reshape(-1), pruned
 
 

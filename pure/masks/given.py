@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ..algorithms import Algorithm
-from ..config.checks import as_mask, check_mask_shape, has_pattern
 from ..scalars import is_readable
 from .budgets.limits import INCIDENTAL_ZEROS
 from .candidates import MaskedLayer
+from .checks import as_mask, check_mask_shape, has_pattern
 from .selection.kernel import count_true
 
 

@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..algorithms import Algorithm, random_score
+from ..algorithms import Algorithm
+from ..algorithms.scores import may_read_grad
 from ..scalars import Scalar
 from .budgets.limits import Limits
 from .candidates import Candidates, JointLayers, stacked
@@ -48,6 +49,6 @@ def rewire_jointly(
 def _staying(candidates: Candidates, algorithm: Algorithm, kept: Tensor, drop_fraction: Scalar) -> Tensor:
     """A competition whose gradient is all zero has nothing to grow by, so it drops nothing."""
     staying = after_drop(kept, drop_fraction)
-    if algorithm.reads_grad and algorithm.grow is not random_score:
+    if algorithm.reads_grad and algorithm.grow is not None and may_read_grad(algorithm.grow):
         return torch.where(candidates.has_gradient(), staying, kept)
     return staying

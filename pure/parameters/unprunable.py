@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ..masks.structure.patterns import Pattern, arranged_shape
+from ..torch_private import constant_when_compiled
 
 
+@constant_when_compiled
 def removes_outputs(pattern: Pattern, shape: Sequence[int]) -> bool:
     """Whether ``pattern`` is likely to prune all weights of an output. ``shape`` is ``(outputs, inputs, *kernel)``.
 

@@ -1,4 +1,4 @@
-"""A value from a step. Each function returns a rankless float64 tensor on the step's device."""
+"""A value from a step. Each function returns a 0-dim float64 tensor on the step's device."""
 
 import math
 from collections.abc import Callable, Sequence

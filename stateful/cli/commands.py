@@ -9,8 +9,8 @@ from typing import Any
 
 from ...pure import SparsityWarning
 from ...pure.masks.budgets.shares import DISTRIBUTIONS
+from ...pure.one_shot.solvers import SOLVERS
 from ..host.extras import require
-from ..pruning.methods import METHODS
 from ..training import distributed
 from . import file_commands, messages, prune_command
 
@@ -135,7 +135,7 @@ def _add_prune_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--pattern", "2:4 keeps 2 of every 4 weights, and 4x4 prunes whole blocks (default: single weights)")
     add(
-        "--method", "how each layer's weights are chosen; magnitude does not calibrate", choices=METHODS, default="admm"
+        "--method", "how each layer's weights are chosen; magnitude does not calibrate", choices=SOLVERS, default="admm"
     )
     add("--distribution", "how the layers share the sparsity (default: uniform)", choices=DISTRIBUTIONS)
     add("--max-sparsity", "no layer gets sparser than this", type=float, metavar="SPARSITY")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...pure.checks import check_flag, check_integer, check_keys, choose
-from ..sparsity.spec import DEFAULTS as SETTINGS
+from ..sparsity.selection import SETTINGS
 from ..training.datasets import DATASETS
 from ..training.models import LOSSES, MODELS
 from ..training.precision import precision_name

@@ -1,7 +1,7 @@
 """Build all that a config describes, so that any mistake in it shows before training starts."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
+from ...pure.config import as_configs, parsed_of
 from ..files.migrations import upgrade_optimizer_section
 from ..host import random_state
 from ..model.inputs import Inputs
@@ -17,8 +18,6 @@ from ..optimizers.factory import make_optimizer
 from ..optimizers.scheduler import HyperParameterScheduler
 from ..pruning.conversion import to_sparse_layers
 from ..sparsity import sparsify
-from ..sparsity.config import parse_config
-from ..sparsity.spec import GroupSpec
 from ..training import distributed
 from ..training.batches import Loss, split_batch
 from ..training.callback import Callback, check_hooks
@@ -104,13 +103,13 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
 
 def _with_example(sparsity: Any, example: Inputs) -> tuple[Any, Inputs | None]:
     """Give ``example`` to the entries that have the pattern ``"units"``, and return it too if there are any."""
-    groups, shared = ([], {}) if sparsity is None else parse_config(sparsity)
-    with_units = [group for group in groups if GroupSpec.parse(group).units is not None]
-    for group in with_units:
-        if group.get("example") is not None:
-            raise ValueError("sparsity has an example, but regrow train takes a batch of the data: leave example out.")
-        group["example"] = example
-    return ([group | shared for group in groups], example) if with_units else (sparsity, None)
+    configs = () if sparsity is None else as_configs(sparsity)
+    with_units = [config for config in configs if parsed_of(config).units is not None]
+    if not with_units:
+        return sparsity, None
+    if any(config.example is not None for config in with_units):
+        raise ValueError("sparsity has an example, but regrow train takes a batch of the data: leave example out.")
+    return [replace(one, example=example) if parsed_of(one).units else one for one in configs], example
 
 
 def _built_in(choices: Mapping[str, Callable[..., Any]], section: Config, *leading: Any) -> Any:

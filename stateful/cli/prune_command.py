@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 
 from ...pure.checks import check_integer
+from ...pure.config import as_configs
+from ...pure.config.sparsity_config import solver_for
 from ...pure.masks.selection.kernel import count_true
 from ..host.extras import require
 from ..model.transformers.language_models import batches_of, perplexity, token_rows
-from ..pruning.methods import parse_methods
 from ..pruning.one_shot import Pruning
 from ..training.distributed import choose_device
 
@@ -73,7 +74,7 @@ def _check_options(arguments: argparse.Namespace, config: dict[str, Any]) -> Non
         raise ValueError("--sparsity is missing. Give one, such as 0.5, or an N:M pattern, such as --pattern 2:4.")
     if (arguments.pattern or "").lower() == "units":
         raise ValueError("--pattern is 'units', which this command does not support: use prune and shrink, in Python.")
-    parse_methods(config, is_calibrated=True)
+    solver_for(as_configs(config)[0], is_calibrated=True)
     check_integer("--rows", arguments.rows, 1)
     check_integer("--test-rows", arguments.test_rows, 1)
     if arguments.context is not None:

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from ..sparsity.spec import ALGORITHMS
+from ...pure.config.names import ALGORITHMS
+from ...pure.config.sparsity_config import own_keys
 
 Section = dict[str, Any]
 
@@ -56,7 +57,7 @@ def for_algorithm(section: Section, name: str, given: Collection[str]) -> Sectio
     """Replace what suits the section's algorithm but not ``name``. The ``given`` keys are the user's, and stay."""
     if name not in _TIMING or name == _algorithm_of(section):
         return section
-    obsolete = {key for one in ALGORITHMS.values() for key in one.own_keys} - set(ALGORITHMS[name].own_keys)
+    obsolete = {key for one in ALGORITHMS.values() for key in own_keys(one)} - set(own_keys(ALGORITHMS[name]))
     if "update" not in _TIMING[name]:
         obsolete.add("update")
     elif section.get("update") == _PERIODIC["update"]:  # so that the new algorithm's defaults come with it

@@ -8,18 +8,14 @@ from typing import Any
 
 import torch
 
-from ...pure.checks import check_integer
+from ...pure.checks import check_seed
 
 
 def as_seed(seed: int | None) -> int:
-    """Return ``seed`` as the int64 that a checkpoint holds, or for ``None`` draw one from torch's global generator.
-
-    torch's own seeds run up to 2 ** 64, so those from 2 ** 63 on wrap around.
-    """
+    """Return ``seed`` as an int64, or for ``None`` draw one from torch's global generator."""
     if seed is None:
-        return int(torch.randint(2**62, (), device="cpu"))
-    seed = check_integer("seed", seed, -(2**63), 2**64 - 1)
-    return seed if seed < 2**63 else seed - 2**64
+        return int(torch.randint(1 << 62, (), device="cpu"))
+    return check_seed(seed)
 
 
 def seed_all(seed: int) -> None:

@@ -1,6 +1,6 @@
 """Keep the ranks of a process group in agreement. Without one, everything here is free."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -51,6 +51,11 @@ class Replicas:
         values = [value] * dist.get_world_size(self.group)
         dist.all_gather_object(values, value, self.group)
         return values
+
+    def first_on_any_rank(self, findings: Iterable[str | None]) -> str | None:
+        """The first finding of the first rank that has one, so that all ranks can raise the same error."""
+        by_rank = self.gather([finding for finding in findings if finding])
+        return next((own[0] for own in by_rank if own), None)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add up ``tensor`` over the ranks, in place."""

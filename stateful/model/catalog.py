@@ -1,6 +1,5 @@
 """Describe all parameters of a model, or tensors that come with only their names."""
 
-import re
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,14 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ...pure.checks import a_type
+from ...pure.parameters.roles import Role, output_names, role_by_name
 from ..layers.base import SparseLayer, layer_of
-from .declared_axes import TaughtRoles
+from .declared_axes import DeclaredRoles
 from .info import ParameterInfo
 from .names import WRAPPER_NAMES, clean_modules, join
 from .parametrizations import computed_name, gain_name, has_weight_norm_hook, is_gain_of, is_weight_norm
-from .roles import Role, is_lookup_or_norm_name, is_matrix_outside_lookups, is_transposed, role_by_name, role_in
-
-_HEAD = re.compile(r"(^|\.)(\w*_)?(head|classifier|logits|score|qa_outputs)\.")
+from .roles import role_in
 
 
 class Catalog:
@@ -62,10 +60,8 @@ def _note_role(info: ParameterInfo, role: Role) -> None:
 
 
 def _note_outputs(weights: dict[str, ParameterInfo]) -> None:
-    """The output layer is the last one in each module that is called a head, or without one the last of all."""
-    heads = {name[: found.end()]: info for name, info in weights.items() if (found := _HEAD.search(name))}
-    for info in heads.values() or list(weights.values())[-1:]:
-        info.is_output = True
+    for name in output_names(tuple(weights)):
+        weights[name].is_output = True
 
 
 def _note_frozen_alone(weights: list[ParameterInfo]) -> None:
@@ -90,7 +86,7 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
     infos: dict[Tensor, ParameterInfo] = {}
     weights: dict[str, ParameterInfo] = {}
     modules: dict[str, nn.Module] = {}
-    taught = TaughtRoles(model)
+    declared = DeclaredRoles(model)
     for path, holder in _checked_modules(model):
         modules[path] = holder
         for key, param in holder.named_parameters(recurse=False, remove_duplicate=False):
@@ -99,18 +95,16 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
             module_path, used_as = _where_used(path, holder, key)
             module = modules[module_path]
             if param not in infos:
-                transposed = is_transposed(holder) and (param.dim() > 1 or layer is not None)
-                infos[param] = ParameterInfo(param, [], transposed=transposed, layer=layer, owner=weakref.ref(module))
+                infos[param] = ParameterInfo(param, [], layer=layer, owner=weakref.ref(module))
             info = infos[param]
             info.names.append(join(path, key))
-            info.formerly_default &= is_matrix_outside_lookups(holder, key, info.shape)
             is_gain = _note_parametrization(info, holder, key, used_as)
-            role = Role() if is_gain else taught.role_of(join(module_path, used_as), info.shape)
+            role = Role() if is_gain else declared.role_of(join(module_path, used_as), info.shape)
             info.frozen = role is None and not param.requires_grad
             _note_role(info, role or role_in(module, used_as.partition(".")[0], info.shape))
             if info.multiplies:
                 weights[info.names[-1]] = info
-    taught.check_all_used()
+    declared.check_all_used()
     _note_frozen_alone(list(weights.values()))
     if [info.module for info in weights.values()] != [model]:  # one layer alone may be any part of a model
         _note_outputs(weights)
@@ -171,9 +165,9 @@ def _from_items(items: Iterable[Any], first: int) -> list[ParameterInfo]:
             gains.add(gain)
     for name, info in by_name.items():
         _note_role(info, Role() if info in gains else role_by_name(computed_name(name, by_name), info.shape))
-        info.formerly_default &= len(info.shape) > 1 and not is_lookup_or_norm_name(name)
         info.frozen = isinstance(info.param, nn.Parameter) and not info.param.requires_grad
     weights = {name: info for name, info in by_name.items() if info.multiplies}
     _note_frozen_alone(list(weights.values()))
-    _note_outputs(weights if len(weights) > 1 else {})  # one weight alone may be any part of a model
+    if len(weights) > 1:  # one weight alone may be any part of a model
+        _note_outputs(weights)
     return infos

@@ -6,26 +6,26 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from ...pure import Axes
+from ...pure.parameters.roles import Role
 from .names import clean_modules, join
-from .roles import Role
 
 
-class TaughtRoles:
+class DeclaredRoles:
     """All that the modules of a model say. An outer module overrides an inner one, and an earlier entry a later one."""
 
     def __init__(self, model: nn.Module) -> None:
         self._axes: dict[str, Axes | None] = {}
         for path, module in clean_modules(model):
-            if (taught := getattr(module, "sparsity_axes", None)) is None:
+            if (declared := getattr(module, "sparsity_axes", None)) is None:
                 continue
-            if not isinstance(taught, Mapping) or not all(
-                isinstance(glob, str) and isinstance(axes, Axes | None) for glob, axes in taught.items()
+            if not isinstance(declared, Mapping) or not all(
+                isinstance(glob, str) and isinstance(axes, Axes | None) for glob, axes in declared.items()
             ):
                 raise ValueError(
-                    f"{join(path, 'sparsity_axes')} is {taught!r}, but must map parameter names to a "
+                    f"{join(path, 'sparsity_axes')} is {declared!r}, but must map parameter names to a "
                     "regrow.pure.Axes, or to None for a parameter that should stay dense."
                 )
-            for glob, axes in taught.items():
+            for glob, axes in declared.items():
                 self._axes.setdefault(join(path, glob), axes)
         self._unused = dict.fromkeys(self._axes)
 

@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure import Axes, OnAxes, Pattern, Transposed, Unstructured
-from ...pure.parameters.unprunable import follows_a_formula, removes_outputs
+from ...pure import Pattern
+from ...pure.parameters.selection import Parameter
+from ...pure.parameters.unprunable import follows_a_formula
 from ...pure.parameters.weight_norm import from_saved_form, normalized_weight
 from ..inplace.tensors import placed_like, whole
 from ..layers.base import SparseLayer
@@ -20,42 +20,26 @@ from .quantized import is_quantized
 
 
 @dataclass(eq=False)
-class ParameterInfo:
+class ParameterInfo(Parameter):
     """One parameter. For a sparse ``layer``, ``names`` and ``shape`` are those of the weight that it stands for.
 
     Attributes:
-        by_default: whether it is sparse where no filter chooses.
         multiplies: whether some layer multiplies its input by it, as a head does by the embedding that it is tied to.
-        axes: how that layer stores it; ``guessed`` if neither the layer's type nor the user has said so.
-        is_output: whether that layer seems to give the model's outputs.
+        guessed: whether ``axes`` is a guess, since neither the layer's type nor the user has said what they are.
         frozen: whether it takes no gradient, and the user has not said that it is a weight.
         frozen_alone: whether at least half of the model's weights train, although this one is frozen.
         gain: where it is the direction of a weight normalization, the gain.
         chain: where it is under another parametrization, the module that computes the weight.
-        formerly_default: whether regrow 0.1 made it sparse by default, so that a checkpoint may have a mask for it.
-        transposed: whether regrow 0.1 took its first two dimensions as inputs and outputs.
     """
 
-    param: Tensor
-    names: list[str]
-    by_default: bool = True
     multiplies: bool = False
-    axes: Axes = field(default_factory=Axes)
     guessed: bool = False
-    is_output: bool = False
     frozen: bool = False
     frozen_alone: bool = False
     gain: Tensor | None = None
     chain: nn.Module | None = None
-    formerly_default: bool = True
-    transposed: bool = False
     layer: SparseLayer | None = None
     owner: "weakref.ref[nn.Module] | None" = field(default=None, repr=False)
-
-    @property
-    def name(self) -> str:
-        """The first name, under which a tied weight has its one mask."""
-        return self.names[0]
 
     @property
     def shape(self) -> torch.Size:
@@ -93,10 +77,7 @@ class ParameterInfo:
         return follows_a_formula(whole(self.param))
 
     def loses_classes(self, pattern: Pattern) -> bool:
-        """Whether this is an output layer, from which ``pattern`` would take whole outputs."""
-        if not self.is_output or self.layer is not None:
-            return False
-        return removes_outputs(pattern, self.axes.sizes(self.shape)[2:])
+        return self.layer is None and super().loses_classes(pattern)
 
     def computed_weight(self, values: Tensor | None = None) -> Tensor:
         """The tensor that the layer multiplies by, if the parameter held ``values``. It may have another shape."""
@@ -111,14 +92,6 @@ class ParameterInfo:
         if (self.gain is None and self.chain is None) or not self.keeps_zeros:
             return self.param.detach() if values is None else values
         return placed_like(self.computed_weight(values), self.param)
-
-    def oriented(self, pattern: Pattern) -> Pattern:
-        """``pattern``, for the way in which this weight is stored."""
-        return pattern if self.axes == Axes() or pattern == Unstructured() else OnAxes(pattern, self.axes)
-
-    def formerly_oriented(self, pattern: Pattern) -> Pattern:
-        """``pattern``, as regrow 0.1 laid it on this weight. It knew of no stacks and no groups."""
-        return Transposed(pattern) if self.transposed else pattern
 
     def make_safe_to_prune(self) -> None:
         """See to it that the layer computes no NaN from a row of zeros."""
@@ -135,9 +108,3 @@ class ParameterInfo:
     def plain(self) -> dict[str, Any]:
         """The fields that a pickle holds."""
         return {one.name: getattr(self, one.name) for one in fields(self) if one.name != "owner"}
-
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "ParameterInfo":
-        """Undo :meth:`plain`. A run that regrow 0.1 pickled goes on along the axes that it had."""
-        former = {"axes": Axes(1, 0) if plain["transposed"] else Axes(), "formerly_default": plain["by_default"]}
-        return cls(**{**former, **plain})

@@ -11,11 +11,11 @@ from torch import Tensor
 from ...pure import Axes
 from ...pure.checks import listed
 from ...pure.masks.selection.kernel import count_true
+from ...pure.parameters.roles import role_by_name
 from ...pure.parameters.weight_norm import from_saved_form
 from ..files.stored import tie_key
 from ..host.table import table_lines
 from .parametrizations import computed_name, converted_rows
-from .roles import role_by_name
 from .unit_report import staying_lines
 
 _HEAD = ["layer", "shape", "kept", "of", "target", "sparsity", "zeros", "bytes", "of dense", "mult-adds", "of dense"]

@@ -1,41 +1,26 @@
-"""Tell whether a layer multiplies its input by a parameter, and along which axes, from its module or from its name."""
+"""Tell whether a layer multiplies its input by a parameter, and along which axes, from its module."""
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import nn
 
 from ...pure import Axes
+from ...pure.parameters.roles import TORCH_WEIGHT, Role, looks_like_a_weight
 from .transformers.layers import is_from_transformers, is_transformers_weight, transformers_axes
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TORCH_LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
-_TORCH_WEIGHT = re.compile(r"weight(_(ih|hh|hr)(_l\d+(_reverse)?)?)?|(in|q|k|v)_proj_weight")
 _SIDES = [("in_features", "out_features"), ("input_size", "output_size"), ("input_dim", "output_dim")]
-_NO_WEIGHT = re.compile(
-    r"(^|_)(token|bias|biase|table|pos|position|positional|gain|scale|gamma|beta|shift|offset|codebook|latent|prompt"
-    r"|register|queries|a_log)s?(_|\d|$)"
-)
-_WEIGHT = re.compile(r"^(w|weight)(_|\d)|(^|_)(w|weight|proj|projection|kernel|matrix)s?\d*$")
-_LOOKUP_OR_NORM = re.compile(r"emb|norm|(^|\.)(wte|wpe|ln(_?\w)?)\.", re.IGNORECASE)
-_OTHER_LOOKUP = re.compile(r"(^|\.)(model\.shared|^shared|\w*_bias)\.weight$")  # as in T5 and BART
-
-
-class Role(NamedTuple):
-    """What a layer does with a parameter. ``axes`` is ``None`` unless it multiplies its input by it."""
-
-    axes: Axes | None = None
-    guessed: bool = False
 
 
 def role_in(module: nn.Module, key: str, shape: Sequence[int]) -> Role:
     """The role of the tensor that ``module`` reads as ``key``."""
-    if not is_matrix_outside_lookups(module, key, shape):
+    if not _is_matrix_outside_lookups(module, key, shape):
         return Role()
     if (axes := _known_axes(module, key, shape)) is not None:
         return Role(axes)
-    if _is_own_lookup_or_norm(module, key, shape) or not _looks_like_a_weight(key, shape):
+    if _is_own_lookup_or_norm(module, key, shape) or not looks_like_a_weight(key, shape):
         return Role()
     if is_from_transformers(module) and not is_transformers_weight(key):
         return Role()
@@ -47,30 +32,12 @@ def role_in(module: nn.Module, key: str, shape: Sequence[int]) -> Role:
     return Role(Axes(), guessed=key != "weight" or len(shape) == 3)
 
 
-def role_by_name(name: str, shape: Sequence[int]) -> Role:
-    """The role of a tensor whose module is unknown. One called ``weight`` is taken to be in a layer of ``torch.nn``."""
-    key = next((part for part in reversed(name.split(".")) if not part.isdigit()), "weight")
-    if len(shape) < 2 or is_lookup_or_norm_name(name) or _OTHER_LOOKUP.search(name):
-        return Role()
-    if _TORCH_WEIGHT.fullmatch(key):
-        return Role() if len(shape) == 4 and tuple(shape[:3]) == (1, 1, 1) else Role(Axes())
-    if not _looks_like_a_weight(key, shape):
-        return Role()
-    stacked = len(shape) == 3 and "expert" in name.lower()
-    return Role(Axes(stack=0, outputs=1, inputs=2) if stacked else Axes(), guessed=True)
-
-
-def is_matrix_outside_lookups(module: nn.Module, key: str, shape: Sequence[int]) -> bool:
-    """Whether a tensor has two or more dimensions, and is no embedding or norm. regrow 0.1 made all those sparse."""
+def _is_matrix_outside_lookups(module: nn.Module, key: str, shape: Sequence[int]) -> bool:
+    """Whether a tensor has two or more dimensions, and is no embedding or norm."""
     # Weight normalization renames a class, but its parameters are weights all the same.
     norm = any(cls.__name__.endswith(("Norm", "NormBase")) for cls in type(module).__mro__)
     lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag) or "emb" in key
     return len(shape) > 1 and not lookup and not (norm and key in ("weight", "bias"))
-
-
-def is_lookup_or_norm_name(name: str) -> bool:
-    """Whether a name is that of an embedding or a norm. Given only names, regrow 0.1 left out just those."""
-    return _LOOKUP_OR_NORM.search(name) is not None
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -86,7 +53,7 @@ def _known_axes(module: nn.Module, key: str, shape: Sequence[int]) -> Axes | Non
         groups = getattr(module, "groups", 1)
         groups = groups if isinstance(groups, int) and groups > 0 and shape[0] % groups == 0 else 1
         return Axes(1, 0, groups=groups) if is_transposed(module) else Axes(groups=groups)
-    if isinstance(module, _TORCH_LAYERS) and _TORCH_WEIGHT.fullmatch(key):
+    if isinstance(module, _TORCH_LAYERS) and TORCH_WEIGHT.fullmatch(key):
         return Axes()
     return _axes_by_sizes(module, shape) if key == "weight" and len(shape) <= 3 else None
 
@@ -108,11 +75,3 @@ def _is_own_lookup_or_norm(module: nn.Module, key: str, shape: Sequence[int]) ->
     name = type(module).__name__
     lookup = len(shape) == 2 and (hasattr(module, "num_embeddings") or name.endswith(("Embedding", "Embeddings")))
     return key == "weight" and (lookup or re.search(r"Norm\d[dD]$", name) is not None)
-
-
-def _looks_like_a_weight(key: str, shape: Sequence[int]) -> bool:
-    """A vector with padded dimensions is a gain or a token. So is whatever broadcasts over a batch, or is so called."""
-    if sum(size > 1 for size in shape) < 2:
-        return False
-    key = key.lower()
-    return bool(_WEIGHT.search(key)) or not (_NO_WEIGHT.search(key) or (len(shape) > 2 and shape[0] == 1))

@@ -5,11 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...pure.checks import a_type, check_flag, check_integer
+from ...pure.config import ConfigLike, ParsedConfig, as_configs, parsed_of, shared_setting
+from ...pure.config.spellings import refuse_method
 from ...pure.kernels.cost import Use, is_faster_than_dense
 from ...pure.kernels.operators import is_supported
+from ...pure.masks.selection.kernel import count_true
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..inplace.tensors import check_kernels, is_sharded
@@ -18,10 +21,8 @@ from ..layers.replacing import prepare_sparse, sparse_class, why_not_replaceable
 from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
 from ..model.usage import Usage, find_usages
-from ..sparsity.config import parse_config, select_by_configs
-from ..sparsity.run import Run
-from ..sparsity.spec import GroupSpec
-from ..sparsity.start import make_groups, start_groups
+from ..sparsity.first_masks import first_masks, pruning_writes
+from ..sparsity.selection import make_groups, select_by_configs
 from ..sparsity.weights import SparseWeight
 
 
@@ -31,7 +32,7 @@ class Conversion:
 
     Attributes:
         converted: The names of the weights that are in sparse layers.
-        masked: For each other pruned weight, by name, the reason why it stays in its dense layer.
+        masked: For each other selected weight, by name, the reason why it stays in its dense layer.
         convolutions: Those of ``converted`` that are in a :class:`~regrow.stateful.SparseConv2d`. The others are in a
             :class:`~regrow.stateful.SparseLinear`.
 
@@ -67,10 +68,12 @@ def _why_no_kernel(info: ParameterInfo) -> str | None:
     return why_not_replaceable(module)
 
 
-def _why_masked(weight: SparseWeight, spec: GroupSpec, usage: Usage | None, force: bool) -> str | None:
+def _why_masked(
+    weight: SparseWeight, mask: Tensor | None, config: ParsedConfig, usage: Usage | None, force: bool
+) -> str | None:
     if weight.info.layer is not None:
         return None
-    if reason := _why_no_kernel(weight.info) or spec.why_not_compressed():
+    if reason := _why_no_kernel(weight.info) or config.why_not_compressed():
         return reason
     if usage is None:
         return f"a {type(weight.info.module).__name__} converts only with an example"
@@ -81,9 +84,11 @@ def _why_masked(weight: SparseWeight, spec: GroupSpec, usage: Usage | None, forc
     if not usage.shapes:
         return "the example never reaches it"
     uses = [Use(*(_batched(shape, len(weight.shape) - 1) for shape in call)) for call in usage.shapes]
-    if force or is_faster_than_dense(weight.shape.numel(), weight.count(), uses):
+    assert mask is not None
+    kept = count_true(mask)
+    if force or is_faster_than_dense(weight.shape.numel(), kept, uses):
         return None
-    return f"dense is faster for {weight.count():,} of {weight.shape.numel():,} weights"
+    return f"dense is faster for {kept:,} of {weight.shape.numel():,} weights"
 
 
 def _batched(shape: torch.Size, dimensions: int) -> tuple[int, ...]:
@@ -101,7 +106,12 @@ def _usages(model: nn.Module, catalog: Catalog, example: Any, batch_size: int) -
 
 
 def to_sparse_layers(
-    model: nn.Module, config: Any = None, *, example: Any = None, batch_size: int = 128, force: bool = False
+    model: nn.Module,
+    config: ConfigLike | None = None,
+    *,
+    example: Any = None,
+    batch_size: int = 128,
+    force: bool = False,
 ) -> Conversion:
     """Prune ``model``, and convert each layer to one that computes only its kept weights, where that is faster.
 
@@ -113,14 +123,15 @@ def to_sparse_layers(
     Args:
         model: The module to prune and convert, in place.
         config: A config of :func:`~regrow.stateful.sparsify`, which by default keeps the largest weights. For a
-            model that is pruned already, leave it out: the weights' zeros are then the masks.
+            model that is pruned already, leave it out: the weights' zeros are then the masks. If its algorithm cannot
+            train sparse layers, the pruning is left to ``sparsify``.
         example: A batch of inputs, a tuple of the model's arguments, or a dict of its keywords. It is run once, to
             see the size of each layer's input. Without it only ``nn.Linear`` layers convert.
         batch_size: Without an example, how many rows a layer is taken to see at a time.
         force: Whether to convert even where the dense layer is estimated to be faster.
 
     Returns:
-        A :class:`~regrow.stateful.Conversion`, which says what became of each pruned weight.
+        A :class:`~regrow.stateful.Conversion`, which says what became of each selected weight.
 
     Raises:
         ValueError: If the config is wrong or does not fit the model. The model is then unchanged.
@@ -135,29 +146,35 @@ def to_sparse_layers(
         >>> model[0]
         SparseLinear(20, 10, kept=20, bias=True)
     """
-    batch_size, force = check_integer("batch_size", batch_size, 1), check_flag("force", force)
-    configs, shared = parse_config({"init_method": "from_zeros"} if config is None else config)
+    batch_size = check_integer("batch_size", batch_size, 1)
+    force = check_flag("force", force)
+    configs = as_configs({"init_method": "from_zeros"} if config is None else config)
+    refuse_method(configs, "to_sparse_layers")
     catalog = Catalog.of(model)
     usages = _usages(model, catalog, example, batch_size)
-    check_kernels()  # the cost model asks only after pruning, when it is too late to refuse REGROW_KERNELS
-    replicas = Replicas(shared.get("process_group"))
-    run = Run(replicas, replicas.gather(as_seed(shared.get("seed")))[0])
-    groups = make_groups(run, select_by_configs(catalog, list(catalog.infos.values()), configs))
-    weights = {weight: group.spec for group in groups for weight in group.weights}
-    masked: dict[str, str] = {}
+    check_kernels()
+    replicas = Replicas(shared_setting(configs, "process_group"))
+    seed = replicas.gather(as_seed(shared_setting(configs, "seed")))[0]
+    groups = make_groups(select_by_configs(catalog, list(map(parsed_of, configs))), replicas)
 
-    def choose() -> None:
-        own = {one.name: _why_masked(one, spec, usages.get(one.info), force) for one, spec in weights.items()}
-        by_rank = [own] if example is None else replicas.gather(own)  # each rank may have another example
-        masked.update({name: reason for reasons in by_rank for name, reason in reasons.items() if reason})
+    # An algorithm that needs masked layers must start from the whole weights, and not from layers that come pruned.
+    pruned = [group for group in groups if group.config.algorithm is None or not group.config.why_not_compressed()]
+    masks = first_masks(pruned, replicas, seed).masks
+    reasons = {}
+    for group in groups:
+        for weight in group.weights:
+            usage = usages.get(weight.info)
+            reasons[weight.name] = _why_masked(weight, masks.get(weight), group.config, usage, force)
+    by_rank = [reasons] if example is None else replicas.gather(reasons)  # each rank may have another example
+    masked = {name: reason for own in by_rank for name, reason in own.items() if reason}
 
-    def convert(weight: SparseWeight) -> None:
-        if weight.name in masked:
-            weight.before_step()  # latent weights stay in the model, for sparsify to start from
-        elif sparse_class(weight.info.module) is not None:
-            commit([prepare_sparse(weight.info.module, weight.mask)])
-
-    start_groups(run, groups, [choose, *(partial(convert, weight) for weight in weights)])
-    converted = [weight for weight in weights if weight.name not in masked]
+    converted = [weight for group in groups for weight in group.weights if weight.name not in masked]
+    with torch.no_grad():
+        commit([*pruning_writes(pruned, masks), *(partial(_convert, weight) for weight in converted)])
     convolutions = [weight.name for weight in converted if len(weight.shape) == 4]
     return Conversion(tuple(weight.name for weight in converted), masked, tuple(convolutions))
+
+
+def _convert(weight: SparseWeight) -> None:
+    if sparse_class(weight.info.module) is not None:  # or else it is a sparse layer already
+        commit([prepare_sparse(weight.info.module, weight.mask)])

@@ -5,36 +5,36 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...pure import OnAxes, apply_mask, plan, prune_wanda
+from ...pure import OnAxes, Solver, apply_mask, plan
 from ...pure.checks import check_flag, check_is_module, listed
+from ...pure.config import ConfigLike, ParsedConfig, SparsityConfig, as_configs, parsed_of, shared_setting
+from ...pure.config.sparsity_config import config_that_keeps, solver_for
 from ...pure.masks.budgets.shares import matches
+from ...pure.masks.checks import as_mask, check_mask_shape
 from ...pure.masks.selection.kernel import count_true
+from ...pure.schedules.values import is_constant
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..host.warning import warn
 from ..inplace.tensors import is_sharded, whole
 from ..inplace.writes import commit
 from ..model.info import ParameterInfo
+from ..model.maskable import refuse_sparse_layers
 from ..model.transformers.language_models import catalog_for_pruning
-from ..schedules import Constant
-from ..sparsity.config import select_by_configs
+from ..sparsity.first_masks import first_masks, pruning_writes
 from ..sparsity.group import Group
-from ..sparsity.run import Run
-from ..sparsity.spec import GroupSpec
-from ..sparsity.start import first_masks, make_groups, start_groups
-from ..sparsity.weights import SparseWeight, has_weights_outside, make_weight
+from ..sparsity.selection import Selection, make_groups, select_by_configs
+from ..sparsity.weights import has_weights_outside, make_weight
 from .backup import Backup
 from .calibration import Calibration, InputStatistics
-from .methods import Solver, config_that_keeps, parse_methods
 
 
-def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: bool = True) -> Any:
+def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, progress: bool = True) -> Any:
     """Prune a trained model in place, in one call.
 
     Without ``calibration``, each layer keeps its weights of largest magnitude. With it, the model's blocks are pruned
@@ -50,10 +50,10 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
 
     Args:
         model: The model to prune. It runs in evaluation mode, and is left in the mode that it had.
-        config: A sparsity such as ``0.5``, or any other config of :func:`~regrow.stateful.sparsify`. A dict may also
-            have a ``"method"``: ``"magnitude"`` (the default without calibration), ``"wanda"``, ``"sparsegpt"`` or
-            ``"admm"`` (the default with calibration). The pattern ``"units"`` has no default ranking, and needs a
-            ``"score"``, an ``"init_method"`` or ``"method": "magnitude"``; see :doc:`/guides/shrinking`.
+        config: A sparsity such as ``0.5``, a :class:`~regrow.pure.SparsityConfig`, a dict of its settings, or a list
+            of configs. Its ``method`` is ``"magnitude"`` (the default without calibration), ``"wanda"``,
+            ``"sparsegpt"`` or ``"admm"`` (the default with calibration). The pattern ``"units"`` has no default
+            ranking, and needs a ``score``, an ``init_method`` or ``method="magnitude"``; see :doc:`/guides/shrinking`.
         calibration: A list or a loader of input batches, without labels. Each batch is a tensor, a tuple of the
             model's arguments, or a dict of its keyword arguments. A single tensor or dict counts as one batch.
             Positions that an ``attention_mask`` or a ``key_padding_mask`` marks as padding are left out.
@@ -91,7 +91,8 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
         <https://arxiv.org/abs/2401.02938>`__, TMLR 2024.
     """
     progress = check_flag("progress", progress)
-    pruning, backup = Pruning(model, config, calibration), Backup()
+    pruning = Pruning(model, config, calibration)
+    backup = Backup()
     try:
         return pruning.run(progress, backup.add)
     except BaseException as error:
@@ -100,85 +101,96 @@ def prune(model: nn.Module, config: Any, calibration: Any = None, *, progress: b
         raise
 
 
+class _Entry(NamedTuple):
+    """One config of a call: as it was given and as it is followed, with its solver and the weights that it selects."""
+
+    given: SparsityConfig
+    config: ParsedConfig
+    solver: Solver | None
+    infos: list[ParameterInfo]
+
+
 class Pruning:
     """One call of :func:`prune`. Making it checks the config and the batches against the model, and changes nothing."""
 
-    def __init__(self, model: nn.Module, config: Any, calibration: Any) -> None:
+    def __init__(self, model: nn.Module, config: ConfigLike, calibration: Any) -> None:
         check_is_module(model)
-        self._configs, solvers, self._shared = parse_methods(config, calibration is not None)
+        self._configs = as_configs(config)
+        solvers = [solver_for(one, calibration is not None) for one in self._configs]
+        parsed = [replace(parsed_of(one), init_method=parsed_of(one).init_method or "topk") for one in self._configs]
         catalog = catalog_for_pruning(model)
-        selection = select_by_configs(catalog, list(catalog.infos.values()), self._configs)
-        chosen = [(spec, infos, solver) for (spec, infos), solver in zip(selection.groups, solvers, strict=True)]
-        for spec, infos, solver in chosen:
-            for info in infos:
-                _check_can_prune(info, spec, solver)
-        self._calibration = _calibration_for(model, calibration, chosen)
-        left_dense = _new_layers(selection.groups) | set(self._calibration.unreached if self._calibration else [])
-        remaining = [_without(left_dense, spec, infos) for spec, infos in selection.groups]
-        self._has_weights = [bool(infos) for _, infos in remaining]
-        if not any(self._has_weights):
-            raise ValueError("There is nothing to prune: each selected weight is all zero, or no batch reaches it.")
+        shares = [infos for _, infos in select_by_configs(catalog, parsed).groups]
+        entries = list(map(_Entry, self._configs, parsed, solvers, shares))
+        for entry in entries:
+            _check_can_prune(entry)
+        self._calibration = _calibration_for(model, calibration, entries)
+        entries = _without_dense_layers(entries, self._calibration)
 
-        seed = as_seed(self._shared.get("seed", 0))
-        self._run = Run(Replicas(self._shared.get("process_group", False if any(solvers) else None)), seed)
-        self._groups = make_groups(self._run, selection._replace(groups=[one for one in remaining if one[1]]))
-        pairs = list(zip(self._groups, compress(solvers, self._has_weights), strict=True))
-        self._by_magnitude = [group for group, solver in pairs if solver is None]
-        self._to_solve: dict[ParameterInfo, tuple[SparseWeight, Group, Solver]] = {
-            weight.info: (weight, group, solver) for group, solver in pairs if solver for weight in group.weights
+        # Each rank calibrates by itself. By magnitude, all of them get the first one's masks.
+        self._replicas = Replicas(shared_setting(self._configs, "process_group", False if any(solvers) else None))
+        self._seed = as_seed(shared_setting(self._configs, "seed", 0))
+        groups = make_groups(Selection(catalog, [(entry.config, entry.infos) for entry in entries]), self._replicas)
+        self._groups = dict(zip(groups, entries, strict=True))
+        self._by_magnitude = [group for group in groups if self._groups[group].solver is None]
+        self._solved = {
+            weight.info: group for group in groups if self._groups[group].solver for weight in group.weights
         }
-        with torch.no_grad():  # the magnitude masks say how many weights each layer keeps, under any budget
-            self._magnitude_masks = first_masks(self._run, [group for group, solver in pairs if solver])[0]
-        specs = [group.spec for group in self._groups]  # which refuses a pattern that does not fit
-        self._is_scheduled = any(one.algorithm or not isinstance(one.sparsity, Constant | None) for one in specs)
-        self._masks: dict[str, Tensor] = {}
+        # Until a solver replaces them, the magnitude masks say how many weights each layer keeps, under any budget.
+        solved_groups = [group for group in groups if group not in self._by_magnitude]
+        masks = first_masks(solved_groups, self._replicas, self._seed).masks
+        self._masks = {weight.name: mask for weight, mask in masks.items()}
 
+    @torch.no_grad()
     def run(self, progress: bool, before_change: Callable[[ParameterInfo], object] = lambda info: None) -> Any:
         """Prune, and return the config that keeps the masks."""
-        if weights := [weight for group in self._by_magnitude for weight in group.weights]:
-            for weight in weights:
-                before_change(weight.info)
-            start_groups(self._run, self._by_magnitude, [])
-            self._masks.update({weight.name: weight.mask for weight in weights})
-        if self._to_solve:
+        masks = first_masks(self._by_magnitude, self._replicas, self._seed).masks
+        for weight in masks:
+            before_change(weight.info)
+        commit(pruning_writes(self._by_magnitude, masks))
+        self._masks.update({weight.name: weight.mask for group in self._by_magnitude for weight in group.weights})
+        if self._solved:
             self._solve_all(progress, before_change)
-        if self._is_scheduled and all(mask.all() for mask in self._masks.values()):
+        is_gradual = any(group.config.algorithm or not is_constant(group.config.sparsity) for group in self._groups)
+        if is_gradual and all(mask.all() for mask in self._masks.values()):
             raise ValueError(
                 "prune would remove nothing: it uses the sparsity at step 0, where this config is dense. Give prune a "
                 "constant sparsity, or give this config to sparsify to prune gradually during training."
             )
-        masks = [{weight.name: self._masks[weight.name] for weight in group.weights} for group in self._groups]
-        kept = config_that_keeps(list(compress(self._configs, self._has_weights)), self._shared, masks)
+        kept = [self._config_that_keeps(group) for group in self._groups]
         return kept[0] if len(self._configs) == 1 else kept
 
-    @torch.no_grad()
+    def _config_that_keeps(self, group: Group) -> dict[str, Any]:
+        masks = {weight.name: self._masks[weight.name] for weight in group.weights}
+        return config_that_keeps(self._groups[group].given, masks)
+
+    def _solver_of(self, info: ParameterInfo) -> Solver:
+        solver = self._groups[self._solved[info]].solver
+        assert solver is not None
+        return solver
+
     def _solve_all(self, progress: bool, before_change: Callable[[ParameterInfo], object]) -> None:
         assert self._calibration is not None
-        diagonal_only, uncalibrated = {}, []
-        for info, (weight, _, solver) in self._to_solve.items():
-            if has_weights_outside(info.param, self._magnitude_masks[weight]):
-                diagonal_only[info] = solver is prune_wanda
-            else:
-                self._masks[weight.name] = self._magnitude_masks.pop(weight)
+        losing = [info for info in self._solved if has_weights_outside(info.param, self._masks[info.name])]
+        uncalibrated = []
 
         def solve(info: ParameterInfo, inputs: InputStatistics | None) -> None:
-            weight, group, solver = self._to_solve[info]
-            mask = self._magnitude_masks.pop(weight)
             if inputs is None:
                 uncalibrated.append(info.name)
+                mask = self._masks[info.name]
                 values = apply_mask(info.param, mask)
             else:
-                sparsity, pattern = 1 - count_true(mask) / info.shape.numel(), OnAxes(group.spec.pattern, info.axes)
-                values, mask = solver(info.param, inputs.statistics, sparsity, pattern)
+                values, mask = self._solution(info, inputs.statistics)
             before_change(info)
             commit([partial(info.param.copy_, values), info.make_safe_to_prune])
             self._masks[info.name] = mask
             count_one(info.name)
 
-        with _progress_bar(len(diagonal_only), progress) as count_one:
-            for info in list(diagonal_only):  # first those that cannot be calibrated, so that the others adapt to them
-                if info not in self._calibration.samples:
-                    del diagonal_only[info]
+        with _progress_bar(len(losing), progress) as count_one:
+            diagonal_only = {}
+            for info in losing:
+                if info in self._calibration.samples:
+                    diagonal_only[info] = self._solver_of(info).diagonal
+                else:  # pruned first, so that the calibrated layers adapt to it
                     solve(info, None)
             self._calibration.run(diagonal_only, solve)
         if uncalibrated:
@@ -188,67 +200,79 @@ class Pruning:
                 "their own config with method='magnitude'."
             )
 
+    def _solution(self, info: ParameterInfo, statistics: Tensor) -> tuple[Tensor, Tensor]:
+        """The solver's weight and mask. They are checked, since the solver may be the user's own."""
+        sparsity = 1 - count_true(self._masks[info.name]) / info.shape.numel()
+        pattern = OnAxes(self._solved[info].config.pattern, info.axes)
+        values, mask = self._solver_of(info).prune_layer(info.param.detach(), statistics, sparsity, pattern)
+        check_mask_shape(mask, info.name, info.shape, "the solver's result")
+        mask = as_mask(mask, info.name, "the solver's result")
+        return apply_mask(values, mask), mask
 
-def _calibration_for(
-    model: nn.Module, batches: Any, chosen: list[tuple[GroupSpec, list[ParameterInfo], Solver | None]]
-) -> Calibration | None:
+
+def _check_can_prune(entry: _Entry) -> None:
+    if entry.solver is not None or entry.config.init_method not in ("topk", "from_zeros"):
+        refuse_sparse_layers(entry.infos)
+    for info in entry.infos:
+        make_weight(info).check(False, None)
+        if entry.solver is None:
+            continue
+        if is_sharded(info.param):
+            raise ValueError(f"{info.name!r} is sharded: prune before fully_shard, or use method='magnitude'.")
+        if not info.param.is_floating_point():
+            raise ValueError(
+                f"{info.name!r} is {info.param.dtype}, which cannot be calibrated: exclude it, or use "
+                "method='magnitude'."
+            )
+        if not plan.all_finite([info.param.detach()]):
+            raise ValueError(f"{info.name!r} has weights that are NaN or infinite, so it cannot be calibrated.")
+
+
+def _calibration_for(model: nn.Module, batches: Any, entries: list[_Entry]) -> Calibration | None:
     """Try the batches on the model, unless no weight depends on them, and name the weights that they do not reach."""
     calibrated, watched = [], []
-    for spec, infos, solver in chosen:
-        if solver is not None:
-            calibrated += infos
-        elif batches is not None and spec.param_filter is None and spec.units is None:
-            watched += [info for info in infos if info.layer is None and not is_sharded(info.param)]
+    for entry in entries:
+        if entry.solver is not None:
+            calibrated += entry.infos
+        elif batches is not None and entry.config.param_filter is None and entry.config.units is None:
+            watched += [info for info in entry.infos if info.layer is None and not is_sharded(info.param)]
     if not calibrated and not watched:
         return None
     calibration = Calibration(model, batches, calibrated, watched)
     names = [info.name for info in calibration.unreached]
     advice = "Give batches that reach them, or prune them without calibration."
-    if len(names) == sum(len(infos) for _, infos, _ in chosen):
+    if len(names) == sum(len(entry.infos) for entry in entries):
         raise ValueError(f"No calibration batch reaches any of the selected weights, {listed(names)}. {advice}")
     if names:
         warn(f"No calibration batch reaches {listed(names)}, which stay dense. {advice}")
     return calibration
 
 
-def _new_layers(groups: list[tuple[GroupSpec, list[ParameterInfo]]]) -> set[ParameterInfo]:
-    """The weights that are to be ranked but are all zero, such as a new head's. They have learned nothing yet."""
-    ranked = [info for spec, infos in groups for info in infos if spec.init_method == "topk" and spec.units is None]
-    return {info for info in ranked if info.layer is None and not whole(info.param.detach()).any()}
+def _without_dense_layers(entries: list[_Entry], calibration: Calibration | None) -> list[_Entry]:
+    """Leave out the weights that no batch reaches, and those that are all zero, which have nothing to be ranked by."""
+    remaining = []
+    for entry in entries:
+        dense = set() if calibration is None else set(calibration.unreached)
+        if entry.config.init_method == "topk" and entry.config.units is None:
+            dense.update(info for info in entry.infos if info.layer is None and not whole(info.param).any())
+        infos = [info for info in entry.infos if info not in dense]
+        if infos:
+            remaining.append(entry._replace(infos=infos))
+    if not remaining:
+        raise ValueError("There is nothing to prune: each selected weight is all zero, or no batch reaches it.")
+    before = [info.name for entry in entries for info in entry.infos]
+    after = [info.name for entry in remaining for info in entry.infos]
+    return [entry._replace(config=_without_void_globs(entry.config, before, after)) for entry in remaining]
 
 
-def _without(
-    left_dense: set[ParameterInfo], spec: GroupSpec, infos: list[ParameterInfo]
-) -> tuple[GroupSpec, list[ParameterInfo]]:
-    """A group without the weights that stay dense, and without the sparsities that it gives to those alone."""
-    staying = [info for info in infos if info not in left_dense]
+def _without_void_globs(config: ParsedConfig, before: list[str], after: list[str]) -> ParsedConfig:
+    """Drop the sparsities that ``config`` gives only to weights which were selected ``before``, but not ``after``."""
 
     def is_void(glob: str) -> bool:
-        named = {info for info in infos if matches(info.name, glob)}
-        return bool(named) and named <= left_dense
+        return any(matches(name, glob) for name in before) and not any(matches(name, glob) for name in after)
 
-    if by_glob := {glob: sparsity for glob, sparsity in spec.by_glob().items() if not is_void(glob)}:
-        spec = replace(spec, distribution=by_glob)
-    return spec, staying
-
-
-def _check_can_prune(info: ParameterInfo, spec: GroupSpec, solver: Solver | None) -> None:
-    make_weight(info).check(False, None)
-    if info.layer is not None and (solver is not None or spec.init_method not in ("topk", "from_zeros")):
-        raise ValueError(
-            f"{info.name!r} is a sparse layer, which cannot be pruned further in place. Call to_dense_layers(model) "
-            "first, or exclude it."
-        )
-    if solver is None:
-        return
-    if is_sharded(info.param):
-        raise ValueError(f"{info.name!r} is sharded: prune before fully_shard, or use method='magnitude'.")
-    if info.param.is_complex() or not info.param.is_floating_point():
-        raise ValueError(
-            f"{info.name!r} is {info.param.dtype}, which cannot be calibrated: exclude it, or use method='magnitude'."
-        )
-    if not plan.all_finite([info.param.detach()]):
-        raise ValueError(f"{info.name!r} has weights that are NaN or infinite, so it cannot be calibrated.")
+    by_glob = {glob: sparsity for glob, sparsity in config.by_glob.items() if not is_void(glob)}
+    return replace(config, distribution=by_glob) if by_glob else config
 
 
 @contextlib.contextmanager

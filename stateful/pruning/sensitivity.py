@@ -8,19 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...pure import Units
 from ...pure.checks import a_type, check_is_module, check_number
+from ...pure.config import ParsedConfig, SparsityConfig, parsed_of
+from ...pure.config.names import as_pattern
+from ...pure.config.sparsity_config import Filter
 from ..host.modes import evaluating
 from ..host.random_state import preserved
+from ..host.replicas import Replicas
 from ..inplace.tensors import is_sharded, mask_
 from ..inplace.writes import commit
-from ..model.filters import assign, check_names
 from ..model.info import ParameterInfo
-from ..model.maskable import check_maskable
+from ..model.maskable import refuse_sparse_layers
 from ..model.transformers.language_models import catalog_for_pruning
-from ..sparsity.algorithms import Filter
-from ..sparsity.group import Group
-from ..sparsity.spec import GroupSpec, check_settings, make_pattern
-from ..sparsity.weights import SparseWeight, make_weight
+from ..sparsity.group import NEEDS_A_MODEL, Group
+from ..sparsity.selection import make_groups, select_by_configs
+from ..sparsity.weights import SparseWeight
 from .sensitivity_table import Sensitivity
 
 _SPARSITIES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -32,8 +35,8 @@ def sensitivity(
     sparsities: Iterable[float] | float | None = None,
     *,
     pattern: Any = None,
-    param_filter: Filter = None,
-    exclude: Filter = None,
+    param_filter: Filter | None = None,
+    exclude: Filter | None = None,
 ) -> Sensitivity:
     """Measure how much pruning each layer of a trained model tolerates.
 
@@ -77,16 +80,24 @@ def sensitivity(
     check_is_module(model)
     if not callable(evaluate):
         raise TypeError(f"evaluate is {a_type(evaluate)}, but must be a function from the model to a number.")
-    implied = make_pattern(pattern).sparsity
-    levels = _checked_sparsities((implied or _SPARSITIES) if sparsities is None else sparsities)
-    settings = {"pattern": pattern, "param_filter": param_filter, "exclude": exclude, "init_method": "topk"}
-    specs = [check_settings({**settings, "sparsity": level}) for level in levels]
-    weights = _selected_weights(model, settings, specs[0])
+    pattern = as_pattern(pattern)
+    if isinstance(pattern, Units):
+        raise ValueError(NEEDS_A_MODEL)
+    if sparsities is None:
+        sparsities = pattern.sparsity or _SPARSITIES
+    levels = _checked_sparsities(sparsities)
+    configs = [
+        parsed_of(
+            SparsityConfig(level, pattern=pattern, param_filter=param_filter, exclude=exclude, init_method="topk")
+        )
+        for level in levels
+    ]
+    weights = _selected_weights(model, configs[0])
     measure = partial(_measure, model, evaluate, weights[0].param)
     baseline = check_number("What evaluate returns for the unpruned model", measure())
-    values = {weight.name: _measure_pruned(weight, specs, measure) for weight in weights}
+    values = {weight.name: _measure_pruned(weight, configs, measure) for weight in weights}
     sizes = {weight.name: weight.shape.numel() for weight in weights}
-    return Sensitivity(baseline, levels, values, sizes, interpolates=implied is None)
+    return Sensitivity(baseline, levels, values, sizes, interpolates=pattern.sparsity is None)
 
 
 def _checked_sparsities(given: Any) -> tuple[float, ...]:
@@ -97,23 +108,12 @@ def _checked_sparsities(given: Any) -> tuple[float, ...]:
     return tuple(sorted(levels))
 
 
-def _selected_weights(model: nn.Module, settings: dict[str, Any], spec: GroupSpec) -> list[SparseWeight]:
-    """Refuse, before the first evaluation, whatever would fail at some layer."""
-    known = list(catalog_for_pruning(model).infos.values())
-    check_names(settings, known)
-    (infos,) = assign([settings], known, strict=True)
-    for info in infos:
-        if info.layer is not None:
-            raise ValueError(
-                f"{info.name!r} is a sparse layer, which cannot be pruned further in place. Call "
-                "to_dense_layers(model) first, or exclude it."
-            )
-    weights = list(map(make_weight, infos))
-    for weight in weights:
-        weight.check(False, None)
-    pattern = Group(dict(vars(spec)), weights).spec.pattern  # which checks that it fits each of them
-    check_maskable([(info, pattern, None) for info in infos])
-    return weights
+def _selected_weights(model: nn.Module, config: ParsedConfig) -> list[SparseWeight]:
+    """The weights that ``prune`` would prune. Whatever would fail at one of them is refused before any evaluation."""
+    selection = select_by_configs(catalog_for_pruning(model), [config])
+    for _, infos in selection.groups:
+        refuse_sparse_layers(infos)
+    return make_groups(selection, Replicas())[0].weights
 
 
 def _measure(model: nn.Module, evaluate: Callable[[nn.Module], Any], param: Tensor) -> float:
@@ -121,21 +121,25 @@ def _measure(model: nn.Module, evaluate: Callable[[nn.Module], Any], param: Tens
         with evaluating(model), preserved(param.device):
             value = evaluate(model)
     finally:
-        for module in model.modules() if is_sharded(param) else ():
-            if hasattr(module, "reshard"):  # or FSDP would use the weights that it has gathered once more
-                module.reshard()  # type: ignore[operator]
+        if is_sharded(param):  # FSDP would otherwise use the weights that it has gathered once more
+            for module in model.modules():
+                if hasattr(module, "reshard"):
+                    module.reshard()  # type: ignore[operator]
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if not isinstance(number, Real):
         raise TypeError(f"evaluate returned {value!r:.80}, but must return one number, such as a loss or an accuracy.")
     return float(number)
 
 
-def _measure_pruned(weight: SparseWeight, specs: list[GroupSpec], measure: Callable[[], float]) -> tuple[float, ...]:
+def _measure_pruned(
+    weight: SparseWeight, configs: list[ParsedConfig], measure: Callable[[], float]
+) -> tuple[float, ...]:
     original = weight.param.detach().clone()
-    restore, values = partial(_write, weight.info, original), []
+    restore = partial(_write, weight.info, original)
+    values = []
     try:
-        for spec in specs:
-            group = Group(dict(vars(spec)), [weight])
+        for config in configs:
+            group = Group(config, [weight])
             with torch.no_grad():
                 mask = group.first_masks(group.layers({}, 0, 0), 0)[weight.name]
             _write(weight.info, original, mask)

@@ -1,27 +1,25 @@
 """The algorithms that have a class of their own. Each takes the keyword settings of :class:`SparsityOptimizer`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypedDict, Unpack
-
-from torch import Tensor
+from collections.abc import Mapping
+from typing import Any, TypedDict, Unpack
 
 from ... import pure
 from ...pure.algorithms import Score
 from ...pure.checks import check_keys
+from ...pure.config.parsed import InitMethod
+from ...pure.config.sparsity_config import Filter
 from ...pure.masks.budgets.shares import Distribution
 from .optimizer import SparsityOptimizer
-
-Filter: TypeAlias = str | Sequence[str] | Callable[[str, Tensor], bool] | None
 
 
 class Keywords(TypedDict, total=False):
     """The keyword settings that every algorithm takes."""
 
-    init_method: str | Mapping[str, Tensor] | Callable[[Tensor, float], Tensor] | None
+    init_method: InitMethod | None
     distribution: Distribution
     max_sparsity: float | None
-    param_filter: Filter
-    exclude: Filter
+    param_filter: Filter | None
+    exclude: Filter | None
     seed: int | None
     pattern: pure.Pattern | str | Mapping[str, Any] | None
     example: Any

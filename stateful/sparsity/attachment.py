@@ -3,13 +3,14 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...pure.checks import a_type
+from ...pure.config import ParsedConfig
 from ...pure.torch_private import HANDLES_GRAD_SCALING, takes_hooks
 from ..host import registry
 from ..inplace.tensors import is_sharded, local
@@ -19,7 +20,6 @@ from .inner import make_inner
 from .learning_rate import ScaledRates, check_can_scale, nested_optimizers
 from .optimizer import SparsityOptimizer, add_matching, advance_as_step, catalog_of, run_of
 from .other_optimizers import watch
-from .spec import GroupSpec
 from .weights import SparseWeight
 
 _PROXIES = {
@@ -30,7 +30,7 @@ _PROXIES = {
 }
 
 
-def check_can_attach(optimizer: torch.optim.Optimizer, packed: bool, scales_lr: bool) -> None:
+def check_can_attach(optimizer: torch.optim.Optimizer, configs: Sequence[ParsedConfig]) -> None:
     """Refuse another library's proxy, which skips steps, or keeps moments and checkpoints out of our reach."""
     for cls in type(optimizer).__mro__:
         if way := _PROXIES.get(cls.__name__):
@@ -40,9 +40,9 @@ def check_can_attach(optimizer: torch.optim.Optimizer, packed: bool, scales_lr: 
             f"optimizer is {a_type(optimizer)}, which has no {missing[0]!r}, so its moments cannot be masked. "
             "Give sparsify the torch.optim optimizer inside it."
         )
-    if packed:
+    if any(config.packed for config in configs):
         make_inner(optimizer).check_can_pack()
-    if scales_lr:
+    if any(config.scale_lr for config in configs):
         check_can_scale(optimizer)
 
 
@@ -53,10 +53,16 @@ class Attachment:
     sparse too.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, sparsity: SparsityOptimizer, configs: list[Any]) -> None:
-        self.optimizer, self.sparsity, self.configs, self.run = optimizer, sparsity, configs, run_of(sparsity)
-        self.attached = self._stepping = False
-        # One that is built around another, as SAM is, may step that one from other methods than its own step.
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, sparsity: SparsityOptimizer, configs: list[ParsedConfig]
+    ) -> None:
+        self.optimizer = optimizer
+        self.sparsity = sparsity
+        self.configs = configs
+        self.run = run_of(sparsity)
+        self.attached = False
+        self._stepping = False
+        # An optimizer that is built around another, as SAM is, may step the inner one outside its own step.
         self._optimizers = [optimizer, *nested_optimizers(optimizer)]
         self._rates = ScaledRates(optimizer)
         self._undo: list[Callable[[], None]] = []
@@ -66,13 +72,14 @@ class Attachment:
         self._reached_by_backward: set[int] = set()
         self._check_membership = MembershipCheck()
         self._taken_over: str | None = None  # the name of a weight that a later sparsify has taken
-        self._tracked: tuple[int, list[GroupSpec]] = len(optimizer.param_groups), []
+        self._tracked_groups = len(optimizer.param_groups)
+        self._tracked_configs: list[ParsedConfig] = []
         weakref.finalize(self, _remove_hooks, self._hook_removers)
 
     def attach(self) -> None:
         """Take over the optimizer and the weights, from an earlier attachment if they have one."""
-        optimizer, specs = self.optimizer, [group.spec for group in self.run.groups]
-        check_can_attach(optimizer, any(spec.packed for spec in specs), any(spec.scale_lr for spec in specs))
+        optimizer = self.optimizer
+        check_can_attach(optimizer, self._group_configs())
         with registry.LOCK:
             if (earlier := registry.claim("attachment", optimizer, self)) is not None:
                 earlier.detach()
@@ -103,8 +110,9 @@ class Attachment:
 
         @functools.wraps(plain_step)
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
-            is_sparse_step = self.attached and not self._stepping
-            return self._step(plain_step, *args, **kwargs) if is_sparse_step else plain_step(*args, **kwargs)
+            if self.attached and not self._stepping:
+                return self._step(plain_step, *args, **kwargs)
+            return plain_step(*args, **kwargs)
 
         step.__wrapped__ = getattr(plain_step, "__func__", plain_step)
         self._undo.append(_replace_attribute(optimizer, "step", types.MethodType(step, optimizer)))
@@ -138,7 +146,7 @@ class Attachment:
 
     @torch.compiler.disable
     def _end_step(self) -> None:
-        """A weight that no backward pass has reached may have been taken out of the model, with its layer."""
+        """Check that each weight which no backward pass has reached is still in the model, with its layer."""
         idle = [weight.info for key, weight in self._weights.items() if key not in self._reached_by_backward]
         self._reached_by_backward.clear()
         self._trained_elsewhere.clear()
@@ -146,13 +154,15 @@ class Attachment:
 
     @torch.compiler.disable
     def _only_fills_state(self) -> bool:
-        """``torch.distributed.checkpoint`` steps an optimizer without state once, with zero gradients and no ``lr``."""
+        """Whether this is the step by which ``torch.distributed.checkpoint`` makes state: no gradient, no ``lr``."""
         if self.optimizer.state or any(group.get("lr", 1) != 0 for group in self.optimizer.param_groups):
             return False
         grads = [param.grad for param in params_of(self.optimizer) if param.grad is not None]
         moving = any(local(grad).any() for grad in grads)
         # One rank's shards may be empty or zero. A replicated model may be saved by one rank alone, so it asks none.
-        return not (any(self.run.replicas.gather(moving)) if any(map(is_sharded, grads)) else moving)
+        if any(map(is_sharded, grads)):
+            moving = any(self.run.replicas.gather(moving))
+        return not moving
 
     @torch.compiler.disable
     def take_new_groups(self) -> None:
@@ -162,23 +172,29 @@ class Attachment:
                 f"A later sparsify has taken over {self._taken_over!r}. Step the optimizer that the later call "
                 "returned, or call remove() on this one."
             )
-        groups, (known_groups, specs) = self.optimizer.param_groups, self._tracked
-        if self.configs and (params := [param for group in groups[known_groups:] for param in group["params"]]):
-            add_matching(self.sparsity, params, self.configs)
-        if len(groups) != known_groups or [group.spec for group in self.run.groups] != specs:
+        groups = self.optimizer.param_groups
+        new_params = [param for group in groups[self._tracked_groups :] for param in group["params"]]
+        if self.configs and new_params:
+            add_matching(self.sparsity, new_params, self.configs)
+        has_grown = len(groups) != self._tracked_groups or len(self.run.weights) != len(self._weights)
+        if has_grown or self._group_configs() != self._tracked_configs:
             self._track()
+
+    def _group_configs(self) -> list[ParsedConfig]:
+        return [group.config for group in self.run.groups]
 
     def _track(self) -> None:
         run = self.run
         inner = run.inner_for(self.optimizer)
-        packed = {weight for group in run.groups if group.spec.packed for weight in group.weights}
+        packed = {weight for group in run.groups if group.config.packed for weight in group.weights}
         if packed:
             inner.check_can_pack()
         for weight in run.weights:
             if id(weight.param) not in self._weights:
                 self._hook(weight)
         inner.track(run.weights, packed)
-        self._tracked = len(self.optimizer.param_groups), [group.spec for group in run.groups]
+        self._tracked_groups = len(self.optimizer.param_groups)
+        self._tracked_configs = self._group_configs()
         self.expect_backward()
 
     def _hook(self, weight: SparseWeight) -> None:
@@ -208,11 +224,13 @@ class Attachment:
 @torch.compiler.disable
 def _mask_gradient(reference: "weakref.ref[Attachment]", key: int, param: Tensor) -> None:
     """Mask a gradient as backward makes it, so that clipping and logging see the kept weights alone."""
-    attachment, grad = reference(), param.grad
+    attachment = reference()
+    grad = param.grad
     if attachment is None or grad is None or grad.layout != torch.strided or grad.requires_grad:
         return
     attachment._reached_by_backward.add(key)
-    run, weight = attachment.run, attachment._weights[key]
+    run = attachment.run
+    weight = attachment._weights[key]
     if key in attachment._trained_elsewhere or run.wants_dense_grad(weight):
         return
     if run.ranks_agree or not run.replicas.several:  # until then this rank's mask may be wrong; the step masks anyway

@@ -14,6 +14,7 @@ from ..inplace.visit import cloned
 from ..optimizers.adapter import RuleOptimizer
 from ..optimizers.base import params_of
 from . import saved
+from .loading import inner_state_for, read_state
 from .optimizer import catalog_of
 from .wrapper import SparsityWrapperOptimizer, attachment_of
 
@@ -55,8 +56,8 @@ def to_functional_state(state_dict: Mapping[str, Any], optimizer: SparsityWrappe
     if (sparsity := split_sparsity(state_dict)[1]) is None:
         raise ValueError("The state_dict has no 'sparsity': pass the one of what sparsify returned.")
     attachment = attachment_of(optimizer)
-    loaded = saved.read(attachment.run, sparsity, catalog_of(attachment.sparsity))
-    state_dict = saved.inner_state_for(attachment.run, attachment.optimizer, state_dict, loaded)
+    loaded = read_state(attachment.run, sparsity, catalog_of(attachment.sparsity))
+    state_dict = inner_state_for(attachment.run, attachment.optimizer, state_dict, loaded)
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     states = {}
     for name, key in zip(_names(optimizer), keys, strict=True):
@@ -69,7 +70,7 @@ def to_functional_state(state_dict: Mapping[str, Any], optimizer: SparsityWrappe
     for weight, own in loaded.algorithm_state.items():
         states[weight.name][ALGORITHM_STATE] = cloned(own)
     for group, saved_group in zip(attachment.run.groups, loaded.groups, strict=True):
-        if group.spec.algorithm is not None:
+        if group.config.algorithm is not None:
             for weight in group.weights:
                 most = as_int(loaded.limits[weight] or weight.shape.numel())
                 states[weight.name][MASK_STATE] = mask_state(most, saved_group["overdue"])
@@ -121,7 +122,7 @@ def from_functional_state(state: SparseState, optimizer: SparsityWrapperOptimize
     groups = {}
     for index, group in enumerate(run.groups):
         groups[str(index)] = {"updates": updates}
-        for key, schedule in group.spec.schedules().items():
+        for key, schedule in group.config.schedules().items():
             if schedule.state_dict():
                 if group.updates > updates:
                     raise ValueError(
@@ -153,6 +154,6 @@ def from_functional_state(state: SparseState, optimizer: SparsityWrapperOptimize
     }
     overdue = any(one["overdue"] for one in mask_states.values())
     sparsity = saved.with_limits_and_overdue(sparsity, limits, [overdue] * len(groups))
-    saved.read(run, sparsity, catalog_of(optimizer.sparsity_optimizer))
+    read_state(run, sparsity, catalog_of(optimizer.sparsity_optimizer))
     states = dict(enumerate(map(cloned, moments.values())))
     return with_sparsity({**attachment_of(optimizer).optimizer.state_dict(), "state": states}, sparsity)

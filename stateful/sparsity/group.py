@@ -1,117 +1,146 @@
 """One parameter group: weights that share settings and a sparsity budget."""
 
+import copy
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ...pure import Algorithm, ScoreInput, plan
+from ...pure import ScoreInput, plan
 from ...pure.algorithms.state import tracked_state
-from ...pure.config.checks import check_patterns_fit
+from ...pure.config.checks import check_has_not_run_out
+from ...pure.config.parsed import GROUP_KEYS, ParsedConfig, parse
+from ...pure.config.timing import is_update_step
+from ...pure.masks.checks import check_patterns_fit
+from ...pure.schedules.values import fraction_at
 from ..inplace.tensors import placed_like
 from ..inplace.writes import Write
-from ..schedules import FreqSchedule
+from ..schedules import make_hyperparam_schedule
 from .inner import Inner
-from .spec import DEFAULTS, NEEDS_A_MODEL, GroupSpec
 from .weights import Gradient, SparseWeight
+
+NEEDS_A_MODEL = "The pattern 'units' needs a whole model: give it to sparsify or prune, with an example."
 
 
 class Group:
-    """Hands its weights to ``plan``, and changes none of them. ``settings`` is the live dict in ``param_groups``.
+    """Weights that share a config. It works out their masks by ``plan``, and changes none of them.
 
-    ``overdue`` says that an update was due and has not been made, so that the next step makes it.
+    Attributes:
+        settings: the group's dict in ``param_groups``, which the user may edit.
+        updates: the number of mask updates so far.
+        overdue: whether an update was due and has not been made, so that the next step makes it.
     """
 
-    _spec: GroupSpec
-
-    def __init__(self, settings: dict[str, Any], weights: list[SparseWeight], updates: int = 0) -> None:
-        self.settings, self.weights, self.updates = settings, weights, updates
+    def __init__(
+        self, config: ParsedConfig, weights: list[SparseWeight], settings: dict[str, Any] | None = None
+    ) -> None:
+        self.settings = {"params": [weight.param for weight in weights]} if settings is None else settings
+        self.weights = weights
+        self.updates = 0
         self.overdue = False
-        self._parsed_from: list[Any] = []
+        self._take(config)
+
+    def _take(self, config: ParsedConfig) -> None:
+        layers = [(weight.name, weight.shape, weight.info.oriented(config.pattern)) for weight in self.weights]
+        check_patterns_fit(layers, config.distribution)
+        if config.units is not None and not config.units.groups:
+            raise ValueError(NEEDS_A_MODEL)
+        self._config = with_own_schedules(config)
+        self.settings.update(vars(self._config))
+        self._values = list(map(self.settings.get, GROUP_KEYS))
 
     @property
-    def spec(self) -> GroupSpec:
-        """The settings, parsed again if the user has edited them."""
-        values = list(map(self.settings.get, DEFAULTS))
-        if not self._parsed_from or not all(map(operator.is_, values, self._parsed_from)):
-            spec = GroupSpec.parse(self.settings)
-            layers = [(weight.name, weight.shape, weight.info.oriented(spec.pattern)) for weight in self.weights]
-            check_patterns_fit(layers, spec.distribution)
-            if self._parsed_from and _state_keys(spec.algorithm) != _state_keys(self._spec.algorithm):
+    def config(self) -> ParsedConfig:
+        """The group's config. If the user has edited ``settings``, it is parsed from them again."""
+        if not all(map(operator.is_, map(self.settings.get, GROUP_KEYS), self._values)):
+            edited = parse(self.settings)
+            if _state_keys(edited) != _state_keys(self._config):
                 raise ValueError(
                     "The group's algorithm was changed to one that keeps other state for each weight. Change it back, "
                     "and call sparsify again with the new one."
                 )
-            if spec.units is not None and not spec.units.groups:
-                raise ValueError(NEEDS_A_MODEL)
-            self.settings.update(vars(spec))
-            self._spec, self._parsed_from = spec, list(map(self.settings.get, DEFAULTS))
-        return self._spec
+            self._take(edited)
+        return self._config
 
     def is_due(self, step: int) -> bool:
-        """Whether the masks change when the counter reaches ``step``."""
-        algorithm, update = self.spec.algorithm, self.spec.update
-        if algorithm is None:
-            return False
-        if self.overdue:
+        """Whether the masks change when the count of steps reaches ``step``."""
+        if self.overdue and self.config.algorithm is not None:
             return True
-        if algorithm.is_dense_step is not None and self.spec.total_steps is not None:
-            return bool(plan.is_phase_change(algorithm.is_dense_step, step, self.spec.total_steps))
-        if type(update) is FreqSchedule:
-            return bool(plan.is_periodic_update(algorithm, step, update.freq, update.start, update.stop))
-        return bool(update(step))
+        return bool(is_update_step(self.config, step))
 
     def layers(
         self, gradients: Mapping[SparseWeight, Gradient], seed: int, step: int, inners: Sequence[Inner] = ()
     ) -> list[plan.Layer]:
         """The weights as ``plan`` takes them. Each has the moments of the first of ``inners`` that steps it."""
-        pattern, layers = self.spec.pattern, []
+        pattern = self.config.pattern
+        layers = []
         for weight in self.weights:
-            moments = next((one.named_moments(weight) for one in inners if weight.param in one.optimizer.state), None)
+            holders = [inner for inner in inners if weight.param in inner.optimizer.state]
+            moments = holders[0].named_moments(weight) if holders else None
             gradient = gradients.get(weight, Gradient(None))
             layers.append(weight.candidates(weight.info.oriented(pattern), gradient, seed, step, moments))
         return layers
 
     def prepare_state(self, seed: int, step: int) -> list[Write]:
         """Work out the algorithm's state after the coming step, for each weight that has a gradient."""
-        algorithm = self.spec.algorithm
+        algorithm = self.config.algorithm
         if algorithm is None or not algorithm.state:
             return []
         writes: list[Write] = []
         for weight in self.weights:
-            if weight.param.grad is not None:
-                mask, values = weight.mask, weight.info.effective_weight(weight.stepped_values())
-                grad = plan.seen_gradient(algorithm, placed_like(weight.param.grad, weight.param), mask)
-                layer = ScoreInput(values, grad, seed, step, weight.name, mask=mask, state=weight.placed_state())
-                new = tracked_state(algorithm.state, layer)
-                placed = {key: placed_like(value, weight.param) for key, value in new.items()}
-                writes.append(partial(weight.state.update, placed))
+            if weight.param.grad is None:
+                continue
+            values = weight.info.effective_weight(weight.stepped_values())
+            grad = plan.seen_gradient(algorithm, placed_like(weight.param.grad, weight.param), weight.mask)
+            layer = ScoreInput(values, grad, seed, step, weight.name, mask=weight.mask, state=weight.placed_state())
+            new = tracked_state(algorithm.state, layer)
+            placed = {key: placed_like(value, weight.param) for key, value in new.items()}
+            writes.append(partial(weight.state.update, placed))
         return writes
 
     def first_masks(self, layers: list[plan.Layer], step: int) -> dict[str, Tensor]:
         """Work out the masks to start with."""
-        spec, method = self.spec, self.spec.init_method
-        if isinstance(method, Mapping):  # a tied weight's mask may be given under any of its names
-            method = {w.name: method[name] for w in self.weights for name in reversed(w.info.names) if name in method}
-        return spec.planner.first_masks(layers, method, spec.algorithm, spec.budget_at(step), spec.score)
+        config = self.config
+        method = config.init_method
+        if isinstance(method, Mapping):
+            method = self._by_first_name(method)
+        return config.planner.first_masks(layers, method, config.algorithm, config.budget_at(step), config.score)
+
+    def _by_first_name(self, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A tied weight's mask may be given under any of its names."""
+        found = {}
+        for weight in self.weights:
+            if given := [name for name in weight.info.names if name in masks]:
+                found[weight.name] = masks[given[0]]
+        return found
 
     def next_masks(
         self, gradients: Mapping[SparseWeight, Gradient], seed: int, step: int, inners: Sequence[Inner]
     ) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """Work out one update: what each weight keeps, and its :meth:`targets`."""
+        """Work out one update: what each weight keeps, and the sparsity that it is meant to have."""
+        config = self.config
+        assert config.algorithm is not None
+        check_has_not_run_out(config, step)
         layers = self.layers(gradients, seed, step, inners)
-        spec, frozen = self.spec, {weight.name for weight in self.weights if not weight.param.requires_grad}
-        assert spec.algorithm is not None
-        return spec.planner.next_masks_and_targets(
-            layers, spec.algorithm, spec.budget_at(step), plan.fraction_at(spec.drop_fraction, step), frozen
+        frozen = {weight.name for weight in self.weights if not weight.param.requires_grad}
+        drop_fraction = fraction_at(config.drop_fraction, step)
+        return config.planner.next_masks_and_targets(
+            layers, config.algorithm, config.budget_at(step), drop_fraction, frozen
         )
 
-    def targets(self, layers: list[plan.Layer], step: int) -> dict[str, float]:
-        """The sparsity that each weight is meant to have at ``step``; nothing if the group has no sparsity."""
-        return self.spec.planner.target_sparsities(layers, self.spec.budget_at(step))
+
+def with_own_schedules(config: ParsedConfig) -> ParsedConfig:
+    """``config``, with schedules that count the mask updates themselves, and share their state with no other's."""
+    schedules: dict[str, Any] = {}
+    for key, schedule in config.schedules().items():
+        if schedule.state_dict():
+            schedule = copy.deepcopy(schedule)
+        schedules[key] = make_hyperparam_schedule(schedule)
+    return replace(config, **schedules)
 
 
-def _state_keys(algorithm: Algorithm | None) -> tuple[str, ...]:
-    return () if algorithm is None else algorithm.state_keys
+def _state_keys(config: ParsedConfig) -> tuple[str, ...]:
+    return () if config.algorithm is None else config.algorithm.state_keys

@@ -32,44 +32,49 @@ class Inner:
 
     def __init__(self, optimizer: torch.optim.Optimizer, names: Iterable[str] | None) -> None:
         self.optimizer = optimizer
-        self.names = None if names is None else {names} if isinstance(names, str) else set(names)
+        if isinstance(names, str):
+            names = [names]
+        self.names = None if names is None else set(names)
         if self.names is not None and isinstance(optimizer, RuleOptimizer):
             self.names.update(optimizer.rule.sparsified)  # some appear only once a scheduler turns them on
         self._masked_around: list[SparseWeight] = []  # the gradient before the step, and the rest after it
         self._masked_after: list[SparseWeight] = []
         self._placements: dict[int, tuple[torch.dtype, torch.device]] = {}
-        self._noted: tuple[list[Tensor], list[int]] = [], []
-        self._found: tuple[list[Any], list[list[Tensor]]] = [], []
+        self._noted_state: list[Tensor] = []  # as the last step left it, with each tensor's version then
+        self._noted_versions: list[int] = []
+        self._masked_tensors: list[list[Tensor]] = []  # a cache, which holds while the next list has the same objects
+        self._masked_tensors_key: list[Any] = []
 
-    def _state_like(self, weight: SparseWeight, moments: bool) -> list[Tensor]:
-        shape, names, kinds = weight.param.shape, self.names, (Tensor, torch.nn.Parameter, type(weight.param))
-        return [
-            value
-            for key, value in self.optimizer.state.get(weight.param, {}).items()
-            if isinstance(value, Tensor)
-            and value.shape == shape
-            and (key in names if names is not None else key not in NOT_MOMENTS and _is_plain(value, kinds)) == moments
-        ]
+    def _state_shaped_like(self, weight: SparseWeight) -> dict[str, Tensor]:
+        state = self.optimizer.state.get(weight.param, {})
+        shape = weight.param.shape
+        return {key: value for key, value in state.items() if isinstance(value, Tensor) and value.shape == shape}
+
+    def _moments_by_name(self, weight: SparseWeight) -> dict[str, Tensor]:
+        state = self._state_shaped_like(weight)
+        if self.names is not None:
+            return {key: value for key, value in state.items() if key in self.names}
+        kinds = (Tensor, torch.nn.Parameter, type(weight.param))
+        return {key: value for key, value in state.items() if key not in NOT_MOMENTS and _is_plain(value, kinds)}
 
     def moments(self, weight: SparseWeight) -> list[Tensor]:
         """The tensors that must be zero where ``weight`` is pruned."""
-        return self._state_like(weight, moments=True)
+        return list(self._moments_by_name(weight).values())
 
     def named_moments(self, weight: SparseWeight) -> Mapping[str, Tensor]:
-        """:meth:`moments` by name, for a score to read."""
-        moments = set(self.moments(weight))
-        state = self.optimizer.state.get(weight.param, {})
-        return {key: value for key, value in state.items() if isinstance(value, Tensor) and value in moments}
+        """The moments by name and in the weight's shape, for a score to read."""
+        return self._moments_by_name(weight)
 
     def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
         """The writes that make the optimizer's state follow a change of ``weight``."""
-        others = self._state_like(weight, moments=False)
+        moments = self._moments_by_name(weight)
+        others = [value for key, value in self._state_shaped_like(weight).items() if key not in moments]
         if change.moves_entries and not all(_is_plain(value, (Tensor,)) for value in others):
             return [self.optimizer.state[weight.param].clear]  # quantized state cannot move, so it starts afresh
-        return change.carry(self.moments(weight), others)
+        return change.carry(list(moments.values()), others)
 
     def after_update(self) -> None:
-        """LBFGS remembers flat directions over all weights, which point into pruned ones once the masks change."""
+        """Clear the history of LBFGS, whose search directions would point into weights that are now pruned."""
         if isinstance(self.optimizer, torch.optim.LBFGS):
             self.optimizer.state.clear()
 
@@ -93,13 +98,18 @@ class Inner:
         self._choose_masking()
 
     def _choose_masking(self) -> None:
-        """Where entries do not mix, masking the moments serves as well as masking the gradient.
+        """Choose the weights that are masked only after the step: small ones on the CPU, under an elementwise rule.
 
-        For a small tensor on the CPU it is cheaper, because it needs no check for writes from outside.
+        Where entries do not mix, masking the moments serves as well as masking the gradient. For a small tensor it is
+        cheaper, because it needs no check for writes from outside.
         """
-        weights, elementwise = [*self._masked_around, *self._masked_after], type(self.optimizer) in _AVERAGING
-        after = dict.fromkeys(one for one in weights if elementwise and one.param.is_cpu and one.param.numel() <= SMALL)
-        self._masked_after, self._masked_around = list(after), [weight for weight in weights if weight not in after]
+        weights = [*self._masked_around, *self._masked_after]
+        self._masked_around, self._masked_after = [], []
+        for weight in weights:
+            if type(self.optimizer) in _AVERAGING and weight.param.is_cpu and weight.param.numel() <= SMALL:
+                self._masked_after.append(weight)
+            else:
+                self._masked_around.append(weight)
 
     def overwrites_gradient(self, weight: SparseWeight) -> bool:
         """Whether ``weight.param.grad`` may be another after a step than before it."""
@@ -108,42 +118,47 @@ class Inner:
     def before_step(self) -> None:
         """Clean up after whatever has moved the parameters, or has written to the state, since the last step."""
         self._follow_moves()
-        tensors, (noted, versions) = self._watched_state(), self._noted
-        if not _same_objects(tensors, noted) or versions != list(map(version_of, tensors)):
+        state = self._watched_state()
+        if not _same_objects(state, self._noted_state) or self._noted_versions != list(map(version_of, state)):
             for weight in self._masked_around:
                 weight.enforce(self.moments(weight))
-        self._noted = tensors, []
+        self._noted_state, self._noted_versions = state, []
 
     @torch.compiler.disable
     def mask_gradients(self, updating: bool) -> None:
         """Let the optimizer see only the kept weights' gradients. Before an update, backward leaves them dense."""
         elementwise = type(self.optimizer) in _AVERAGING  # so that a write that goes unseen reaches no kept weight
-        for weights, mask in ((self._masked_around, True), (self._masked_after, updating)):
+        for weights, needs_mask in ((self._masked_around, True), (self._masked_after, updating)):
             for weight in weights:
-                if (grad := weight.param.grad) is not None and grad.layout != torch.strided:
+                grad = weight.param.grad
+                if grad is None:
+                    continue
+                if grad.layout != torch.strided:
                     raise RuntimeError(f"{weight.name!r} has a sparse gradient, but a masked weight needs a dense one.")
-                if grad is not None and mask and not (elementwise and weight.has_masked_gradient()):
+                if needs_mask and not (elementwise and weight.has_masked_gradient()):
                     weight.mask_gradient()
 
     def after_step(self) -> None:
         """Zero what the step has written to pruned entries."""
-        around, after = self._masked_around, self._masked_after
-        alone, with_moments = (around, after) if around and self._keeps_zero_moments() else ([], around + after)
+        alone, with_moments = self._masked_around, self._masked_after
+        if alone and not self._keeps_zero_moments():
+            alone, with_moments = [], alone + with_moments
         tensors = [[weight.param] for weight in alone] + self._with_moments(with_moments)
         mask_each_(tensors, [weight.step_mask() for weight in alone + with_moments])
 
     def _with_moments(self, weights: list[SparseWeight]) -> list[list[Tensor]]:
-        """Each parameter and its moments. Finding them takes long, so it is done only once the state is another."""
+        """Each parameter and its moments. Finding them is slow, so they are cached until the state changes."""
         states = [self.optimizer.state.get(weight.param, {}).values() for weight in weights]
-        held = [self.names, *weights, *chain.from_iterable(states)]
-        if not _same_objects(held, self._found[0]):
-            self._found = held, [[weight.param, *self.moments(weight)] for weight in weights]
-        return self._found[1]
+        key = [self.names, *weights, *chain.from_iterable(states)]
+        if not _same_objects(key, self._masked_tensors_key):
+            self._masked_tensors = [[weight.param, *self.moments(weight)] for weight in weights]
+            self._masked_tensors_key = key
+        return self._masked_tensors
 
     def note_versions(self) -> None:
-        """The invariant holds now."""
-        tensors = self._watched_state()
-        self._noted = tensors, list(map(version_of, tensors))
+        """Note that the pruned moments are zero now, so that a later write to them is noticed."""
+        state = self._watched_state()
+        self._noted_state, self._noted_versions = state, list(map(version_of, state))
 
     def _watched_state(self) -> list[Tensor]:
         states = [self.optimizer.state.get(weight.param, {}) for weight in self._masked_around]
@@ -155,7 +170,7 @@ class Inner:
             type(self.optimizer) in _AVERAGING
             and all(not group["weight_decay"] or group.get("decoupled_weight_decay") for group in groups)
             and not any(group.get("amsgrad") for group in groups)
-            and _same_objects(self._watched_state(), self._noted[0])
+            and _same_objects(self._watched_state(), self._noted_state)
         )
 
     def _follow_moves(self) -> None:
@@ -190,8 +205,10 @@ class RuleInner(Inner):
         return Lookup(packed, partial(unpack, positions=positions, shape=weight.shape))
 
     def remap(self, weight: SparseWeight, change: Change) -> list[Write]:
-        packed = weight in self._packed
-        writes = self._prepare_packing(weight, change.param_mask) if packed else super().remap(weight, change)
+        if weight in self._packed:
+            writes = self._prepare_packing(weight, change.param_mask)
+        else:
+            writes = super().remap(weight, change)
         if weight in self._masked_inside:
             writes.append(partial(kept_entries_of(self.optimizer).masks.update, {id(weight.param): change.param_mask}))
         return writes
@@ -231,9 +248,11 @@ class RuleInner(Inner):
                 weight.enforce([weight.param, *self.moments(weight)])
 
     def _pack_whole_moments(self) -> None:
-        """A load leaves whole moments."""
+        """Pack the moments that are whole, as they are after a load."""
         packed_at = kept_entries_of(self.optimizer).packed_at
-        for weight in self._packed if len(packed_at) < len(self._packed) else ():
+        if len(packed_at) >= len(self._packed):
+            return
+        for weight in self._packed:
             if id(weight.param) not in packed_at:
                 commit(self._prepare_packing(weight, weight.param_mask()))
 
@@ -243,7 +262,7 @@ class RuleInner(Inner):
 
 
 def make_inner(optimizer: Any, names: Iterable[str] | None = None) -> Inner:
-    """A subclass of ours with a ``step`` of its own is masked from outside, like any other optimizer."""
+    """The ``Inner`` for an optimizer. A subclass of ours with its own ``step`` is masked like any other."""
     has_our_step = inspect.unwrap(type(optimizer).step) is inspect.unwrap(RuleOptimizer.step)
     return RuleInner(optimizer, names) if has_our_step else Inner(optimizer, names)
 
@@ -259,7 +278,7 @@ def writes_for(changes: Mapping[SparseWeight, Change], inners: Sequence[Inner]) 
 
 
 def _is_plain(value: Tensor, kinds: tuple[type, ...]) -> bool:
-    """Integers and other tensor classes than the weight's are quantized state, where 0 need not stand for zero."""
+    """Whether ``value`` is a float tensor of one of the ``kinds``. In quantized state, 0 need not stand for zero."""
     return type(value) in kinds and (value.is_floating_point() or value.is_complex())
 
 

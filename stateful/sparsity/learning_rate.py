@@ -78,8 +78,11 @@ class ScaledRates:
 
     @torch.compiler.disable
     def _prepare(self, groups: list[Group]) -> list["_Split"]:
-        """The masks are counted only after they have changed, since that waits for the device and the other ranks."""
-        powers = {one: power for group in groups if (power := group.spec.scale_lr) for one in group.weights}
+        """The splits of this step. Masks are counted only after a change, since that waits for devices and ranks."""
+        powers = {}
+        for group in groups:
+            if group.config.scale_lr:
+                powers.update(dict.fromkeys(group.weights, group.config.scale_lr))
         masks = [weight.param_mask() for weight in powers]
         stamp = [
             (weight, power, weight.param.numel() if mask is None else version_of(mask))
@@ -96,9 +99,11 @@ class ScaledRates:
 
 def _factors_of(powers: Mapping[SparseWeight, float]) -> dict[int, float]:
     """The factors other than 1, by the id of the parameter. All masks are counted in one read."""
-    masks = {weight: mask for weight in powers if (mask := weight.param_mask()) is not None}
-    counts = stacked([count_kept(whole(mask).reshape(-1)) for mask in masks.values()]).tolist() if masks else []
-    kept = {weight: weight.param.numel() for weight in powers} | dict(zip(masks, counts, strict=True))
+    kept = {weight: weight.param.numel() for weight in powers}
+    masked = [weight for weight in powers if weight.param_mask() is not None]
+    if masked:
+        counts = stacked([count_kept(whole(weight.mask).reshape(-1)) for weight in masked])
+        kept.update(zip(masked, counts.tolist(), strict=True))
     factors = {id(one.param): float(lr_factor(kept[one], one.shape.numel(), power)) for one, power in powers.items()}
     return {key: factor for key, factor in factors.items() if factor != 1}
 
@@ -166,14 +171,22 @@ class _Parts:
         members: dict[float, list[int]] = {}
         for index, param in enumerate(group["params"]):
             members.setdefault(factors.get(id(param), 1.0), []).append(index)
-        self.group, self.parts = group, [] if members.keys() - {1.0} else [group]
-        for factor, indices in () if self.parts else members.items():
-            part = {key: [group[key][index] for index in indices] for key in _ONE_FOR_EACH_PARAMETER if key in group}
-            part["lr"] = group["lr"] * factor
+        self.group = group
+        self.parts = [group]
+        self._before: list[ParamGroup] = []
+        if members.keys() - {1.0}:
+            self.parts = [self._part(factor, indices) for factor, indices in members.items()]
             # A tensor, such as a count of steps, may be changed in place, which must happen to the group's only once.
-            own = {k: v.clone() for k, v in group.items() if self.parts and isinstance(v, Tensor) and k != "lr"}
-            self.parts.append({**group, **own, **part})
-        self._before = [dict(part) for part in self.parts if part is not group]
+            tensors = [key for key, value in group.items() if isinstance(value, Tensor) and key != "lr"]
+            for part in self.parts[1:]:
+                part.update({key: group[key].clone() for key in tensors})
+            self._before = [dict(part) for part in self.parts]
+
+    def _part(self, factor: float, indices: list[int]) -> ParamGroup:
+        part = {**self.group, "lr": self.group["lr"] * factor}
+        for key in self.group.keys() & _ONE_FOR_EACH_PARAMETER:
+            part[key] = [self.group[key][index] for index in indices]
+        return part
 
     def write_back(self) -> list[str]:
         """Keep what the optimizer has stored in the parts. Return the keys whose values differ between the parts."""
@@ -204,7 +217,7 @@ def _end(splits: list[_Split]) -> None:
 
 @torch.compiler.disable
 def _with_whole_groups(closure: Callable[[], Any], splits: list[_Split]) -> Callable[[], Any]:
-    """A closure may read or set the learning rate, as the training step of a Lightning module can."""
+    """``closure``, run with the groups joined: it may read or set the rate, as a Lightning module's step can."""
 
     @torch.compiler.disable(recursive=False)
     def evaluate() -> Any:

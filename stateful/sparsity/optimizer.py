@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from ... import pure
 from ...pure.checks import check_keys
-from ..files.migrations import upgrade_sparsity
+from ...pure.config import ParsedConfig
+from ...pure.parameters.selection import assign
+from ..files.migrations import upgrade_parameter, upgrade_sparsity
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..inplace.tensors import local
@@ -19,16 +21,17 @@ from ..inplace.visit import visit_values
 from ..inplace.writes import Write, commit
 from ..model.catalog import Catalog, ParameterInfo, describe
 from ..model.copies import prune_copy
-from ..model.filters import assign
+from ..model.maskable import check_not_quantized
 from ..model.measure import measure
 from ..model.report import Report
 from ..model.unit_report import count_units
 from . import saved
 from .inner import make_inner
+from .loading import read_state
 from .other_optimizers import HoldsMasks
 from .run import Run
-from .spec import DEFAULTS, check_settings
-from .start import Selection, make_groups, select_groups, start_groups
+from .selection import SETTINGS, Selection, make_groups, select_by_param_groups
+from .start import start_groups
 from .update import Gradients
 
 
@@ -50,7 +53,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         seed: The seed of every random mask. By default one is drawn from torch's global generator.
         process_group: The ranks that train this one model: all by default, or ``False`` for this rank alone.
         **settings: The other keys of a config, such as ``init_method``, ``distribution``, ``pattern`` and
-            ``param_filter``. :doc:`/reference/sparsity` lists them.
+            ``param_filter``. :class:`~regrow.pure.SparsityConfig` lists them.
 
     Raises:
         ValueError: If a setting is wrong, or selects no parameter. The weights are then unchanged.
@@ -82,18 +85,17 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         process_group: Any = None,
         **settings: Any,
     ) -> None:
-        check_keys(type(self).__name__, settings, [*DEFAULTS, "seed", "process_group"])
+        check_keys(type(self).__name__, settings, [*SETTINGS, "seed", "process_group"])
         if isinstance(params, Tensor):
             raise TypeError("params is a tensor, but must be a module, or a list of tensors or of groups.")
         settings.update(sparsity=sparsity, algorithm=algorithm, update=update, drop_fraction=drop_fraction)
-        self._set_up({"defaults": {**DEFAULTS, **settings}, "state": {}, "param_groups": []})
+        defaults = {key: getattr(pure.SparsityConfig, key) for key in SETTINGS}
+        self._set_up({"defaults": {**defaults, **settings}, "state": {}, "param_groups": []})
         replicas = Replicas(process_group)
         self._run = Run(replicas, replicas.gather(as_seed(seed))[0])
         self._catalog = Catalog(model=params if isinstance(params, nn.Module) else None)
         if not isinstance(params, Selection):
-            items = params if isinstance(params, nn.Module | dict | set) else list(params)
-            groups = items if isinstance(items, list) and items and isinstance(items[0], dict) else [{"params": items}]
-            params = select_groups(self._catalog, groups, self.defaults)
+            params = select_by_param_groups(self._catalog, _as_param_groups(params), self.defaults)
         self._add(params)
 
     def _set_up(self, state: dict[str, Any]) -> None:
@@ -102,12 +104,12 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         del self.defaults["differentiable"]
 
     def _add(self, selection: Selection) -> None:
-        groups = make_groups(self._run, selection)
+        groups = make_groups(selection, self._run.replicas, self._run.weights)
         writes: list[Write] = [partial(weight.join, self.state) for group in groups for weight in group.weights]
         settings = [*self.param_groups, *(group.settings for group in groups)]
         writes.append(partial(self.param_groups.__setitem__, slice(None), settings))
         writes.append(partial(setattr, self, "_catalog", selection.catalog))
-        start_groups(self._run, groups, writes, will_train=True)
+        start_groups(self._run, groups, writes)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Make more parameters sparse, at the sparsity that the schedule has at the present step.
@@ -115,7 +117,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         Args:
             param_group: A dict of ``"params"``, and any settings that differ from the constructor's.
         """
-        self._add(select_groups(self._catalog, [param_group], self.defaults))
+        self._add(select_by_param_groups(self._catalog, [param_group], self.defaults))
 
     @property
     def updates(self) -> int:
@@ -189,7 +191,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         stored = [tensor for weight in run.weights for tensor in weight.stored_tensors()]
         stored += [tensor for inner in run.inners for tensor in inner.stored_tensors()]
         report = measure(self._catalog, run.weights, example, sum(local(tensor).nbytes for tensor in stored))
-        if units := [group.spec.units for group in run.groups if group.spec.units is not None]:
+        if units := [group.config.units for group in run.groups if group.config.units is not None]:
             report.units, report.staying = count_units(units, {weight.name: weight.kept() for weight in run.weights})
         return report
 
@@ -203,7 +205,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         for weight in self._run.weights:
             visit_values(weight.state, fn)
         for group in self._run.groups:
-            for schedule in group.spec.schedules().values():
+            for schedule in group.config.schedules().values():
                 schedule.visit_state(fn)
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,7 +225,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         Raises:
             ValueError: If it is damaged, or does not fit the weights. Nothing is loaded then.
         """
-        saved.read(self._run, state_dict, self._catalog).put_in_force(self.state)
+        read_state(self._run, state_dict, self._catalog).put_in_force(self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         parameters = [info.plain() for info in self._catalog.infos.values()]
@@ -231,10 +233,8 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(upgrade_sparsity(state))
-        self._catalog, run = (
-            Catalog(ParameterInfo.from_plain(fields) for fields in state.pop("parameters")),
-            state.pop("run"),
-        )
+        self._catalog = Catalog(ParameterInfo(**upgrade_parameter(fields)) for fields in state.pop("parameters"))
+        run = state.pop("run")
         self._set_up(state)
         self._run = saved.from_pickle(run, self, self._catalog)
 
@@ -250,6 +250,15 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         return f"{type(self).__name__}({len(self.state)} sparse tensors, step {self._run.count})"
 
 
+def _as_param_groups(params: Any) -> list[Any]:
+    if isinstance(params, nn.Module | dict | set):
+        return [{"params": params}]
+    items = list(params)
+    if items and isinstance(items[0], dict):
+        return items
+    return [{"params": items}]
+
+
 def run_of(sparsity: SparsityOptimizer) -> Run:
     """The run that ``sparsity`` holds."""
     return sparsity._run
@@ -260,13 +269,16 @@ def catalog_of(sparsity: SparsityOptimizer) -> Catalog:
     return sparsity._catalog
 
 
-def add_matching(sparsity: SparsityOptimizer, params: list[Tensor], configs: Sequence[Mapping[str, Any]]) -> None:
+def add_matching(sparsity: SparsityOptimizer, params: list[Tensor], configs: Sequence[ParsedConfig]) -> None:
     """Make those of ``params`` sparse that one of ``configs`` selects. The model may have gained them since."""
     known = sparsity._catalog
-    catalog = Catalog([*(describe(known.model) if known.model is not None else ()), *known.infos.values()], known.model)
+    in_model = [] if known.model is None else describe(known.model)
+    catalog = Catalog([*in_model, *known.infos.values()], known.model)
     catalog.add([param for param in params if param not in catalog.infos])
     shares = assign(configs, [catalog.infos[param] for param in params if param not in sparsity.state], strict=False)
-    if groups := [(check_settings(config), infos) for config, infos in zip(configs, shares, strict=True) if infos]:
+    check_not_quantized([info for share in shares for info in share])
+    groups = [(config, infos) for config, infos in zip(configs, shares, strict=True) if infos]
+    if groups:
         sparsity._add(Selection(catalog, groups))
     sparsity._catalog = catalog
 

@@ -1,7 +1,7 @@
 """At the first step after construction or a load, check that the weights belong to the masks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,21 @@ from ...pure.torch_private import version_of
 from ..host import registry
 from ..host.hooks import add_load_hook
 from ..host.replicas import Replicas
-from ..inplace.tensors import local
+from ..inplace.tensors import local, placed_like
 from .other_optimizers import watch
-from .weights import Change, SparseWeight, has_weights_outside
+from .weights import SparseWeight, has_weights_outside
 
 _MISMATCH = (
     "{!r} has weights that are not zero where its mask prunes. Load the optimizer's state that belongs to these "
     "weights too, or call sparsify after loading the weights, or call apply_masks() to prune them."
 )
+
+
+class _Snapshot(NamedTuple):
+    """Enough of a weight to notice a later write to it: its count of nonzeros and their sum, and its version."""
+
+    summary: tuple[int, float]
+    version: int
 
 
 class ResumeCheck:
@@ -42,14 +49,16 @@ class ResumeCheck:
 
     def _forget_first_masks(self) -> None:
         self._first_counts: dict[str, int] = {}  # of the first masks that removed a weight, in this rank's shard
-        self._after_pruning: dict[SparseWeight, tuple[tuple[int, float], int]] = {}
+        self._after_pruning: dict[SparseWeight, _Snapshot] = {}
         self._denser_weights: list[str] = []
         self._guarded: Sequence[SparseWeight] = ()  # whose first masks must not fill in the zeros of a pruned layer
-        self._refills: list[str] = []
+        self._refills: list[str | None] = []
 
     def require(self, weights: Sequence[SparseWeight]) -> None:
         """Have the next step check ``weights``."""
-        self.pending, self._weights, self._mismatched_weights = True, weights, None
+        self.pending = True
+        self._weights = weights
+        self._mismatched_weights = None
         for weight in weights:
             watch("resume check", weight.param, self)
             if (module := weight.info.module) is not None:
@@ -62,13 +71,14 @@ class ResumeCheck:
         self._forget_first_masks()
         self._first_counts, self._guarded = first_counts, guarded
         if first_counts:
-            self._after_pruning = {weight: (_summary(weight.param), version_of(weight.param)) for weight in weights}
+            self._after_pruning = {one: _Snapshot(_summary(one.param), version_of(one.param)) for one in weights}
 
     def after_loading_masks(self) -> None:
         """The masks have been replaced by saved ones."""
-        self._guarded, self._refills = (), []
-        cut = [weight for weight in self._after_pruning if weight.name in self._first_counts]
-        self._denser_weights = [one.name for one in cut if count_true(local(one.mask)) > self._first_counts[one.name]]
+        self._guarded = ()
+        self._refills = []
+        kept = {weight.name: count_true(local(weight.mask)) for weight in self._after_pruning}
+        self._denser_weights = [name for name, first in self._first_counts.items() if kept.get(name, 0) > first]
 
     def after_applying_masks(self) -> None:
         """The user has accepted whatever the masks remove."""
@@ -78,53 +88,49 @@ class ResumeCheck:
     def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Without a wrapper the user's optimizer steps first, and fills the pruned weights, so look before it does."""
         if (self.pending or self.model_was_loaded) and self._mismatched_weights is None:
-            self._mismatched_weights, self._refills = self._mismatched(), self._find_refills()
+            self._look_at_weights()
 
     def run(self, optimizer_has_stepped: bool) -> None:
         """Raise on every rank if one finds a fault. Otherwise there is nothing to check until the next load."""
-        mismatched, self._mismatched_weights = self._mismatched_weights, None
-        if mismatched is None or not optimizer_has_stepped:
-            mismatched, self._refills = self._mismatched(), self._find_refills()
+        if self._mismatched_weights is None or not optimizer_has_stepped:
+            self._look_at_weights()
+        mismatched = self._mismatched_weights or []
+        self._mismatched_weights = None
         if not self.pending:  # one rank may have loaded weights by itself, so it must not wait for the others
             if mismatched:
                 raise RuntimeError(_MISMATCH.format(mismatched[0]))
             self.model_was_loaded = False
             return
-        if name := self._first_on_any_rank(mismatched):
+        if name := self._replicas.first_on_any_rank(mismatched):
             raise RuntimeError(_MISMATCH.format(name))
-        if name := self._first_on_any_rank([] if self._weights_were_loaded() else self._denser_weights):
+        lost = [] if self._weights_were_loaded() else self._denser_weights
+        if name := self._replicas.first_on_any_rank(lost):
             raise RuntimeError(
                 f"sparsify pruned weights of {name!r} that the loaded masks keep: the checkpoint is denser than "
                 "step 0 of this config. Load the weights again after sparsify, or call apply_masks() to go on without "
                 "the lost weights."
             )
-        if message := self._first_on_any_rank(self._refills):
+        if message := self._replicas.first_on_any_rank(self._refills):
             raise RuntimeError(message)
         self._forget_first_masks()
         for weight in self._weights:
             weight.expect(None)
         self.pending = self.model_was_loaded = False
 
-    def _find_refills(self) -> list[str]:
-        found = [why_refills(weight.name, local(weight.param), local(weight.mask)) for weight in self._guarded]
-        return [why for why in found if why]
-
-    def _mismatched(self) -> list[str]:
-        return [weight.name for weight in self._weights if not weight.fits()]
-
-    def _first_on_any_rank(self, names: list[str]) -> str | None:
-        return next((name for found in self._replicas.gather(names) for name in found), None)
+    def _look_at_weights(self) -> None:
+        self._mismatched_weights = [weight.name for weight in self._weights if not weight.fits()]
+        self._refills = [why_refills(weight.name, local(weight.param), local(weight.mask)) for weight in self._guarded]
 
     def _weights_were_loaded(self) -> bool:
         """Whether the weights have been written to since the first masks pruned them."""
-        noted = self._after_pruning.items()
-        if any(_summary(weight.param) != summary for weight, (summary, _) in noted):
+        noted = self._after_pruning
+        if any(_summary(weight.param) != noted[weight].summary for weight in noted):
             return True
         # A write of the same values is a load too, as of a run that has not yet left the zeros of sparsity 1. Among
         # several ranks it is more likely DDP's broadcast, unless those zeros are all that there is.
-        if self._replicas.several and any(nonzero for _, ((nonzero, _), _) in noted):
+        if self._replicas.several and any(snapshot.summary != (0, 0) for snapshot in noted.values()):
             return False
-        return any(version_of(weight.param) != version for weight, (_, version) in noted)
+        return any(version_of(weight.param) != noted[weight].version for weight in noted)
 
     def plain_state(self) -> dict[str, Any]:
         """What a pickle holds."""
@@ -151,15 +157,14 @@ def _note_load(module: nn.Module, *_: Any) -> None:
         check.model_was_loaded = True
 
 
-def counts_that_remove(changes: Mapping[SparseWeight, Change]) -> dict[str, int]:
+def counts_that_remove(masks: Mapping[SparseWeight, Tensor]) -> dict[str, int]:
     """Before pruning: what each first mask keeps on this rank, if it removes a trainable weight that is not zero."""
-    return {
-        weight.name: count_true(local(mask))
-        for weight, change in changes.items()
-        if (mask := change.param_mask) is not None
-        and weight.param.requires_grad
-        and has_weights_outside(weight.param, mask)
-    }
+    counts = {}
+    for weight, mask in masks.items():
+        mask = placed_like(mask, weight.param)
+        if weight.param.requires_grad and has_weights_outside(weight.param, mask):
+            counts[weight.name] = count_true(local(mask))
+    return counts
 
 
 def _summary(param: Tensor) -> tuple[int, float]:

@@ -9,7 +9,7 @@ import torch
 from ...pure import plan
 from ..host.graph_capture import refuse_graph_capture
 from ..host.replicas import Replicas
-from ..inplace.writes import Write, commit
+from ..inplace.writes import commit
 from ..model.membership import check_still_in_module
 from .group import Group
 from .inner import Inner, writes_for
@@ -40,7 +40,9 @@ class Run:
     """
 
     def __init__(self, replicas: Replicas, seed: int, count: int = 0) -> None:
-        self.replicas, self.seed, self.count = replicas, seed, count
+        self.replicas = replicas
+        self.seed = seed
+        self.count = count
         self.groups: list[Group] = []
         self.weights: list[SparseWeight] = []
         self.inners: list[Inner] = []
@@ -75,14 +77,17 @@ class Run:
         try:
             if closure is None:
                 evaluate()
-            else:  # the optimizer may read the weights before it calls the closure
-                self._unmask_latent_weights(decay=False)
-            loss = step_inner() if closure is None else step_inner(closure=evaluate)
+                loss = step_inner()
+            else:
+                self._unmask_latent_weights(decay=False)  # the optimizer may read the weights before the closure runs
+                loss = step_inner(closure=evaluate)
             self._after_inner_step(inner)
         except BaseException:
             commit([self.enforce])
             raise
-        self._end(inner, advance, gradients[0] if gradients else self._read_gradients(inner))
+        if not gradients:  # the optimizer has not called the closure
+            gradients.append(self._read_gradients(inner))
+        self._end(inner, advance, gradients[0])
         return loss
 
     @torch.compiler.disable
@@ -92,13 +97,15 @@ class Run:
             self._refuse_what_needs_the_wrapper()
         self._check(optimizer_has_stepped=True)
         gradients = self._read_gradients(None)
-        commit([self.enforce, *([] if self._ending_a_step else gradients.writes)])
+        if self._ending_a_step:  # the wrapper's step has moved the algorithms' state on already
+            gradients = gradients._replace(writes=())
+        commit([self.enforce, *gradients.writes])
         self.advance(gradients)
 
     def _refuse_what_needs_the_wrapper(self) -> None:
         if names := [weight.name for weight in self._look_ahead().latent]:
             raise RuntimeError(f"{names[0]!r} has latent weights, which need the wrapper: use sparsify.")
-        if any(group.spec.scale_lr for group in self.groups):
+        if any(group.config.scale_lr for group in self.groups):
             raise RuntimeError("scale_lr changes the optimizer's own step, which needs the wrapper: use sparsify.")
 
     @torch.compiler.disable
@@ -144,8 +151,9 @@ class Run:
         inner.after_step()
         self._mask_latent_weights()
         for other in self.inners:
-            for weight in self.weights if other is not inner else ():
-                weight.enforce(other.moments(weight))
+            if other is not inner:
+                for weight in self.weights:
+                    weight.enforce(other.moments(weight))
 
     @torch.compiler.disable
     def _end(self, inner: Inner, advance: Callable[[Gradients], None], gradients: Gradients) -> None:
@@ -174,7 +182,7 @@ class Run:
                     weight.forget_backward()
 
     def manage(self, inner: Inner) -> Inner:
-        """Have the moments of an optimizer follow the masks. For one that does already, take the new names of them."""
+        """Have an optimizer's moments follow the masks. If they do already, take only their new names."""
         for known in self.inners:
             if known.optimizer is inner.optimizer:
                 known.names = inner.names
@@ -199,21 +207,28 @@ class Run:
 
     def due(self) -> list[Group]:
         """The groups whose masks change at the end of the coming step."""
-        return [group for group in self._look_ahead().groups if group.spec.algorithm is not None]
+        return [group for group in self._look_ahead().groups if group.config.algorithm is not None]
 
     def wants_dense_grad(self, weight: SparseWeight) -> bool:
         """Whether the coming step reads the gradient of the pruned entries of ``weight``."""
         return weight in self._look_ahead().dense
 
     def _look_ahead(self) -> _Upcoming:
-        """Decided once a step, since its backward passes depend on it."""
-        if self._upcoming is None or self._upcoming.steps_taken != self.count:
-            due = [group for group in self.groups if group.is_due(self.count + 1)]
-            reading = [group for group in self.groups if plan.wants_dense_grad(group.spec.algorithm, group in due)]
-            latent = [group for group in self.groups if group.spec.algorithm and group.spec.algorithm.latent]
-            decays = {weight: group.spec.decay for group in latent for weight in group.weights}
-            self._upcoming = _Upcoming(self.count, due, {one for group in reading for one in group.weights}, decays)
-        return self._upcoming
+        """What the coming step will do. It is decided once, since the step's backward passes depend on it."""
+        if self._upcoming is not None and self._upcoming.steps_taken == self.count:
+            return self._upcoming
+        upcoming = _Upcoming(self.count, [], set(), {})
+        for group in self.groups:
+            config = group.config
+            is_due = group.is_due(self.count + 1)
+            if is_due:
+                upcoming.groups.append(group)
+            if plan.wants_dense_grad(config.algorithm, is_due):
+                upcoming.dense.update(group.weights)
+            if config.is_latent:
+                upcoming.latent.update(dict.fromkeys(group.weights, config.decay))
+        self._upcoming = upcoming
+        return upcoming
 
     def keep_masks(self) -> None:
         """After a load of an optimizer's state that came without masks: mask it by those in force."""
@@ -233,13 +248,10 @@ class Run:
         differing = set(self.replicas.differing({weight.name: weight.kept() for weight in self.weights}))
         changes = {one: one.prepare_agreement(self.replicas) for one in self.weights if one.name in differing}
         seed, count, limits = self.replicas.gather((self.seed, self.count, [one.most_kept for one in self.weights]))[0]
-        limited = [partial(setattr, one, "most_kept", most) for one, most in zip(self.weights, limits, strict=True)]
-        agreed = partial(vars(self).update, seed=seed, count=count, ranks_agree=True)
-        commit([*writes_for(changes, self.inners), *self._states_from_rank0(), *limited, agreed])
-
-    def _states_from_rank0(self) -> list[Write]:
-        writes = []
-        for weight in self.weights:
-            if weight.state and self.replicas.differing(state := weight.placed_state()):
+        writes = writes_for(changes, self.inners)
+        for weight, most in zip(self.weights, limits, strict=True):
+            writes.append(partial(setattr, weight, "most_kept", most))
+            state = weight.placed_state()
+            if state and self.replicas.differing(state):
                 writes.append(weight.prepare_state({key: self.replicas.from_rank0(state[key]) for key in state}))
-        return writes
+        commit([*writes, partial(vars(self).update, seed=seed, count=count, ranks_agree=True)])

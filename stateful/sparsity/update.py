@@ -1,13 +1,13 @@
 """A mask update: read the gradients before the optimizer's step, and afterwards work it out and commit it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...pure import Algorithm, plan
+from ...pure import plan
 from ..host.replicas import Replicas
 from ..inplace.tensors import local, local_mask_for
 from ..inplace.visit import cloned
@@ -34,13 +34,7 @@ def read_gradients(
     """Read the gradients of the ``due`` groups, before ``inner`` steps. Those of ``dense`` include pruned entries."""
     if not due:
         return Gradients({}, True)
-    seen = (
-        _seen_gradient(group.spec.algorithm, weight)
-        for group in due
-        for weight in group.weights
-        if weight.param.grad is not None and group.spec.algorithm is not None
-    )
-    finite = all(replicas.gather(bool(plan.all_finite(seen))))
+    finite = all(replicas.gather(bool(plan.all_finite(_seen_gradients(due)))))
 
     def read(weight: SparseWeight) -> Gradient:
         if weight not in dense:
@@ -50,17 +44,22 @@ def read_gradients(
     return Gradients({weight: read(weight) for group in due for weight in group.weights}, finite)
 
 
-def _seen_gradient(algorithm: Algorithm, weight: SparseWeight) -> Tensor:
-    """This rank's part of what an update sees of the gradient."""
-    grad, mask = weight.param.grad, weight.param_mask()
-    return plan.seen_gradient(algorithm, local(grad), None if mask is None else local_mask_for(grad, mask))
+def _seen_gradients(due: Sequence[Group]) -> Iterator[Tensor]:
+    """This rank's part of each gradient, as the update sees it."""
+    for group in due:
+        algorithm = group.config.algorithm
+        for weight in group.weights:
+            grad, mask = weight.param.grad, weight.param_mask()
+            if grad is not None and algorithm is not None:
+                own_mask = None if mask is None else local_mask_for(grad, mask)
+                yield plan.seen_gradient(algorithm, local(grad), own_mask)
 
 
 def update_masks(
     due: Sequence[Group], gradients: Gradients, seed: int, step: int, inners: Sequence[Inner], replicas: Replicas
 ) -> None:
     """Update the ``due`` groups, whole or not at all."""
-    schedules = [schedule for group in due for schedule in group.spec.schedules().values()]
+    schedules = [schedule for group in due for schedule in group.config.schedules().values()]
     rollback = [partial(schedule.load_state_dict, cloned(schedule.state_dict())) for schedule in schedules]
     try:
         with torch.inference_mode(False), torch.no_grad():  # what is made here lasts, so it is no inference tensor

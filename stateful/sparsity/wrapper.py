@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...pure.checks import a_type
+from ...pure.config.parsed import parse
 from ...pure.torch_private import state_dict_hooks
 from ..files.migrations import upgrade_wrapper
 from ..files.wrapper_state import split_sparsity, with_sparsity
@@ -17,8 +18,9 @@ from ..inplace.writes import commit
 from ..model.report import Report
 from ..optimizers.base import Optimizer, params_of
 from ..optimizers.loading import check_is_mapping, load_checked
-from . import saved
 from .attachment import Attachment
+from .group import with_own_schedules
+from .loading import inner_state_for, read_state
 from .optimizer import SparsityOptimizer, catalog_of
 from .other_optimizers import HoldsMasks
 from .state_view import StateView
@@ -64,18 +66,18 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         return {
             "inner": held.optimizer,
             "sparsity": held.sparsity,
-            "configs": held.configs,
+            "configs": [vars(with_own_schedules(config)) for config in held.configs],
             "removed": not held.attached,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrade_wrapper(state)
-        self._attachment = Attachment(state["inner"], state["sparsity"], state["configs"])
+        self._attachment = Attachment(state["inner"], state["sparsity"], list(map(parse, state["configs"])))
         if not state["removed"]:
             self._attachment.attach()
-        known = "differentiable" in self.defaults
+        has_key = "differentiable" in self.defaults  # which torch would otherwise add to the inner optimizer's
         super().__setstate__({})  # sets up the hooks; Optimizer.__init__ would assign over the properties
-        if not known:
+        if not has_key:
             del self.defaults["differentiable"]
 
     @property
@@ -129,7 +131,9 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
             raise RuntimeError(
                 "remove() or a later sparsify has ended this wrapper. Step the optimizer that the call returned."
             )
-        return self._attachment.optimizer.step() if closure is None else self._attachment.optimizer.step(closure)
+        if closure is None:
+            return self._attachment.optimizer.step()
+        return self._attachment.optimizer.step(closure)
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -239,12 +243,15 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         check_is_mapping(state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, dict(state_dict)) or state_dict
-        attachment, run = self._attachment, self._attachment.run
+        attachment = self._attachment
         inner_state, sparsity_state = split_sparsity(state_dict)
-        loaded = None if sparsity_state is None else saved.read(run, sparsity_state, catalog_of(attachment.sparsity))
-        inner_state = saved.inner_state_for(run, attachment.optimizer, inner_state, loaded)
+        loaded = None
+        put_in_force = attachment.run.keep_masks
+        if sparsity_state is not None:
+            loaded = read_state(attachment.run, sparsity_state, catalog_of(attachment.sparsity))
+            put_in_force = partial(loaded.put_in_force, attachment.sparsity.state)
+        inner_state = inner_state_for(attachment.run, attachment.optimizer, inner_state, loaded)
         load_inner = partial(load_checked, attachment.optimizer, inner_state)
-        put_in_force = run.keep_masks if loaded is None else partial(loaded.put_in_force, attachment.sparsity.state)
         try:
             load_inner()  # outside the commit, since it may still refuse the dict
             commit([put_in_force, attachment.expect_backward])

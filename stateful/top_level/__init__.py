@@ -15,6 +15,7 @@ __all__ = [
     "Muon",
     "SparseConv2d",
     "SparseLinear",
+    "SparsityConfig",
     "SparsityWarning",
     "SparsityWrapperOptimizer",
     "adopt_pruned",
@@ -33,7 +34,7 @@ __all__ = [
 if TYPE_CHECKING:
     from regrow import pure as pure
     from regrow import stateful as stateful
-    from regrow.pure import SparsityWarning
+    from regrow.pure import SparsityConfig, SparsityWarning
     from regrow.stateful import (
         SGD,
         Adam,
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
     )
 else:  # A type checker that saw __getattr__ would accept any misspelled name.
     _PACKAGES = ("pure", "stateful")
-    _FROM_PURE = ("SparsityWarning",)
+    _FROM_PURE = ("SparsityConfig", "SparsityWarning")
 
     def __getattr__(name: str) -> object:
         """Import a name when it is first used, so that ``import regrow.pure`` does not load ``regrow.stateful``."""

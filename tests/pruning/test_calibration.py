@@ -11,9 +11,11 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 
 from regrow import pure
+from regrow.pure import Solver
+from regrow.pure.one_shot.solvers import SOLVERS
 from regrow.stateful import prune
 from regrow.stateful.model.catalog import Catalog
-from regrow.stateful.pruning import calibration, methods, replay
+from regrow.stateful.pruning import calibration, replay
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::regrow.pure.SparsityWarning")
@@ -321,7 +323,7 @@ def test_only_one_blocks_statistics_and_a_few_activations_are_held(monkeypatch):
         held.append((len(matrices), sum(any(leaf.stride()) for leaf in saved)))
         return pure.prune_wanda(weight, statistics, *arguments)
 
-    monkeypatch.setitem(methods.METHODS, "admm", solver)
+    monkeypatch.setitem(SOLVERS, "admm", Solver(solver))
     gc.collect()
     gc.freeze()
     try:

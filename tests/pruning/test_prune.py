@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from regrow.pure import SparsityWarning
+from regrow.pure.one_shot.solvers import SOLVERS
 from regrow.stateful import prune, sparsify
-from regrow.stateful.pruning.methods import METHODS
 from regrow.stateful.training import models
 from tests.helpers import assert_same, counts, mlp, train
 from tests.interrupts import interrupted
@@ -53,7 +53,7 @@ CONFIGS = [
 ]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SOLVERS)
 @pytest.mark.parametrize("config", CONFIGS)
 def test_the_counts_are_those_of_sparsify_which_keeps_the_masks(config, method):
     model, other = mlp(), mlp()
@@ -111,7 +111,7 @@ def test_an_algorithm_with_latent_weights_starts_from_the_pruned_ones(method):
     assert_same(model.state_dict(), expected.state_dict())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SOLVERS)
 def test_nothing_but_the_weights_changes(method):
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten(), nn.Linear(16, 3))
     model[2].eval()
@@ -240,7 +240,7 @@ def test_a_layer_needs_as_many_samples_as_features_or_64(method):
         assert_pruned_as(model, prune(model, config, samples.split(7)))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SOLVERS)
 @pytest.mark.parametrize("config", [{"sparsity": 0.5}, {"sparsity": 0.9}, {"pattern": "2:4"}])
 def test_the_zeros_of_a_pruned_model_stay(config, method):
     model = mlp()
@@ -252,7 +252,7 @@ def test_the_zeros_of_a_pruned_model_stay(config, method):
     sparsify(model, torch.optim.SGD(model.parameters()), result)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", SOLVERS)
 @pytest.mark.parametrize("config", [{"sparsity": 0.5}, {"pattern": "2:4"}])
 def test_a_layer_that_is_all_zero_stays_dense_and_the_next_keeps_its_largest_weights(config, method):
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 1))

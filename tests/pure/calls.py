@@ -104,7 +104,7 @@ def _params(draw):
 
 def _sparse_init(draw):
     recipes = [
-        pure.Recipe(pure.ADAGRAD, pure.RIGL, "erk"),
+        pure.Recipe(pure.ADAGRAD, pure.RIGL, "erk", init_method="random"),
         pure.Recipe(pure.SGD, pure.GMP, "global", pure.Channels()),
         pure.Recipe(pure.LION, init_method="checkerboard"),
         RECIPES["movement"],

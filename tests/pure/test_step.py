@@ -61,7 +61,7 @@ def test_200_compiled_steps_compile_once_and_select_only_at_updates():
 )
 def test_each_member_of_a_sweep_matches_its_own_run(distribution, compiled):
     torch._dynamo.reset()
-    recipe = Recipe(ADAGRAD, RIGL, distribution)
+    recipe = Recipe(ADAGRAD, RIGL, distribution, init_method="random")
     step = make_step(recipe, 4)
     sparsities, rates, seeds = f64([0.5, 0.9, 0.9]), f64([0.1, 0.1, 0.02]), torch.tensor([0, 1, 2])
 
@@ -192,18 +192,15 @@ def test_without_a_sparsity_both_drivers_keep_each_layers_count(algorithm, distr
     assert counts(optimizer) == before
 
 
-def test_both_drivers_adopt_a_mask_that_breaks_its_pattern_and_warn():
+def test_both_drivers_refuse_a_mask_that_breaks_its_pattern():
     masks = {name: torch.arange(param.numel()).view(param.shape) % 3 > 0 for name, param in PARAMS.items()}
     del masks["0.bias"], masks["2.bias"]
-    with pytest.warns(pure.SparsityWarning, match="weight' does not have the pattern.*init_method='topk'") as ours:
-        state = sparse_init(PARAMS, Recipe(pure.SGD, pattern=pure.NOfM(2, 4)), masks=masks)[1]
-    with pytest.warns(pure.SparsityWarning) as theirs:
-        _, optimizer = wrapped({"pattern": "2:4", "init_method": masks})
-    assert [str(one.message) for one in ours] == [str(one.message) for one in theirs]
-    optimizer.load_state_dict(optimizer.state_dict())
-    assert_same([state["masks"], optimizer.masks()], [masks] * 2)
+    with pytest.raises(ValueError, match="'0.weight' does not have the pattern"):
+        sparse_init(PARAMS, Recipe(pure.SGD, pattern="2:4"), masks=masks)
+    with pytest.raises(ValueError, match="'0.weight' does not have the pattern"):
+        wrapped({"pattern": "2:4", "init_method": masks})
     with pytest.raises(ValueError, match="in the state_dict does not have the pattern"):
-        wrapped({"pattern": "2:4"})[1].load_state_dict(optimizer.state_dict())
+        wrapped({"pattern": "2:4"})[1].load_state_dict(wrapped({"init_method": masks})[1].state_dict())
 
 
 def test_both_drivers_take_the_sparsity_from_n_of_m():
@@ -218,7 +215,37 @@ def test_a_dense_start_needs_no_gradient():
     assert sparse_init(PARAMS, recipe, sparsity=0)[1]["masks"]["0.weight"].all()
 
 
-def test_a_random_start_on_pruned_weights_warns():
-    pruned = sparse_init(PARAMS, Recipe(pure.SGD), sparsity=0.5)[0]
-    with pytest.warns(pure.SparsityWarning, match="'0.weight' looks pruned already"):
-        sparse_init(pruned, Recipe(pure.SGD), sparsity=0.75)
+def test_a_schedule_that_only_sparse_init_gets_is_refused():
+    recipe = Recipe(pure.SGD, "gmp")
+    params, state = sparse_init(PARAMS, recipe, sparsity=lambda step: pure.polynomial_schedule(step, 0, 0.9, 10))
+    with pytest.raises(ValueError, match="sparse_update has no sparsity"):
+        sparse_update(params, params, state, recipe)
+
+
+def test_a_recipe_made_inside_a_compiled_function_selects_the_same_weights():
+    torch._dynamo.reset()
+    params = {**PARAMS, "embedding.weight": torch.randn(4, 8)}
+
+    def masks(params):
+        return sparse_init(params, Recipe(pure.SGD, pure.GMP, pattern=pure.Channels()), sparsity=0.5)[1]["masks"]
+
+    assert list(masks(params)) == ["0.weight"]
+    assert_same(torch.compile(masks, fullgraph=True, backend="eager")(params), masks(params))
+
+
+def test_a_config_with_schedules_compiles_once():
+    torch._dynamo.reset()
+    ramp = {"type": "polynomial", "init": 0.2, "final": 0.8, "stop": 3}
+    config = pure.SparsityConfig(ramp, algorithm="granet", update={"freq": 2, "stop": 3}, drop_fraction=[0.2, 0.5])
+    recipe = Recipe(pure.SGD, config)
+
+    def step(params, state):
+        return sparse_update(params, params, state, recipe, lr=0.1)
+
+    compiled = torch.compile(step, fullgraph=True, backend="eager")
+    ours = theirs = sparse_init(PARAMS, recipe)
+    for t in range(4):
+        with torch.compiler.set_stance("fail_on_recompile" if t else "default"):
+            ours, theirs = compiled(*ours), step(*theirs)
+    assert (ours[1]["updates"], ours[1]["masks"]["0.weight"].sum()) == (2, 26)
+    assert_agree(ours, theirs)

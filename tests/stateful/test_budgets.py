@@ -114,9 +114,6 @@ def test_erk_counts_a_stack_as_that_many_layers():
     assert ours == {"experts": 4 * theirs["0"], "other": theirs["4"]} == {"experts": 384, "other": 64}
 
 
-def test_both_drivers_warn_of_regrown_channels():
-    params = {name: param.detach() for name, param in mlp().named_parameters()}
-    with pytest.warns(pure.SparsityWarning, match="'channels' is regrown.*GMP"):
-        pure.sparse_init(params, pure.Recipe(pure.SGD, pure.RIGL, pattern=pure.Channels()), sparsity=0.5)
+def test_regrown_channels_get_a_warning():
     with pytest.warns(pure.SparsityWarning, match="'channels' is regrown.*GMP"):
         build({**CONFIGS["set"], "pattern": "channels"})

@@ -12,7 +12,7 @@ from tests.helpers import CONFIGS, RAMP, assert_same, build, counts, mlp, train
 def test_lamp_ranks_each_weight_against_the_larger_ones_of_its_layer():
     # The scores are 1, 9/25, 4/29, 1/30 and 1, 1/2, 1/3, 1/4. By magnitude, "b" would keep nothing.
     weights = {"a": torch.tensor([[4.0, -3.0, 2.0, 1.0]]), "b": torch.full((1, 4), 0.01)}
-    recipe = pure.Recipe(pure.SGD, pure.GMP, "lamp")
+    recipe = pure.Recipe(pure.SGD, pure.GMP, "lamp", names=["a", "b"])
     masks = [pure.sparse_init(weights, recipe, sparsity=1 - kept / 8)[1]["masks"] for kept in range(2, 8)]
     assert [[int(mask.sum()) for mask in one.values()] for one in masks] == [
         [1, 1],

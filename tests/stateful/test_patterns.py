@@ -69,19 +69,25 @@ def test_a_global_budget_over_channels_counts_weights():
     model = nn.Sequential(nn.Linear(10, 4), nn.Linear(4, 5))
     model[0].weight.data = torch.tensor([9.0, 7, 2, 1])[:, None].repeat(1, 10)
     model[1].weight.data = torch.tensor([8.0, 6, 5, 4, 3])[:, None].repeat(1, 4)
-    sparsity = Static(model, 0.45, pattern="channels", distribution="global", init_method="topk")
+    sparsity = Static(
+        model,
+        0.45,
+        pattern="channels",
+        distribution="global",
+        init_method="topk",
+        param_filter=["0.weight", "1.weight"],
+    )
     assert counts(sparsity) == {"0.weight": 20, "1.weight": 12}  # the nearest whole channels to 33 of 60
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"pattern": "2:4"}, r"pattern is '2:4', but must be a Pattern, such as regrow.pure.NOfM\(2, 4\)"),
-        ({"pattern": {"0.weight": "2:4"}}, "must be a Pattern"),
-        ({"pattern": pure.Units()}, "Only sparsify and prune take"),
+        ({"pattern": {"0.weight": "2/4"}}, "must be one of"),
+        ({"pattern": {"0.weight": pure.Units()}}, "needs a whole model"),
         ({"names": "0.weight"}, r"must be a list of names: \['0.weight'\]"),
     ],
 )
-def test_a_recipe_refuses_what_only_a_config_takes(settings, message):
+def test_a_recipe_refuses_bad_patterns_and_names(settings, message):
     with pytest.raises(ValueError, match=message):
         pure.Recipe(pure.SGD, **settings)

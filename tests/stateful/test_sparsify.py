@@ -195,7 +195,7 @@ def test_cerebras_spellings(theirs, ours):
         ({"sparsty": 0.5}, "Did you mean 'sparsity'"),
         ({"sparsity": 0.5, "algorithm": "rigle"}, "Did you mean 'rigl'"),
         ({"sparsity": 0.5, "algorithm": "set"}, "update is missing"),
-        ({"sparsity": 0.5, "update": {"freq": 5}}, "Static config has the unknown key 'update'"),
+        ({"sparsity": 0.5, "update": {"freq": 5}}, "update is set, but the algorithm 'static'"),
         ({"sparsity": 0.5, "schedule": 0.5}, "both 'sparsity' and 'schedule'"),
         ({**CONFIGS["rigl"], "drop_fraction": [0.1, -0.1]}, "drop_fraction is -0.1"),
         ({"sparsity": 0.5, "distribution": "erq"}, "Did you mean 'erk'"),

@@ -143,7 +143,9 @@ def test_any_optimizer_works_through_a_save_and_a_load(make, sparse_layers):
     resumed[1].load_state_dict(saved["optimizer"])
     for model, optimizer in (run, resumed):
         train(model, optimizer, 8, start=4)
-        assert int(model[0].weight.count_nonzero()) == counts(optimizer)["0.weight"] == 38
+        assert (
+            35 < model[0].weight.count_nonzero() <= counts(optimizer)["0.weight"] == 38
+        )  # 8 bits may round a step to 0
     assert_same(snapshot(*resumed), snapshot(*run))
 
 

@@ -1,27 +1,42 @@
 """A layer that comes pruned is never made denser: its count of weights is a limit for the rest of the run."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor
 
 from ...scalars import as_int, is_readable
 from ..candidates import MaskedLayer, count_kept
+from ..compressed import CompressedLayer
 from .limits import INCIDENTAL_ZEROS, weights_in_a_step
 
 
-def most_kept(layer: MaskedLayer) -> Tensor:
-    """How many weights the layer may keep: all, or if it is pruned, as many as its pattern needs to cover the rest."""
-    nonzero, size = layer.dense_weight() != 0, layer.shape.numel()
-    if size == 0:
-        return as_int(0)
-    covering = count_kept(layer.pattern.unit_mask(nonzero)[0]).amax() * weights_in_a_step(layer.shape, layer.pattern)
-    return torch.where(_is_pruned(count_kept(nonzero.reshape(-1)), size), covering, size).cpu()
+def limits_before(layers: Sequence[MaskedLayer | CompressedLayer]) -> dict[str, Tensor]:
+    """How many weights each masked layer may keep: all, or if it is pruned, as many as cover what is left of it."""
+    limits = {}
+    for layer in layers:
+        if isinstance(layer, MaskedLayer) and layer.shape.numel():
+            nonzero = layer.dense_weight() != 0
+            units = count_kept(layer.pattern.unit_mask(nonzero)[0]).amax()
+            covering = units * weights_in_a_step(layer.shape, layer.pattern)
+            is_pruned = _is_pruned(count_kept(nonzero.reshape(-1)), layer.shape.numel())
+            limits[layer.name] = torch.where(is_pruned, covering, layer.shape.numel()).cpu()
+    return limits
 
 
-def most_kept_after(layer: MaskedLayer, first_mask: Tensor) -> Tensor:
-    """The layer's limit once it has its first mask. A mask that the user gave may keep more than the weights did."""
-    if layer.most_kept is None:
-        return as_int(layer.shape.numel())
-    return torch.maximum(as_int(layer.most_kept), count_kept(layer.whole(first_mask).reshape(-1)).cpu())
+def limits_after(
+    layers: Sequence[MaskedLayer | CompressedLayer], first_masks: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The masked layers' limits once they have their first masks, which keep more if the user gave them so."""
+    limits = {}
+    for layer in layers:
+        if not isinstance(layer, MaskedLayer):
+            continue
+        limits[layer.name] = as_int(layer.shape.numel())
+        if layer.most_kept is not None:
+            kept = count_kept(layer.whole(first_masks[layer.name]).reshape(-1)).cpu()
+            limits[layer.name] = torch.maximum(as_int(layer.most_kept), kept)
+    return limits
 
 
 def why_refills(name: str, weight: Tensor, mask: Tensor) -> str | None:

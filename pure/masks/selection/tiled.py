@@ -1,6 +1,6 @@
 """Selection in large masked weights, whose scores are worked out a tile at a time, and so never take a weight's memory.
 
-The result is that of the selection over all scores. It serves the built-in scores that look at each weight alone.
+The result is that of the selection over all scores. It serves the scores that look at each weight alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ...algorithms import Score, ScoreInput, gradient_score, magnitude_score, random_score
-from ...algorithms.initial_scores import magnitude_then_noise, random_zeros_first
+from ...algorithms.scores import Score, ScoreInput, evaluate, may_read_grad, traits_of
 from ...scalars import is_traced
 from ..structure.patterns import Unstructured
 from .best import comparable
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 
 _TILED_FROM = 1 << 22
 _TILE = 1 << 18
-_ELEMENTWISE = (magnitude_score, gradient_score, random_score, random_zeros_first, magnitude_then_noise)
 
 
 def can_select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Tensor) -> bool:
@@ -33,15 +31,17 @@ def can_select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Te
     used = [count, *(value for one in layers for value in (one.weight, one.grad, one.kept, one.seed, one.step))]
     tensors = [value.detach() for value in used if isinstance(value, Tensor)]
     is_plain = all(type(tensor) is Tensor and tensor.is_cpu and not is_traced(tensor) for tensor in tensors)
-    return is_plain and score in _ELEMENTWISE and all(layer.pattern == Unstructured() for layer in layers)
+    return is_plain and traits_of(score).reads is not None and all(layer.pattern == Unstructured() for layer in layers)
 
 
 def select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Tensor, among: "Among") -> list[Tensor]:
     """Return each layer's mask after :meth:`Candidates.select` over them all."""
 
     def scored(layer: "MaskedLayer", cut: Callable[[Tensor], Tensor], start: int = 0) -> tuple[Tensor, Tensor | None]:
-        grad = None if layer.grad is None or score is not gradient_score else cut(layer.grad)
-        scores = comparable(score(ScoreInput(cut(layer.weight), grad, layer.seed, layer.step, layer.name, start)))
+        grad = cut(layer.grad) if layer.grad is not None and may_read_grad(score) else None
+        scores = comparable(
+            evaluate(score, ScoreInput(cut(layer.weight), grad, layer.seed, layer.step, layer.name, start))
+        )
         if among == "all":
             return scores, None
         eligible = cut(layer.kept) if among == "kept" else ~cut(layer.kept)

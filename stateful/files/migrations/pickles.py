@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from ....pure.schedules.updates import Predicate
 from ...inplace.tensors import local
 
 # Private classes that are gone, by their module in regrow.stateful.
@@ -55,6 +56,7 @@ def provide_old_modules() -> None:
     for path, names in _MOVED.items():
         package = sys.modules[f"regrow.{path.partition('.')[0]}"]
         _provide(f"regrow.{path}", {name: getattr(package, name) for name in names})
+    _provide("regrow.stateful.schedules", {"_Predicate": Predicate})
 
 
 def _provide(name: str, contents: Mapping[str, Any]) -> None:

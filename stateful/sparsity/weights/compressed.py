@@ -72,7 +72,9 @@ class CompressedWeight(SparseWeight):
         self, pattern: Pattern, grad: Gradient, seed: int, step: int, moments: Mapping[str, Tensor] | None = None
     ) -> plan.Layer:
         values, was_dense = self.param.detach(), self._layer.was_dense
-        return CompressedLayer(self.name, self.shape, values, *grad, self.kept(), pattern, seed, step, was_dense)
+        return CompressedLayer(
+            self.name, self.shape, values, *grad, self.kept(), pattern, seed, step, was_dense, moments
+        )
 
     def dense_grad(self, replicas: Replicas, copy: bool) -> Gradient:
         if self.param.grad is None:

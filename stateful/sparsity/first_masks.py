@@ -1,0 +1,80 @@
+"""Work out the first masks of groups, and the writes that prune by them. This needs no optimizer."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...pure import plan, rescale_kept
+from ...pure.config.checks import known_weaknesses
+from ...pure.masks.budgets.pruned_layers import limits_after, limits_before
+from ..host.replicas import Replicas
+from ..host.warning import warn
+from ..inplace.tensors import placed_like, whole
+from ..inplace.writes import Write
+from ..layers.loading import accept_sparse_entries
+from .group import Group
+from .inner import Inner, writes_for
+from .weights import Gradient, SparseWeight
+
+
+class FirstMasks(NamedTuple):
+    """The first mask of each weight that has none yet, and by name the sparsities that a budget meant them to have."""
+
+    masks: dict[SparseWeight, Tensor]
+    targets: dict[str, float]
+
+
+@torch.no_grad()
+def first_masks(groups: Sequence[Group], replicas: Replicas, seed: int, step: int = 0) -> FirstMasks:
+    """Work out the same first masks on every rank. Each weight learns its limit, but nothing is pruned."""
+    masks: dict[str, Tensor] = {}
+    targets: dict[str, float] = {}
+    for group in groups:
+        config = group.config
+        if config.keep_zeros and config.units is None:
+            _set_limits(group, limits_before(group.layers({}, seed, step)), replicas)
+        gradients = {}
+        if config.score is not None or (config.algorithm is not None and config.algorithm.reads_grad):
+            gradients = {weight: Gradient(weight.param.grad) for weight in group.weights}
+        layers = group.layers(gradients, seed, step)
+        masks.update(group.first_masks(layers, step))
+        if not plan.adopts(config.init_method):
+            targets.update(config.planner.target_sparsities(layers, config.budget_at(step)))
+        _set_limits(group, limits_after(layers, masks), replicas)
+        for message in known_weaknesses(config):
+            warn(message)
+    weights = {weight.name: weight for group in groups for weight in group.weights}
+    for name in replicas.differing(masks):
+        masks[name] = placed_like(replicas.from_rank0(masks[name]), weights[name].param)
+    return FirstMasks({weights[name]: mask for name, mask in masks.items()}, targets)
+
+
+def _set_limits(group: Group, limits: Mapping[str, Tensor], replicas: Replicas) -> None:
+    """Give the group's weights the first rank's ``limits``, where those are below the weights' sizes."""
+    agreed = replicas.gather({name: int(most) for name, most in limits.items()})[0]
+    for weight in group.weights:
+        most = agreed.get(weight.name, weight.shape.numel())
+        weight.most_kept = most if most < weight.shape.numel() else None
+
+
+@torch.no_grad()
+def pruning_writes(
+    groups: Sequence[Group], masks: Mapping[SparseWeight, Tensor], inners: Sequence[Inner] = ()
+) -> list[Write]:
+    """The writes that prune the groups' weights by their first ``masks``, and the moments of ``inners`` with them."""
+    weights = [weight for group in groups for weight in group.weights]
+    writes: list[Write] = [weight.info.restore_empty_rows for weight in weights]
+    for group in groups:
+        if group.config.rescale:
+            writes += [_prepare_rescaling(weight.param, masks[weight]) for weight in group.weights if weight in masks]
+    writes += writes_for({weight: weight.prepare_update(mask) for weight, mask in masks.items()}, inners)
+    for weight in weights:
+        writes += [weight.info.make_safe_to_prune, partial(accept_sparse_entries, weight.info.module, weight.param)]
+    return writes
+
+
+def _prepare_rescaling(param: Tensor, mask: Tensor) -> Write:
+    return partial(param.detach().copy_, placed_like(rescale_kept(whole(param), whole(mask)), param))
