@@ -244,7 +244,7 @@ def test_masks_and_zeros_are_adopted_as_units():
         assert widths(again) == counts
         torch.testing.assert_close(again.masks(), masks)
     model, x = chain(4, 4, 4)
-    with pytest.warns(SparsityWarning, match="'0.weight' prunes more or less than whole units"):
+    with pytest.raises(ValueError, match="'0.weight' prunes more or less than whole units"):
         mask_units(model, x, sparsity=None, init_method={"0.weight": torch.eye(4)})
     assert model[0].weight.all()
 
