@@ -129,6 +129,7 @@ def test_a_prune_that_raises_has_changed_nothing(model, config, failure, data):
     assume("2x2" not in str(config))  # blocks leave the last layer dense, and then nothing runs it again
     trigger = data.draw(st.sampled_from(list(model.layers[:-1])))
     model.layers[-1].register_forward_pre_hook(fail_once_pruned)
+    model.layers.append(Flat().double())  # an output layer may stay dense, and is then not run after pruning
     before = copy.deepcopy(model.state_dict())
     batches = [(x, torch.ones(2, 8)) for x in torch.randn(2, 2, 8, WIDTH).double()]
 

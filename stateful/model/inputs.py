@@ -54,7 +54,8 @@ class Inputs:
 
     def to(self, device: torch.device) -> "Inputs":
         """The inputs on ``device``."""
-        return Inputs(*moved((self.args, self.kwargs), device))
+        args = tuple(moved(value, device) for value in self.args)
+        return Inputs(args, {name: moved(value, device) for name, value in self.kwargs.items()})
 
     def copy(self) -> "Inputs":
         """Inputs that share no memory with these, since a model may write to them and a loader may reuse them."""
@@ -87,11 +88,13 @@ class Inputs:
 
 def moved(value: Any, device: torch.device) -> Any:
     """``value`` with its tensors on ``device``. An object that has ``to``, such as a packed sequence, moves itself."""
+    if isinstance(value, Tensor):  # the usual case in a training step, which a tree walk would slow down
+        return value.to(device)
+    return _map(lambda leaf: leaf.to(device) if _has_to(leaf) else leaf, value, is_leaf=_has_to)
 
-    def can_move(part: Any) -> bool:
-        return hasattr(type(part), "to")
 
-    return _map(lambda leaf: leaf.to(device) if can_move(leaf) else leaf, value, is_leaf=can_move)
+def _has_to(value: Any) -> bool:
+    return hasattr(type(value), "to")
 
 
 def _map(function: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:

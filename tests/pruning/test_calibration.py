@@ -229,6 +229,17 @@ def test_a_packed_sequence_is_one_argument():
         torch.testing.assert_close(statistics_of(model, batches)["weight"], pure.input_statistics(packed.data))
 
 
+def test_a_dict_is_one_argument_if_its_keys_are_not_the_models():
+    class Whole(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    (x,) = rows(1)
+    torch.testing.assert_close(statistics_of(Whole(8, 8).double(), {"x": x})["weight"], pure.input_statistics(x))
+    with pytest.raises(TypeError, match="keys do not fit forward is passed as one argument"):
+        prune(nn.Linear(8, 8).double(), 0.5, {"input": x, "label": x})
+
+
 def test_a_shared_or_tied_weight_is_solved_once_from_all_its_uses():
     shared, tied, last = (nn.Linear(8, 8) for _ in range(3))
     tied.weight = shared.weight
