@@ -2,16 +2,18 @@
 
 import os
 import statistics
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..host.table import table_lines
+from .config import held_out_name
+from .config_values import KeyPath
 from .finished_runs import VALIDATION, FinishedRun, Selection
 from .messages import clipped
-from .settings import KeyPath, Settings, differences, in_order
+from .settings import Settings, differences, in_order
 
-_WIDTH, _KEY_WIDTH = 32, 48  # the most characters of a value, and of a key's path
+_WIDTH = 32  # the most characters of a value
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,11 @@ class Comparison:
         return f"{group.number}: {settings}" if settings else f"group {group.number}"
 
     def _short_name(self, key: KeyPath) -> str:
-        for start in range(len(key) - 1, 0, -1):
-            is_vague = key[start] in ("type", "target", "init", "final") or key[start].isdigit()
-            if not is_vague and [other[start - len(key) :] for other in self.keys].count(key[start:]) == 1:
-                return _name(key[start:])
+        for length in range(1, len(key)):
+            ending = key[-length:]
+            is_vague = ending[0] in ("type", "target", "init", "final") or ending[0].isdigit()
+            if not is_vague and sum(other[-length:] == ending for other in self.keys) == 1:
+                return _name(ending)
         return _name(key)
 
 
@@ -67,8 +70,7 @@ def make_comparison(selection: Selection) -> Comparison:
         diverged = sum(run.settings == settings[index] for run in selection.diverged)
         groups.append(Group(index + 1, [column[index] for column in columns], runs, diverged))
     metrics = [metric for metric in VALIDATION if all(run.final(metric) is not None for run in selection.runs)]
-    held_out = "validation" if "target" in selection.runs[0].config["data"] else "test"
-    return Comparison(keys, groups, _notes(others, settings), metrics, held_out)
+    return Comparison(keys, groups, _notes(others, settings), metrics, held_out_name(selection.runs[0].config))
 
 
 def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
@@ -78,32 +80,41 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float, float | None]:
 
 def format_result(metric: str, values: Sequence[float]) -> str:
     mean, spread = mean_and_spread(values)
-    form = ".2%" if metric == "val_accuracy" else ".4f" if 0.01 <= abs(mean) < 1e4 else ".3e"
+    if metric == "val_accuracy":
+        form = ".2%"
+    elif 0.01 <= abs(mean) < 1e4:
+        form = ".4f"
+    else:
+        form = ".3e"
     return f"{mean:{form}}" + ("" if spread is None else f" ± {spread:{form}}")
 
 
 def format_table(comparison: Comparison) -> str:
-    groups = comparison.groups
-    columns = [["group", *(str(group.number) for group in groups)]]
-    for index, key in enumerate(comparison.keys):
-        columns.append([_name(key), *(group.values[index] or "-" for group in groups)])
-    columns.append(
-        ["seeds", *(f"{len(g.runs)}" + (f" (+{g.diverged} diverged)" if g.diverged else "") for g in groups)]
-    )
-    for metric in comparison.metrics:
-        columns.append([comparison.title(metric), *(format_result(metric, group.finals(metric)) for group in groups)])
-    columns.append(["final sparsity", *(f"{statistics.fmean(run.sparsity for run in g.runs):.1%}" for g in groups)])
-    if len({run.steps for group in groups for run in group.runs}) > 1:
-        columns.append(["steps run", *(f"{statistics.fmean(run.steps for run in g.runs):.0f}" for g in groups)])
-    columns.append(["first run", *(clipped(str(group.runs[0].folder), _WIDTH) for group in groups)])
-    lines = ["  ".join(cells).rstrip() for cells in zip(*map(_padded, columns), strict=True)]
-    return "\n".join([*lines, *([""] if comparison.notes else []), *comparison.notes])
+    lengths_differ = len({run.steps for group in comparison.groups for run in group.runs}) > 1
+    header = ["group", *map(_name, comparison.keys), "seeds", *map(comparison.title, comparison.metrics)]
+    header += ["final sparsity", "steps run", "first run"] if lengths_differ else ["final sparsity", "first run"]
+    rows = [header]
+    for group in comparison.groups:
+        row = [str(group.number), *(value or "-" for value in group.values), str(len(group.runs))]
+        if group.diverged:
+            row[-1] += f" (+{group.diverged} diverged)"
+        row += [format_result(metric, group.finals(metric)) for metric in comparison.metrics]
+        row.append(f"{statistics.fmean(run.sparsity for run in group.runs):.1%}")
+        if lengths_differ:
+            row.append(f"{statistics.fmean(run.steps for run in group.runs):.0f}")
+        rows.append([*row, clipped(str(group.runs[0].folder), _WIDTH)])
+    lines = table_lines(rows, left=len(header))
+    if comparison.notes:
+        lines += ["", *comparison.notes]
+    return "\n".join(lines)
 
 
 def _notes(paths: Sequence[KeyPath], settings: Sequence[Settings]) -> list[str]:
     """One line for each set of groups that have settings which the others lack."""
     by_groups = defaultdict(list)
-    for path in (path for path in paths if path != ("validate_every",)):  # only runs with callbacks list that one
+    for path in paths:
+        if path == ("validate_every",):  # all runs have it, but it is a setting only of those with callbacks
+            continue
         numbers = tuple(number for number, one in enumerate(settings, 1) if path in one)
         by_groups[numbers].append(f"{_name(path)}={clipped(settings[numbers[0] - 1][path], _WIDTH)}")
     return [
@@ -113,7 +124,7 @@ def _notes(paths: Sequence[KeyPath], settings: Sequence[Settings]) -> list[str]:
 
 
 def _name(path: KeyPath) -> str:
-    return clipped(".".join(path), _KEY_WIDTH)
+    return clipped(".".join(path), 48)
 
 
 def _shortened(values: Sequence[str | None]) -> list[str | None]:
@@ -123,13 +134,3 @@ def _shortened(values: Sequence[str | None]) -> list[str | None]:
     if start <= 1 or len(set(present)) == 1 or max(map(len, present)) <= _WIDTH:
         return [value and clipped(value, _WIDTH) for value in values]
     return [value and clipped(f"…{value[start:]}", _WIDTH) for value in values]
-
-
-def _padded(cells: Sequence[str]) -> list[str]:
-    widths = [sum(map(_terminal_width, cell)) for cell in cells]
-    widest = max(widths)
-    return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
-
-
-def _terminal_width(character: str) -> int:
-    return 0 if unicodedata.combining(character) else 2 if unicodedata.east_asian_width(character) in "WF" else 1

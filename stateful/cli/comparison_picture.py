@@ -8,27 +8,27 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
 from .comparison import Comparison, Group, format_result, mean_and_spread
-from .picture import STYLE
+from .picture import STYLE, percent, titled_figure, use_log_scale
 
 MAX_GROUPS = 40
-_COLORS = [
-    *(f"tab:{name}" for name in ("blue", "orange", "green", "red", "purple", "brown", "pink", "olive", "cyan")),
-    "black",
-]
+_COLORS = [color.replace("tab:gray", "black") for color in TABLEAU_COLORS]  # gray is for the groups without a color
 _MAX_LEGEND = 36  # the characters of a label that fit into the legend
 _TICK_STEPS = [1, 2, 5, 10]
 
 
 def draw_comparison(comparison: Comparison) -> Figure:
     """Of many groups, the best are drawn, by the first metric. The very best get a color and curves."""
-    metrics, sign = comparison.metrics, -1 if comparison.metrics[0] == "val_accuracy" else 1
+    metrics = comparison.metrics
+    sign = -1 if metrics[0] == "val_accuracy" else 1
     ranked = sorted(comparison.groups, key=lambda group: sign * statistics.fmean(group.finals(metrics[0])))
-    shown, colored = (sorted(ranked[:count], key=attrgetter("number")) for count in (MAX_GROUPS, len(_COLORS)))
+    shown = sorted(ranked[:MAX_GROUPS], key=attrgetter("number"))
+    colored = sorted(ranked[: len(_COLORS)], key=attrgetter("number"))
     colors = {group.number: color for group, color in zip(colored, _COLORS, strict=False)}
     with matplotlib.rc_context(STYLE):
         labels = [_drawable(comparison.label(group)) for group in shown]
@@ -36,10 +36,8 @@ def draw_comparison(comparison: Comparison) -> Figure:
         legend = {g.number: label if is_short else f"group {g.number}" for g, label in zip(shown, labels, strict=True)}
         lines = max(label.count("\n") for label in labels) + 1
         heights = [3.7, 0.9 + len(shown) * (0.12 + 0.14 * lines)]
-        figure = Figure(figsize=(12, sum(heights) + 0.4), dpi=130, layout="constrained")
-        figure.suptitle(_title(comparison), fontsize=12, fontweight="bold", x=0.01, ha="left")
-        grid = figure.add_gridspec(2, 1, height_ratios=heights)
-        top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+        figure = titled_figure(_title(comparison), (12, sum(heights) + 0.4))
+        top, bottom = figure.subfigures(2, 1, height_ratios=heights)
         curves = top.subplots(1, len(metrics), squeeze=False)[0]
         finals = bottom.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
         for metric, upper, lower in zip(metrics, curves, finals, strict=True):
@@ -74,17 +72,18 @@ def _draw_curves(axes: Axes, metric: str, groups: Sequence[Group], colors: dict[
     for group in groups:
         steps = sorted(set.intersection(*(set(run.curves[metric]) for run in group.runs)))
         points = [mean_and_spread([run.curves[metric][step] for run in group.runs]) for step in steps]
-        means, color = [mean for mean, _ in points], colors[group.number]
-        low, high = ([mean + sign * (spread or 0) for mean, spread in points] for sign in (-1, 1))
+        means = [mean for mean, _ in points]
+        low = [mean - (spread or 0) for mean, spread in points]
+        high = [mean + (spread or 0) for mean, spread in points]
+        color = colors[group.number]
         axes.plot(steps, means, color=color, marker="." if len(steps) < 20 else "")
         axes.fill_between(steps, low, high, color=color, alpha=0.15, linewidth=0)
         drawn += means
     if metric == "val_accuracy":
-        axes.yaxis.set_major_formatter(_percent)
+        axes.yaxis.set_major_formatter(percent)
     elif drawn and 0 < 20 * min(drawn) < max(drawn):
-        axes.set_yscale("log")
+        use_log_scale(axes)
         axes.set_ylim(bottom=min(drawn) / 1.5)
-        axes.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is off
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=_TICK_STEPS))
     axes.grid(alpha=0.25)
@@ -92,17 +91,14 @@ def _draw_curves(axes: Axes, metric: str, groups: Sequence[Group], colors: dict[
 
 def _draw_finals(axes: Axes, metric: str, groups: Sequence[Group], colors: dict[int, Any]) -> None:
     for row, group in enumerate(groups):
-        values, color = group.finals(metric), colors.get(group.number, "0.65")
+        values = group.finals(metric)
+        color = colors.get(group.number, "0.65")
         mean, spread = mean_and_spread(values)
         axes.errorbar(mean, row, xerr=spread, color=color, marker="|", markersize=11, markeredgewidth=2)
         axes.plot(values, [row] * len(values), "o", color=color, alpha=0.5, markersize=4)
         axes.text(1.02, row, format_result(metric, values), transform=axes.get_yaxis_transform(), va="center", size=8)
     if metric == "val_accuracy":
-        axes.xaxis.set_major_formatter(_percent)
+        axes.xaxis.set_major_formatter(percent)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS))
     axes.tick_params(axis="y", length=0)
     axes.grid(alpha=0.25)
-
-
-def _percent(share: float, _: object) -> str:
-    return f"{100 * share:g}%"

@@ -3,8 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
+
+from .config_values import Config, KeyPath, map_values
 
 VARIABLE = re.compile(r"(\$?)\$\{([A-Za-z_]\w*)\}", re.ASCII)  # a second $ in front makes it plain text
 _SECRET_KEY = re.compile(  # but not a tokenizer's pad_token
@@ -15,40 +18,41 @@ _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 _SHORTEST_SECRET = 6  # a shorter value, such as 1, also occurs in messages by chance
 
 
-def expanded(config: Any) -> Any:
+def expanded(config: Config) -> Config:
     """Return ``config`` with the values of the environment variables that it names."""
 
-    def read(match: re.Match[str], key: str) -> str:
-        if match[1]:
-            return match[0][1:]
-        if not os.environ.get(match[2]):
-            raise ValueError(f"{key} reads the environment variable {match[2]}, which is not set or is empty.")
-        return os.environ[match[2]]
+    def read(path: KeyPath, match: re.Match[str]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return f"${{{name}}}"
+        if not os.environ.get(name):
+            raise ValueError(f"{'.'.join(path)} reads the environment variable {name}, which is not set or is empty.")
+        return os.environ[name]
 
-    def expand(key: str, value: Any) -> Any:
-        return VARIABLE.sub(lambda match: read(match, key), value) if isinstance(value, str) else value
+    def expand(path: KeyPath, value: Any) -> Any:
+        return VARIABLE.sub(partial(read, path), value) if isinstance(value, str) else value
 
-    return _map_values(config, expand)
+    return map_values(config, expand)
 
 
-def check_no_secrets(config: Any) -> None:
-    def check(key: str, value: Any) -> None:
-        if _is_secret(key, value):
+def check_no_secrets(config: Config) -> None:
+    def check(path: KeyPath, value: Any) -> None:
+        if _is_secret(path, value):
             raise ValueError(
-                f"{key} holds a secret, which the run would save in its files. Put it in an environment variable, and "
-                "write '${NAME}' in its place."
+                f"{'.'.join(path)} holds a secret, which the run would save in its files. Put it in an environment "
+                "variable, and write '${NAME}' in its place."
             )
 
-    _map_values(config, check)
+    map_values(config, check)
 
 
-def without_secrets(config: Any) -> Any:
-    """For printing a stored config, in which earlier releases allowed them."""
-    return _map_values(config, lambda key, value: "(hidden)" if _is_secret(key, value) else value)
+def without_secrets(config: Config) -> Config:
+    """Hide the secrets in a stored config, where earlier releases allowed them, so that it can be printed."""
+    return map_values(config, lambda path, value: "(hidden)" if _is_secret(path, value) else value)
 
 
 @contextlib.contextmanager
-def unexpanded_errors(config: Any) -> Iterator[None]:
+def unexpanded_errors(config: Config) -> Iterator[None]:
     """Put ``${NAME}`` back where the message of an error quotes that variable's value."""
     try:
         yield
@@ -62,16 +66,7 @@ def unexpanded_errors(config: Any) -> Iterator[None]:
         raise ValueError(message) from None
 
 
-def _is_secret(key: str, value: Any) -> bool:
+def _is_secret(path: KeyPath, value: Any) -> bool:
     if type(value) not in (str, int) or value == "" or VARIABLE.search(str(value)):
         return False
-    return bool(_SECRET_KEY.fullmatch(key.rpartition(".")[2]) or _PASSWORD_IN_URL.search(str(value)))
-
-
-def _map_values(node: Any, change: Callable[[str, Any], Any], path: tuple[str, ...] = ()) -> Any:
-    """Copy dicts and lists, with ``change(key, value)`` in place of each other value."""
-    if isinstance(node, dict):
-        return {key: _map_values(item, change, (*path, str(key))) for key, item in node.items()}
-    if isinstance(node, list):
-        return [_map_values(item, change, (*path, str(index))) for index, item in enumerate(node)]
-    return change(".".join(path), node)
+    return bool(_SECRET_KEY.fullmatch(path[-1].rpartition(".")[2]) or _PASSWORD_IN_URL.search(str(value)))

@@ -26,7 +26,7 @@ from ..training.models import LOSSES, MODELS
 from ..training.optimizer_callbacks import OptimizerCallback
 from ..training.precision import Precision
 from ..training.trainer import check_loss, steps_in_epoch
-from .config import Config, resolve_shares
+from .config_values import Config, resolve_shares
 from .final_sparsity import shortfall
 from .loaders import as_datasets, make_loaders
 from .resuming import keep_saved_layers, start_from_checkpoint
@@ -74,11 +74,13 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     model, loss = _model(settings, train, val).to(device), _loss(settings, device)
     precision = Precision(config["precision"], device)
     inputs = _try_a_batch(model, loss, train_loader, precision)
-    sparsity, saved_layers = settings["sparsity"], None
-    if config["weights"] is not None and checkpoint is not None:
-        sparsity, saved_layers = start_from_checkpoint(model, sparsity, checkpoint)
-    elif config["weights"] is not None:
-        load_weights(model, config["weights"])
+    sparsity = settings["sparsity"]
+    saved_layers = None
+    if config["weights"] is not None:
+        if checkpoint is None:
+            load_weights(model, config["weights"])
+        elif sparsity is not None:
+            saved_layers = start_from_checkpoint(model, checkpoint)
 
     sparsity, example = _with_example(sparsity, inputs)
     conversion = None

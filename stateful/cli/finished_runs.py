@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..files.checkpoint import check_checkpoint, is_checkpoint
-from ..files.torch_file import TorchFile
 from ..training.loggers import read_metrics
-from .config import Config, load_config, saved_config
+from .config import load_config, read_run_checkpoint
+from .config_values import Config
 from .messages import clipped, describe_error
 from .run_folder import CHECKPOINT, CONFIG, METRICS, MODEL, PICTURE, is_run
 from .settings import Settings, seeds_of, settings_of
@@ -103,7 +102,10 @@ def _folders(paths: Sequence[Path]) -> Iterator[Path]:
             holds_runs = any(map(is_run, inside))
         except OSError:  # reading it as a run gives the reason
             holds_runs = False
-        yield from sorted(inside, key=lambda one: (len(one.name), one.name)) if holds_runs else [path]
+        if holds_runs:
+            yield from sorted(inside, key=lambda one: (len(one.name), one.name))  # runs/9 before runs/10
+        else:
+            yield path
 
 
 def _read(folder: Path) -> FinishedRun:
@@ -125,14 +127,16 @@ def _results(folder: Path) -> FinishedRun:
     rows = read_metrics(path)
     steps = rows[-1]["step"] if rows else 0
     trained = [row["step"] for row in rows if "loss" in row and row["step"]]
-    is_whole = len(trained) == steps > 0 and all(step == count for count, step in enumerate(trained, 1))
-    has_ended = is_whole and "val_loss" in rows[-1]
+    has_every_step = len(trained) == steps > 0 and trained == list(range(1, steps + 1))
+    has_ended = has_every_step and "val_loss" in rows[-1]
     # A run that diverged has no checkpoint of its last step.
     if not has_ended or (saved_step not in (None, steps) and rows[-1]["val_loss"] is not None):
         raise ValueError(f"{path} lacks some of the run's steps.")
     curves: dict[str, dict[int, float]] = {key: {} for key in (*VALIDATION, "sparsity")}
     for key, curve in curves.items():
-        for row in (row for row in rows if row.get(key) is not None):
+        for row in rows:
+            if row.get(key) is None:
+                continue
             if type(row[key]) not in (int, float) or not abs(row[key]) < 1e300:
                 raise ValueError(f"{path} has {row[key]!r:.30} as the {key} of step {row['step']}.")
             curve[row["step"]] = float(row[key])
@@ -141,12 +145,10 @@ def _results(folder: Path) -> FinishedRun:
 
 
 def _config_and_step(folder: Path) -> tuple[Config, int | None]:
-    """From the checkpoint if it is still there, since ``config.yaml`` may have been edited to start another run."""
+    """The run's config and last step. The checkpoint is asked first, since ``config.yaml`` may have been edited."""
     path = folder / CHECKPOINT
     if not path.exists():
         config = load_config(folder / CONFIG)
         return config, None if config["callbacks"] else config["steps"]  # a callback may stop a run early
-    checkpoint = TorchFile(path).load(mapped=True)
-    if not is_checkpoint(checkpoint) or not isinstance(checkpoint.get("config"), str):
-        raise ValueError(f"{path} was not saved by regrow train.")
-    return saved_config(checkpoint["config"], path), check_checkpoint(checkpoint, path)["step"]
+    checkpoint, config = read_run_checkpoint(path, mapped=True)
+    return config, checkpoint["step"]

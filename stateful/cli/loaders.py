@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset, default_collate
 
@@ -15,7 +16,10 @@ class _Batches(Sampler[list[int]]):
     """This rank's part of each batch. With a seed, each epoch has its own order, and no short last batch."""
 
     def __init__(self, size: int, batch_size: int, seed: int | None) -> None:
-        self.size, self.batch_size, self.seed, self.epoch = size, batch_size, seed, 0
+        self.size = size
+        self.batch_size = batch_size
+        self.seed = seed
+        self.epoch = 0
         self.starts = range(0, size if seed is None else size - batch_size + 1, batch_size)
         self.rank, self.ranks = distributed.rank(), distributed.world_size()
 
@@ -88,11 +92,9 @@ def _as_dataset(role: str, data: Any) -> Any:
     if isinstance(data, list | tuple) and len(data) == 2 and all(getattr(part, "ndim", 0) for part in data):
         if len(data[0]) != len(data[1]):
             raise ValueError(f"The {role} set has {len(data[0])} inputs, but {len(data[1])} targets.")
-        inputs, targets = map(_as_tensor, data)
-        data = TensorDataset(inputs, targets)
-    if isinstance(data, IterableDataset | Mapping | str) or not (
-        hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    ):
+        data = TensorDataset(*map(_as_tensor, data))
+    is_sequence = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not is_sequence or isinstance(data, IterableDataset | Mapping | str):
         raise ValueError(f"The {role} set is {a_type(data)}, but must be a sequence of examples that has a length.")
     if not len(data):
         raise ValueError(f"The {role} set is empty.")
@@ -106,7 +108,5 @@ def _as_tensor(values: Any) -> torch.Tensor:
     """Convert an array. Floats get torch's default dtype, since NumPy's is float64."""
     if isinstance(values, torch.Tensor):
         return values
-    import numpy
-
     tensor = torch.from_numpy(numpy.array(values, order="C"))
     return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor

@@ -54,14 +54,17 @@ class _Warnings(logging.Handler):
     def show(self, message: str) -> None:
         if message not in self._printed and os.environ.get("RANK", "0") == "0":
             self._printed.add(message)
-            tqdm = sys.modules.get("tqdm")  # which moves its progress bar out of the way
-            (print if tqdm is None else tqdm.tqdm.write)(f"regrow: warning: {_one_line(message)}", file=sys.stderr)
+            tqdm = sys.modules.get("tqdm")
+            write = print if tqdm is None else tqdm.tqdm.write  # moves the progress bar out of the way
+            write(f"regrow: warning: {_one_line(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager
 def one_line_warnings() -> Iterator[None]:
     """Print our warnings, and those of the trainer's logger, without a file name or a line of source."""
-    handler, logger, show_others = _Warnings(), logging.getLogger("regrow"), warnings.showwarning
+    handler = _Warnings()
+    logger = logging.getLogger("regrow")
+    show_others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if issubclass(category, SparsityWarning):

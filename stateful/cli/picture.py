@@ -1,5 +1,6 @@
 """The picture of a run: loss, sparsity, churn, and one mask before and after."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,16 +32,29 @@ STYLE: Any = {
 }
 
 
+def titled_figure(title: str, size: tuple[float, float]) -> Figure:
+    figure = Figure(figsize=size, dpi=130, layout="constrained")
+    figure.suptitle(title, fontsize=13, fontweight="bold", x=0.01, ha="left")
+    return figure
+
+
+def use_log_scale(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is off
+
+
+def percent(share: float, _position: object) -> str:
+    return f"{100 * share:g}%"
+
+
 def draw_summary(rows: Rows, masks: tuple[str, Tensor, Tensor] | None, title: str, held_out: str) -> Figure:
     """Draw the rows of a metrics file and, for a sparse run, a layer's name with its first and last mask."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(12, 6.2) if masks else (7, 4.5), dpi=130, layout="constrained")
-        figure.suptitle(title, fontsize=14, fontweight="bold", x=0.01, ha="left")
+        figure = titled_figure(title, (12, 6.2) if masks else (7, 4.5))
         if masks is None:
             _draw_loss(figure.subplots(), rows, held_out)
             return figure
-        grid = figure.add_gridspec(2, 1, height_ratios=[1.15, 1])
-        top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+        top, bottom = figure.subfigures(2, 1, height_ratios=[1.15, 1])
         loss, sparsity, churn = top.subplots(1, 3, sharex=True)
         _draw_loss(loss, rows, held_out)
         _draw_layers(sparsity, churn, rows)
@@ -69,22 +83,22 @@ def _series(rows: Rows, key: str) -> tuple[list[int], list[float]]:
 def _draw_loss(axes: Axes, rows: Rows, held_out: str) -> None:
     steps, losses = _series(rows, "loss")
     val_steps, val_losses = _series(rows, "val_loss")
-    width = max(len(steps) // 60, 1)
-    means = [[sum(run) / len(run) for run in _chunks(values, width)] for values in (steps, losses)]
+    smooth_losses = _smoothed(losses)
     axes.plot(steps, losses, color=_COLORS[0], alpha=0.15, linewidth=0.6)
-    axes.plot(*means, color=_COLORS[0], label="training")
+    axes.plot(_smoothed(steps), smooth_losses, color=_COLORS[0], label="training")
     axes.plot(val_steps, val_losses, color=_COLORS[1], marker="." if len(val_steps) < 20 else "", label=held_out)
-    if losses and min(losses + val_losses) > 0 and max(means[1]) > 20 * min(means[1]):
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is off
+    if losses and min(losses + val_losses) > 0 and max(smooth_losses) > 20 * min(smooth_losses):
+        use_log_scale(axes)
     axes.set(title="Loss", xlabel="step")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(alpha=0.25)
     axes.legend()
 
 
-def _chunks(values: Sequence[float], width: int) -> list[Sequence[float]]:
-    return [values[start : start + width] for start in range(0, len(values), width)]
+def _smoothed(values: Sequence[float]) -> list[float]:
+    """The means of about 60 equal stretches of ``values``."""
+    width = max(len(values) // 60, 1)
+    return [statistics.fmean(values[start : start + width]) for start in range(0, len(values), width)]
 
 
 def _draw_layers(sparsity: Axes, churn: Axes, rows: Rows) -> None:
@@ -113,7 +127,7 @@ def _draw_layers(sparsity: Axes, churn: Axes, rows: Rows) -> None:
     churn.set_ylim(bottom=0)
     for axes in (sparsity, churn):
         axes.set_xlabel("step")
-        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+        axes.yaxis.set_major_formatter(percent)
         axes.grid(alpha=0.25)
 
 
@@ -127,17 +141,13 @@ def _draw_mask(axes: Axes, title: str, mask: Tensor, first: Tensor) -> None:
     axes.set(title=f"{title}: {sparsity:.1%} sparse", xlabel=labels[0], ylabel=labels[1])
     if not mask.numel():
         return
-    size = [min(height, _MAX_PIXELS), min(width, _MAX_PIXELS)]
+    size = min(height, _MAX_PIXELS), min(width, _MAX_PIXELS)
     image = torch.zeros(*size, 3)
     for where, color in ((mask & first, _KEPT), (mask & ~first, _GROWN), (~mask, _PRUNED)):
-        share = torch.nn.functional.adaptive_avg_pool2d(where[None].float(), (size[0], size[1]))[0]
+        share = torch.nn.functional.adaptive_avg_pool2d(where[None].float(), size)[0]
         image += share[..., None] * torch.tensor(to_rgb(color))
-    axes.imshow(
-        image.clamp(0, 1).numpy(),
-        extent=(0, width, height, 0),
-        aspect="auto",
-        interpolation="nearest" if width <= 400 and height <= 200 else "antialiased",
-    )
+    interpolation = "nearest" if width <= 400 and height <= 200 else "antialiased"
+    axes.imshow(image.clamp(0, 1).numpy(), extent=(0, width, height, 0), aspect="auto", interpolation=interpolation)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(6, integer=True))
     axes.spines[:].set_visible(False)

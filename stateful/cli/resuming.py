@@ -6,39 +6,36 @@ checkpoint's weights and masks lead to the same layers. The trainer then loads t
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..files.checkpoint import read_checkpoint
-from ..layers.base import SparseLayer
 from ..layers.replacing import to_dense_layers
+from ..layers.saving import sparse_layers
 from ..layers.sparse_entries import sparse_prefixes
-from ..model.catalog import describe, join
+from ..model.catalog import describe
 from ..training.saved_weights import fit_checkpoint
-from .yaml_file import parse_yaml
+from .config import read_run_checkpoint
 
 
 @torch.no_grad()
-def start_from_checkpoint(model: nn.Module, sparsity: Any, path: Path) -> tuple[Any, Collection[str] | None]:
-    """Load the weights. Return the sparsity config for them, and the saved names if the run converted layers."""
-    checkpoint = read_checkpoint(path)
-    if sparsity is None:
-        return None, ()
+def start_from_checkpoint(model: nn.Module, path: Path) -> Collection[str] | None:
+    """Load a sparse run's weights. If it converted layers, return the prefixes of those that are sparse layers."""
+    checkpoint, config = read_run_checkpoint(path)
     model.load_state_dict(fit_checkpoint(model, checkpoint, path))
     state = checkpoint["optimizer"]["sparsity"]
-    masks: Any = state.get("masks") if isinstance(state, dict) else None
-    for info in describe(model) if isinstance(masks, dict) else ():
-        if isinstance(mask := masks.get(info.name), Tensor) and mask.shape == info.param.shape:
-            # A weight that was just grown is zero, and must not be taken for a pruned one.
-            info.param.masked_fill_(mask.to(info.param.device, torch.bool) & (info.param == 0), 1)
-    converted = parse_yaml(checkpoint["config"], str(path)).get("sparse_layers")
-    return sparsity, {*sparse_prefixes(checkpoint["model"]), *checkpoint["kept_zeros"]} if converted else None
+    if isinstance(state, dict) and isinstance(masks := state.get("masks"), dict):  # or the trainer will refuse it
+        for info in describe(model):
+            mask = masks.get(info.name)
+            if isinstance(mask, Tensor) and mask.shape == info.param.shape:
+                # A weight that was just grown is zero, and must not be taken for a pruned one.
+                info.param.masked_fill_(mask.to(info.param.device, torch.bool) & (info.param == 0), 1)
+    if not config["sparse_layers"]:
+        return None
+    return {*sparse_prefixes(checkpoint["model"]), *checkpoint["kept_zeros"]}
 
 
-def keep_saved_layers(model: nn.Module, saved_names: Collection[str]) -> None:
+def keep_saved_layers(model: nn.Module, prefixes: Collection[str]) -> None:
     """Convert back each sparse layer that the run left masked, as it does one that became sparse enough only later."""
-    for path, module in model.named_modules():
-        if isinstance(module, SparseLayer) and join(path, "") not in saved_names:
-            to_dense_layers(module)
+    for layer in {layer for prefix, layer in sparse_layers(model).items() if prefix not in prefixes}:
+        to_dense_layers(layer)

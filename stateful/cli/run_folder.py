@@ -6,16 +6,16 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..files.atomic import remove_leftovers, replacing
-from ..files.checkpoint import read_checkpoint
-from .config import FREE_ON_RESUME, Config, first_difference, for_new_run, has_every_key, load_config, saved_config
+from .config import for_new_run, has_every_key, load_config, read_run_checkpoint
+from .config_keys import FREE_ON_RESUME
+from .config_values import Config, first_difference
 from .environment import expanded, without_secrets
 from .overrides import Override
-from .yaml_file import format_yaml, parse_yaml, read_yaml
+from .yaml_file import format_yaml, read_yaml
 
 RUNS = Path("runs")
 CONFIG, CHECKPOINT, MODEL, SHRUNK = "config.yaml", "checkpoint.pt", "model.pt", "shrunk.pt"
@@ -34,7 +34,7 @@ def find_run(config_path: Path | None, overrides: Sequence[Override], out: Path 
         return out
     config = load_config(config_path, overrides) if describes_a_run else None
     is_saved = config_path is not None and config_path.name == CONFIG and is_run(config_path.parent)
-    if config_path is not None and is_saved and not first_difference(config, load_config(config_path)):
+    if is_saved and config_path and config and has_config(config_path.parent, config):
         return config_path.parent
     for number in sorted(_numbers(), reverse=True):
         folder = RUNS / str(number)
@@ -74,7 +74,6 @@ def check(folder: Path, config: Config, config_path: Path | None, *, resume: boo
     if resume and CHECKPOINT in existing:
         return _check_resumable(folder, config)
     _check_inputs_survive(folder, expanded(config))
-    parse_yaml(format_yaml(config).encode(), f"The config, written out in full as {folder / CONFIG},")  # for a resume
     if resume and existing:
         if MODEL in existing or CONFIG not in existing:
             raise ValueError(f"Cannot resume {folder}: it has no {CHECKPOINT}. Start again with --overwrite.")
@@ -100,10 +99,8 @@ def prepare(folder: Path, config: Config, step: int | None) -> None:
 def _check_resumable(folder: Path, config: Config) -> int:
     """Return the step of the folder's checkpoint, if a run of ``config`` saved it and none of its state is missing."""
     path = folder / CHECKPOINT
-    checkpoint = read_checkpoint(path)
-    if not isinstance(checkpoint.get("config"), str):
-        raise ValueError(f"Cannot resume {path}: it was not saved by regrow train.")
-    _check_same_run(folder, config, saved_config(checkpoint["config"], path))
+    checkpoint, saved = read_run_checkpoint(path)
+    _check_same_run(folder, config, saved)
     optimizer = checkpoint.get("optimizer")
     present = {
         "optimizer": isinstance(optimizer, dict),
@@ -153,30 +150,30 @@ def as_private_as_before(folder: Path) -> Iterator[None]:
         os.umask(umask)
 
 
-def _difference(config: Config, saved: Config) -> tuple[str, Any, Any] | None:
-    """A checkpoint loads whichever layers are converted, so ``sparse_layers`` may differ."""
-    return first_difference(config, saved | {"sparse_layers": config["sparse_layers"]})
+def _difference(config: Config, saved: Config) -> str | None:
+    """A checkpoint loads whichever layers are converted, so ``sparse_layers`` may differ too."""
+    return first_difference(config, saved | {key: config[key] for key in (*FREE_ON_RESUME, "sparse_layers")})
 
 
 def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
     if difference := _difference(without_secrets(config), without_secrets(saved)):
-        key, ours, theirs = difference
-        raise ValueError(f"Cannot resume {folder} with another config: {key} is {ours!r}, but was {theirs!r}.")
+        raise ValueError(f"Cannot resume {folder} with another config: {difference}.")
 
 
 def _check_inputs_survive(folder: Path, config: Config) -> None:
     """Refuse a run that would delete or replace a file that its own config reads."""
     here = Path(os.path.realpath(folder))
-    paths = {
+    inputs = {
         "weights": config["weights"],
         "data.path": config["data"].get("path"),
         "code_folder": config["code_folder"],
     }
-    for key, given in paths.items():
-        path = given and os.path.realpath(given)
-        # The folder as weights stands for its checkpoint, which the run replaces.
-        is_folder = key == "weights" and path == str(here)
-        if is_folder or (path is not None and any(Path(path).is_relative_to(here / name) for name in _RESULTS)):
+    for key, given in inputs.items():
+        if given is None:
+            continue
+        path = Path(os.path.realpath(given))
+        is_own_checkpoint = key == "weights" and path == here  # a run's folder stands for its checkpoint
+        if is_own_checkpoint or any(path.is_relative_to(here / name) for name in _RESULTS):
             raise ValueError(
                 f"{key} is {path}, which a run in {folder} would replace. Choose another --out, or copy it elsewhere."
             )

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .config import FREE_ON_RESUME, Config, long_form, resolve_shares
+from .config_keys import FREE_ON_RESUME
+from .config_values import Config, KeyPath, resolve_shares
 from .environment import without_secrets
+from .sparsity_section import is_number
 
-KeyPath = tuple[str, ...]
 Settings = dict[KeyPath, str]
 """Each value is text, and two values are the same setting exactly if their texts are equal."""
 
+# The strings that need no quotes: a name, an absolute path, a percentage, or a pattern such as 2:4.
 _PLAIN = re.compile(r"(?!(true|false|null|nan|inf)$)[^\W\d][\w./:*@ -]*(?<! )|/[\w./-]*|[\d.]+%|\d+[:x]\d+")
 
 
@@ -38,8 +40,13 @@ def differences(groups: Sequence[Settings]) -> tuple[list[KeyPath], list[KeyPath
         return len({tuple(group.get(path) for path in chosen) for group in groups})
 
     others: list[KeyPath] = []
-    for path in (path for path in paths if len(values[path]) == 2 and None in values[path]):
-        (labels if count_distinct([*labels, path]) > count_distinct(labels) else others).append(path)
+    for path in paths:
+        if len(values[path]) != 2 or None not in values[path]:
+            continue
+        if count_distinct([*labels, path]) > count_distinct(labels):
+            labels.append(path)
+        else:
+            others.append(path)
     return labels, others
 
 
@@ -47,12 +54,16 @@ def in_order(value: str | None) -> tuple[int, float, str]:
     """A sort key that puts missing values first, then numbers by size, then the rest."""
     if value is None:
         return 0, 0, ""
-    return (1, float(value.rstrip("%")), "") if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]\d+)?%?", value) else (2, 0, value)
+    if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]\d+)?%?", value):
+        return 1, float(value.rstrip("%")), ""
+    return 2, 0, value
 
 
 def _sparsity(config: Config) -> tuple[Any, list[Any]]:
     """The section with its algorithm named and without its seeds, and those seeds."""
-    section = long_form("sparsity", config["sparsity"])
+    section = config["sparsity"]
+    if is_number(section):
+        section = {"sparsity": section}
     if section is None:
         return {"algorithm": "dense", "sparsity": 0}, []
     if isinstance(section, dict) and "groups" in section:

@@ -23,13 +23,9 @@ def make_loss_target(section: Mapping[str, Any], folder: str) -> Any:
     target = _find("loss", section["target"], folder)
     if (parameters := _parameters(target)) is None:
         return functools.partial(target, **section["args"])
-    unfilled = [
-        p
-        for p in parameters
-        if p.default is p.empty and p.name not in section["args"] and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    is_instance = hasattr(target, "forward") and not inspect.isclass(target)
-    if is_instance or (len(unfilled) >= 2 and not inspect.isclass(target)):
+    required = {p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_output_and_target = hasattr(target, "forward") or len(required - section["args"].keys()) >= 2
+    if takes_output_and_target and not inspect.isclass(target):
         return functools.partial(target, **section["args"]) if section["args"] else target
     return _call("loss", target, section)
 
@@ -50,9 +46,8 @@ def explain_errors(what: str) -> Iterator[None]:
 
 
 def _find(key: str, target: object, folder: str) -> Callable[..., Any]:
-    module_name, _, attribute = target.partition(":") if isinstance(target, str) else ("", "", "")
-    module_name, attribute = module_name.strip(), attribute.strip()
-    if not module_name or not attribute:
+    module_name, _, attribute = (part.strip() for part in str(target).partition(":"))
+    if not (isinstance(target, str) and module_name and attribute):
         raise ValueError(f"{key}.target is {target!r}, but must be 'module:callable', such as 'my_code:MyClass'.")
     if folder not in sys.path:
         sys.path.insert(0, folder)

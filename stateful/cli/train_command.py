@@ -28,7 +28,8 @@ from ..training.loggers import MetricsFile, ProgressBar, TensorBoardLogger, read
 from ..training.optimizer_callbacks import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback
 from ..training.trainer import Trainer
 from . import run_folder
-from .config import Config, for_new_run, load_config
+from .config import for_new_run, load_config
+from .config_values import Config
 from .environment import expanded, unexpanded_errors
 from .experiment import Experiment, build_experiment
 from .final_sparsity import shortfall

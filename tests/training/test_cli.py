@@ -9,7 +9,8 @@ from matplotlib.image import imread
 
 from regrow.stateful import load_compact
 from regrow.stateful.cli import run_folder
-from regrow.stateful.cli.config import DEFAULTS, load_config
+from regrow.stateful.cli.config import load_config
+from regrow.stateful.cli.config_keys import DEFAULTS
 from regrow.stateful.training.models import mlp
 
 from .runs import RIGL, assert_equal, assert_same_run, checkpoint, contents, metrics, weights, write_config

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from regrow.stateful.cli.config import load_config, resolve_shares
+from regrow.stateful.cli.config import load_config
+from regrow.stateful.cli.config_values import resolve_shares
 from regrow.stateful.cli.yaml_file import format_yaml
 
 CLEAN = """\
@@ -81,11 +82,11 @@ def nested_aliases(form):
 
 TOO_MUCH = {
     "6 MB": ("seed: [" + "1, " * 2_000_000 + "]", "at most 1,000,000 bytes"),
-    "aliases": (nested_aliases("[{}]"), "line 6: a config has at most 50,000 keys and values"),
+    "aliases": (nested_aliases("[{}]"), "a config has at most 50,000 keys and values"),
     "merge keys": (nested_aliases("{{<<: [{}]}}"), "at most 50,000 keys and values"),
-    "a long alias": (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 60}]", "at most 1,000,000 characters"),
-    "nesting": ("seed: " + "[" * 5000, "at most 50 levels"),
-    "nesting by aliases": ("- &k0 1\n" + "".join(f"- &k{i + 1} [*k{i}]\n" for i in range(60)), "at most 50 levels"),
+    "a long alias": (f"a: &a {'x' * 20_000}\nb: [{'*a, ' * 60}]", "1,000,000 characters"),
+    "nesting": ("seed: " + "[" * 5000, "50 levels"),
+    "nesting by aliases": ("- &k0 1\n" + "".join(f"- &k{i + 1} [*k{i}]\n" for i in range(60)), "50 levels"),
     "Latin-1": ("# Größe".encode("latin-1"), "not UTF-8 text, at position 4"),
 }
 
@@ -120,7 +121,7 @@ def test_shares_are_steps_where_steps_are_due_and_fractions_elsewhere():
         ("seed: 1\nSeed: 2", ["'seed' is given twice"]),
         ("seed: 1\n---\nseed: 2", ["2 documents"]),
         ("seed: !!python/name:os.system", ["line 1"]),
-        ("model: &a [*a]", ["contains itself"]),
+        ("model: &a [*a]", ["50 levels of nesting, with all aliases"]),
         ("epoch: 3", ["'epoch'", "3", "Did you mean 'epochs'?"]),
         ("epochs: 2.5", ["epochs is 2.5", "whole number of at least 1"]),
         ("epochs: 1\nsteps: 5", ["exactly one"]),

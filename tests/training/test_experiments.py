@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from regrow.stateful.cli.config import ADDED_LATER
 from regrow.stateful.cli.finished_runs import select_runs
 from regrow.stateful.cli.yaml_file import format_yaml, parse_yaml
+from regrow.stateful.files.migrations import LATER_CONFIG_KEYS
 
 from .runs import RIGL, assert_same_run, checkpoint, metrics, weights, write_config
 
@@ -61,7 +61,7 @@ def test_callbacks_that_save_under_one_key_are_refused(regrow, project):
 
 def test_a_run_saved_before_the_keys_existed_resumes_and_compares(regrow, project, interrupted):
     def as_earlier(text):
-        return format_yaml({key: value for key, value in parse_yaml(text, "").items() if key not in ADDED_LATER})
+        return format_yaml({key: value for key, value in parse_yaml(text, "").items() if key not in LATER_CONFIG_KEYS})
 
     regrow("train", write_config(project), "--out", "unbroken")
     interrupted(write_config(project), "--out", "old")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from regrow.stateful.cli.config import DEFAULTS, load_config
+from regrow.stateful.cli.config import for_new_run, load_config
+from regrow.stateful.cli.config_keys import DEFAULTS
 from regrow.stateful.cli.overrides import parse_override
 
 from .runs import assert_same_run, contents, write_config
@@ -106,7 +107,7 @@ def test_a_path_is_relative_to_where_it_was_written(project):
         ("sparsity.distrbution=erk", "sparsity: {algorithm: rigl, sparsity: 0.9, distrbution: erk}"),
         ("sparsity.exclude=*.bias", "sparsity: {exclude: *.bias}"),
         ("model={type: mlp, type: cnn}", "model: {type: mlp, type: cnn}"),
-        ("seed=" + "[" * 60, "seed: " + "[" * 60),
+        ("seed=" + "[" * 60 + "]" * 60, "seed: " + "[" * 60 + "]" * 60),
         ("seed=" + nested_aliases("[{}]"), nested_aliases("[{}]")),
     ],
     ids=lambda text: text[:20],
@@ -130,14 +131,14 @@ def test_a_mistake_gets_the_message_that_it_gets_in_a_file(regrow, change, text)
         (["sparsity.sparsity.final=0.5"], "sparsity.sparsity is 0.9, which has no keys"),
         (["steps=3", "epochs=3"], "exactly one"),
         (["a." * 5000 + "a=1"], "at most 50 levels"),
-        (["a." * 30 + "a=" + "[" * 30 + "]" * 30], "at most 50 levels"),
-        ([f"k{i}=[&a {'x' * 999}, {'*a, ' * 400}]" for i in range(5)], "--set k2: .* 1,000,000 characters"),
+        (["model.target=a:b", "model.args." + "a." * 30 + "a=" + "[" * 30 + "]" * 30], "in full: .* 50 levels"),
+        (["model.target=a:b", *(f"model.args.k{i}=[&a {'x' * 999}, {'*a, ' * 400}]" for i in range(3))], "1,000,000"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_an_override_that_names_no_place_or_passes_a_limit_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
-        load(None, *changes)
+        for_new_run(load(None, *changes))
 
 
 def test_a_change_without_its_flag_is_told_so(regrow):
