@@ -8,7 +8,7 @@ from ..host.warning import warn
 from .comparison import format_table, make_comparison
 from .comparison_picture import draw_comparison
 from .finished_runs import select_runs
-from .messages import clipped, printable
+from .messages import clipped, counted, printable
 
 _SOFTWARE = "regrow compare"  # in the picture's metadata, so that a later comparison knows that it may replace the file
 
@@ -24,9 +24,8 @@ def compare(paths: Sequence[Path], out: Path, *, overwrite: bool) -> None:
     print(format_table(comparison))
     with replacing(out) as file:
         draw_comparison(comparison).savefig(file, format="png", metadata={"Software": _SOFTWARE})
-    count = len(selection.runs)
     left_out = f", and left out {len(selection.left_out)}" if selection.left_out else ""
-    print(f"\nCompared {count} run{'s' * (count > 1)}{left_out}. The picture is {printable(str(out))}")
+    print(f"\nCompared {counted(len(selection.runs), 'run')}{left_out}. The picture is {printable(str(out))}")
 
 
 def _check_destination(out: Path, overwrite: bool) -> None:

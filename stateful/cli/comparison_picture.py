@@ -14,6 +14,7 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
 from .comparison import Comparison, Group, format_result, mean_and_spread
+from .messages import counted
 from .picture import STYLE, percent, titled_figure, use_log_scale
 
 MAX_GROUPS = 40
@@ -37,7 +38,7 @@ def draw_comparison(comparison: Comparison) -> Figure:
         lines = max(label.count("\n") for label in labels) + 1
         heights = [3.7, 0.9 + len(shown) * (0.12 + 0.14 * lines)]
         figure = titled_figure(_title(comparison), (12, sum(heights) + 0.4))
-        top, bottom = figure.subfigures(2, 1, height_ratios=heights)
+        top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
         curves = top.subplots(1, len(metrics), squeeze=False)[0]
         finals = bottom.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
         for metric, upper, lower in zip(metrics, curves, finals, strict=True):
@@ -54,10 +55,10 @@ def draw_comparison(comparison: Comparison) -> Figure:
 
 
 def _title(comparison: Comparison) -> str:
-    runs, groups = sum(len(group.runs) for group in comparison.groups), len(comparison.groups)
-    counts = f"{runs} run{'s' * (runs > 1)} in {groups} group{'s' * (groups > 1)}"
+    runs = sum(len(group.runs) for group in comparison.groups)
+    groups = len(comparison.groups)
     cut = f", of which the best {MAX_GROUPS} are shown" if groups > MAX_GROUPS else ""
-    return f"{counts}{cut}: mean and standard deviation over seeds"
+    return f"{counted(runs, 'run')} in {counted(groups, 'group')}{cut}: mean and standard deviation over seeds"
 
 
 def _drawable(label: str) -> str:

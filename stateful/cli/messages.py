@@ -26,6 +26,10 @@ def clipped(text: str, width: int) -> str:
     return shown if len(shown) <= width else f"{shown[: width // 2]}…{shown[width // 2 + 1 - width :]}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def error_line(error: Exception) -> str:
     rank = f" (rank {os.environ.get('RANK', 0)})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
     return f"regrow{rank}: error: {_one_line(describe_error(error))}"

@@ -54,7 +54,7 @@ def draw_summary(rows: Rows, masks: tuple[str, Tensor, Tensor] | None, title: st
         if masks is None:
             _draw_loss(figure.subplots(), rows, held_out)
             return figure
-        top, bottom = figure.subfigures(2, 1, height_ratios=[1.15, 1])
+        top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[1.15, 1]).flat
         loss, sparsity, churn = top.subplots(1, 3, sharex=True)
         _draw_loss(loss, rows, held_out)
         _draw_layers(sparsity, churn, rows)
