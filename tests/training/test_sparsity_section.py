@@ -57,7 +57,7 @@ def test_a_section_keeps_its_own_timing():
 @pytest.mark.parametrize(
     "sparsity",
     [
-        {"algorithm": "gmp", "sparsity": RAMP | {"stop": 21}},
+        {"algorithm": "gmp", "sparsity": RAMP | {"stop": 30}},
         {"algorithm": "gmp", "sparsity": RAMP | {"stop": 19}, "update": {"freq": 7}},
         {"algorithm": "gmp", "distribution": {"first.*": RAMP | {"stop": 30}}, "update": None},
         {"algorithm": "acdc", "sparsity": 0.5, "total_steps": 25},
