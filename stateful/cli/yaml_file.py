@@ -23,6 +23,7 @@ _HINTS = {  # by a part of PyYAML's message
     "'\\t'": " Use spaces, not tabs.",
     "'`'": " Remove the code fence.",
     "but got '{'": " Put ${NAME} in quotes.",
+    "mapping values are": " Check the indentation, quote a value that holds ': ', and start a comment with #, not //.",
     " alias": """ Put a value that starts with * in quotes. A shell needs two pairs: --set 'KEY="*.bias"'.""",
 }
 

@@ -114,6 +114,7 @@ def test_shares_are_steps_where_steps_are_due_and_fractions_elsewhere():
         ("", ["run.yaml is empty"]),
         ("- epochs", ["must hold keys and values"]),
         ("```yaml\nepochs: 1\n```", ["line 1", "code fence"]),
+        ('// mine\n{\n"epochs": 1}', ["line 3", "not //"]),
         ("epochs: [1", ["run.yaml, line 1"]),
         ("model:\n\ttype: mlp", ["line 2", "spaces, not tabs"]),
         ("sparsity:\n  exclude: *.bias", ["line 2", "in quotes"]),
