@@ -98,20 +98,12 @@ def _parser() -> argparse.ArgumentParser:
 def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("config", nargs="?", type=Path, help="a YAML file (default: RigL at 90%% sparsity on scikit-learn's digits)")
-    add(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change one value of the config, such as seed=1 or sparsity=0.95; may be repeated",
-    )
+    text = "change one value of the config, such as seed=1 or sparsity=0.95; may be repeated"
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
     add("--out", type=Path, metavar="FOLDER", help="the run's folder (default: the next of runs/1, runs/2, ...)")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--resume",
-        action="store_true",
-        help="continue from the last checkpoint in --out, or else of the latest run with this config",
-    )
+    text = "continue from the last checkpoint in --out, or else of the latest run with this config"
+    mode.add_argument("--resume", action="store_true", help=text)
     mode.add_argument("--overwrite", action="store_true", help="delete the results in --out, and start again")
 
 
@@ -130,13 +122,9 @@ def _add_prune_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", "the folder to write, which must be new or empty", type=Path, metavar="OUT")
     text = "UTF-8 text: the first four fifths calibrate the pruning, and the last fifth measures perplexity"
     add("--text", text, type=Path, required=True, metavar="FILE")
-    add(
-        "--sparsity", "the share of weights to set to zero, such as 0.5; not needed with a pattern like 2:4", type=float
-    )
+    add("--sparsity", "the share of weights to set to zero, such as 0.5; a pattern like 2:4 needs none", type=float)
     add("--pattern", "2:4 keeps 2 of every 4 weights, and 4x4 prunes whole blocks (default: single weights)")
-    add(
-        "--method", "how each layer's weights are chosen; magnitude does not calibrate", choices=SOLVERS, default="admm"
-    )
+    add("--method", "how the weights are chosen; magnitude does not calibrate", choices=SOLVERS, default="admm")
     add("--distribution", "how the layers share the sparsity (default: uniform)", choices=DISTRIBUTIONS)
     add("--max-sparsity", "no layer gets sparser than this", type=float, metavar="SPARSITY")
     text = "weights to leave dense, by name, such as '*.mlp.*'; may be repeated"

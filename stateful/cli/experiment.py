@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
-from ...pure.config import as_configs, parsed_of
+from ...pure.config import SparsityConfig, as_configs, parsed_of
 from ..files.migrations import upgrade_optimizer_section
 from ..host import random_state
 from ..model.inputs import Inputs
@@ -64,6 +64,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     train_loader, val_loader = make_loaders(train, val, config["batch_size"], config["seed"], config["workers"])
     steps = config["steps"] or config["epochs"] * steps_in_epoch(len(train_loader), config["accumulate"])
     settings = resolve_shares(config | {"steps": steps}, steps)
+    sparsity = _read_sparsity(settings["sparsity"])  # only now, since its shares of the run needed the steps
     if checkpoint is not None:
         settings["optimizer"] = upgrade_optimizer_section(settings["optimizer"])
     _try_optimizer(settings["optimizer"], device)
@@ -71,18 +72,19 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
         _check_schedule(key, schedule, settings, device)
 
     random_state.seed_all(config["seed"])  # again, since a data target may draw only when its cache is cold
-    model, loss = _model(settings, train, val).to(device), _loss(settings, device)
+    model = _model(settings, train, val).to(device)
+    loss = _loss(settings, device)
     precision = Precision(config["precision"], device)
     inputs = _try_a_batch(model, loss, train_loader, precision)
-    sparsity = settings["sparsity"]
     saved_layers = None
     if config["weights"] is not None:
         if checkpoint is None:
             load_weights(model, config["weights"])
-        elif sparsity is not None:
+        elif sparsity:
             saved_layers = start_from_checkpoint(model, checkpoint)
 
-    sparsity, example = _with_example(sparsity, inputs)
+    sparsity = tuple(replace(group, example=inputs) if _has_units(group) else group for group in sparsity)
+    example = inputs if any(map(_has_units, sparsity)) else None
     conversion = None
     if config["sparse_layers"]:
         conversion = str(to_sparse_layers(model, sparsity, example=inputs))
@@ -90,7 +92,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
             keep_saved_layers(model, saved_layers)
             conversion = None
     optimizer = make_optimizer(model.parameters(), settings["optimizer"])
-    if sparsity is not None:
+    if sparsity:
         optimizer = sparsify(model, optimizer, sparsity)
     if checkpoint is None and (problem := shortfall(optimizer, steps)):
         raise ValueError(f"The run, of {steps} steps, is too short for its sparsity. {problem}")
@@ -103,15 +105,16 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     return Experiment(settings, device, model, loss, optimizer, schedulers, callbacks, *loaders, conversion, example)
 
 
-def _with_example(sparsity: Any, example: Inputs) -> tuple[Any, Inputs | None]:
-    """Give ``example`` to the entries that have the pattern ``"units"``, and return it too if there are any."""
-    configs = () if sparsity is None else as_configs(sparsity)
-    with_units = [config for config in configs if parsed_of(config).units is not None]
-    if not with_units:
-        return sparsity, None
-    if any(config.example is not None for config in with_units):
+def _read_sparsity(section: Any) -> tuple[SparsityConfig, ...]:
+    """The config of each group. A dense run has none."""
+    configs = () if section is None else as_configs(section)
+    if any(config.example is not None for config in configs):
         raise ValueError("sparsity has an example, but regrow train takes a batch of the data: leave example out.")
-    return [replace(one, example=example) if parsed_of(one).units else one for one in configs], example
+    return configs
+
+
+def _has_units(config: SparsityConfig) -> bool:
+    return parsed_of(config).units is not None
 
 
 def _built_in(choices: Mapping[str, Callable[..., Any]], section: Config, *leading: Any) -> Any:

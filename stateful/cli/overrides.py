@@ -1,13 +1,13 @@
 """``--set key.path=value``: read the overrides, and apply them to a config."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...pure.masks.budgets.shares import matches
 from .config_keys import BUILT_IN, DEFAULTS, normalized, options_of
 from .config_values import VERBATIM, Config, KeyPath
-from .sparsity_section import DEFAULT_SECTION, for_algorithm, is_number, with_algorithm_defaults, with_number
+from .sparsity_section import DEFAULT_SECTION, for_override, is_number, with_number
 from .yaml_file import MAX_DEPTH, parse_yaml
 
 
@@ -43,7 +43,7 @@ def overridden(given: Config, overrides: Sequence[Override]) -> Config:
         if len(path) > 1:
             section = given.get(key, copy.deepcopy(DEFAULTS.get(key)))
             if key == "sparsity":
-                section = _sparsity_for(path, value, section, sparsity_keys)
+                section = for_override(section, path[1:], value, sparsity_keys)
                 sparsity_keys.add(path[1].lower())
             elif key in BUILT_IN and isinstance(section, dict):
                 section = _built_in_for(path, section)
@@ -73,20 +73,6 @@ def check_not_scheduled(optimizer: Any, config: Config) -> None:
                 f"optimizer.{key} would have no effect, because schedules.{key} replaces it. Leave it out, and put the "
                 "value into the schedule."
             )
-
-
-def _sparsity_for(path: KeyPath, value: Any, section: Any, kept: Collection[str]) -> Any:
-    """The section that an override goes into. ``kept`` has the keys that earlier overrides have set in it."""
-    if is_number(section):
-        section = {"sparsity": section}
-    if not isinstance(section, dict):
-        return section
-    inner = path[1].lower()
-    if inner == "algorithm":
-        return for_algorithm(section, str(value).lower(), kept)
-    if len(path) > 2 and not isinstance(section.get(inner), dict | list):  # it changes a part of a default
-        return with_algorithm_defaults(section)
-    return section
 
 
 def _built_in_for(path: KeyPath, section: Config) -> Config:

@@ -7,7 +7,7 @@ from typing import Any
 from .config_keys import FREE_ON_RESUME
 from .config_values import Config, KeyPath, resolve_shares
 from .environment import without_secrets
-from .sparsity_section import is_number
+from .sparsity_section import split_seeds
 
 Settings = dict[KeyPath, str]
 """Each value is text, and two values are the same setting exactly if their texts are equal."""
@@ -21,13 +21,15 @@ def settings_of(config: Config) -> Settings:
     ignored = ["seed", *FREE_ON_RESUME]
     if not config["callbacks"]:  # a callback may act on validation results, as early stopping does
         ignored.append("validate_every")
-    kept = {key: value for key, value in config.items() if key not in ignored} | {"sparsity": _sparsity(config)[0]}
+    sparsity, _ = split_seeds(config["sparsity"])
+    kept = {key: value for key, value in config.items() if key not in ignored} | {"sparsity": sparsity}
     return dict(_flattened(resolve_shares(without_secrets(kept), None), ()))
 
 
 def seeds_of(config: Config) -> tuple[str, ...]:
     """The run's seed, then that of its masks if it has its own."""
-    return tuple(_text(seed) for seed in (config["seed"], *_sparsity(config)[1]))
+    _, seeds = split_seeds(config["sparsity"])
+    return tuple(map(_text, (config["seed"], *seeds)))
 
 
 def differences(groups: Sequence[Settings]) -> tuple[list[KeyPath], list[KeyPath]]:
@@ -57,25 +59,6 @@ def in_order(value: str | None) -> tuple[int, float, str]:
     if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]\d+)?%?", value):
         return 1, float(value.rstrip("%")), ""
     return 2, 0, value
-
-
-def _sparsity(config: Config) -> tuple[Any, list[Any]]:
-    """The section with its algorithm named and without its seeds, and those seeds."""
-    section = config["sparsity"]
-    if is_number(section):
-        section = {"sparsity": section}
-    if section is None:
-        return {"algorithm": "dense", "sparsity": 0}, []
-    if isinstance(section, dict) and "groups" in section:
-        section = section["groups"]
-    entries = [one for one in (section if isinstance(section, list) else [section]) if isinstance(one, dict)]
-    seeds = [one["seed"] for one in entries if one.get("seed") is not None]
-    named = [
-        {"algorithm": one.get("algorithm") or one.get("type") or "static"}
-        | {key: value for key, value in one.items() if key not in ("algorithm", "type", "seed")}
-        for one in entries
-    ]
-    return named[0] if len(named) == 1 else named, seeds
 
 
 def _flattened(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:

@@ -1,7 +1,7 @@
 """The section ``sparsity`` of a config: each algorithm's defaults, and changing the algorithm or the number alone."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...pure.config.names import ALGORITHMS
@@ -53,6 +53,20 @@ def with_algorithm_defaults(section: Any) -> Any:
     return filled
 
 
+def for_override(section: Any, path: Sequence[str], value: Any, given: Collection[str]) -> Any:
+    """The section to put ``value`` into, at ``path``. ``given`` has the keys that earlier overrides have set in it."""
+    if is_number(section):
+        section = {"sparsity": section}
+    if not isinstance(section, dict):
+        return section
+    key = path[0].lower()
+    if key == "algorithm":
+        return for_algorithm(section, str(value).lower(), given)
+    if len(path) > 1 and not isinstance(section.get(key), dict | list):  # it changes a part of a default
+        return with_algorithm_defaults(section)
+    return section
+
+
 def for_algorithm(section: Section, name: str, given: Collection[str]) -> Section:
     """Replace what suits the section's algorithm but not ``name``. The ``given`` keys are the user's, and stay."""
     if name not in _TIMING or name == _algorithm_of(section):
@@ -87,6 +101,24 @@ def with_number(section: Any, number: Any) -> Any:
         f"--set sparsity={number} changes one number, but the config's sparsity has several. Name one by its whole "
         "path, or replace the section: --set 'sparsity={key: value}'."
     )
+
+
+def split_seeds(section: Any) -> tuple[Any, list[Any]]:
+    """For comparing runs: the section with its algorithms named and without its seeds, and those seeds."""
+    if section is None:
+        return {"algorithm": "dense", "sparsity": 0}, []
+    if is_number(section):
+        section = {"sparsity": section}
+    elif isinstance(section, dict) and "groups" in section:
+        section = section["groups"]
+    groups, seeds = [], []
+    for group in section if isinstance(section, list) else [section]:
+        if isinstance(group, dict):
+            rest = {key: value for key, value in group.items() if key not in ("algorithm", "type", "seed")}
+            groups.append({"algorithm": group.get("algorithm") or group.get("type") or "static", **rest})
+            if group.get("seed") is not None:
+                seeds.append(group["seed"])
+    return groups[0] if len(groups) == 1 else groups, seeds
 
 
 def _rising(sparsity: Any, update: Any) -> Any:

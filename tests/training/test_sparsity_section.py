@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from regrow.pure.config.names import ALGORITHMS
 from regrow.stateful.cli.config import for_new_run
 from regrow.stateful.cli.config_keys import DEFAULTS
-from regrow.pure.config.names import ALGORITHMS
 
 from .runs import GMP, assert_same_run, checkpoint, contents, metrics, write_config
 from .test_overrides import flags, load
