@@ -27,6 +27,8 @@ torch.simulated.set_device = lambda _: None
 aten = torch.ops.aten
 _READING = {"_local_scalar_dense", "nonzero", "equal", "bincount", "masked_select", "is_nonzero"}
 _TENSORS_IN_A_LAUNCH = 32  # CUDA's kernels for lists take from 30 to 110
+# DTensor waits for a collective only if this operator wraps the device's tensor, not the host's tensor inside it.
+_WRAPS_A_COLLECTIVE = "_c10d_functional::_wrap_tensor_autograd"
 
 
 class Simulated(torch.Tensor):
@@ -57,7 +59,7 @@ class Simulated(torch.Tensor):
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         if any(kind is not cls for kind in types):
             return NotImplemented
-        if operator.namespace == "regrow":  # count what its kernel does
+        if operator.namespace == "regrow" or operator.name() == _WRAPS_A_COLLECTIVE:  # run its kernel on the device
             return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
         return _run(operator, *args, **kwargs or {})
 

@@ -28,12 +28,31 @@ def rank():
     return int(os.environ["RANK"])
 
 
-def _work(function, args, number, size, folder, joined):
+def _set_gloo_workers(count):
+    """Every group that this process starts gets ``count`` worker threads, and stays on the loopback interface.
+
+    In torch 2.13 each worker stores the name of its last collective in one string, without a lock
+    (``lastCompletedWorkName`` in ``ProcessGroupGloo::runLoop``). Two that do so at once corrupt the heap.
+    ``init_process_group`` passes no options to gloo, so the constructor is replaced.
+    """
+    gloo, construct = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_workers(self, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
+        options._threads, options._timeout = count, timeout
+        construct(self, store, rank, size, options)
+
+    gloo.__init__ = with_workers
+
+
+def _work(function, args, number, size, folder, joined, workers):
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(number)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(size)))
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", TEST_STORE=str(folder / "store"))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     try:
+        _set_gloo_workers(workers)
         if joined:
             join_group()
         torch.save(function(*args), folder / f"{number}.pt")
@@ -51,13 +70,17 @@ class RanksFailed(AssertionError):
         self.exit_codes = exit_codes
 
 
-def on_ranks(size, function, *args, joined=True):
-    """Return ``function(*args)`` of each rank. Without ``joined``, the function calls :func:`join_group` itself."""
+def on_ranks(size, function, *args, joined=True, workers=1):
+    """Return ``function(*args)`` of each rank. Without ``joined``, the function calls :func:`join_group` itself.
+
+    Gloo needs two ``workers`` only where a collective's callback waits for another collective. That is safe without
+    the all-gathers of ``DTensor``: the name of a plain all-reduce is too short to be stored on the heap.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = []
         try:
-            ranks.extend(fork(_work, function, args, number, size, folder, joined) for number in range(size))
+            ranks.extend(fork(_work, function, args, number, size, folder, joined, workers) for number in range(size))
             deadline = time.monotonic() + TIMEOUT
             while running := [process.sentinel for process in ranks if process.exitcode is None]:
                 if any(process.exitcode for process in ranks):

@@ -90,6 +90,7 @@ def offloaded(make, config, place):
     optimizer.load_state_dict(saved[1])  # as a dict made with cpu_offload=True
     step(model, optimizer, range(3, 6))
     assert {mask.device for mask in optimizer.masks().values()} == {model[0].device}
+    assert torch._C._distributed_c10d._get_work_registry_size() == 0, "a collective was never waited for"
     return tree_map_only(DTensor, whole, (optimizer.masks(), dict(model.state_dict()))), optimizer.report().selected
 
 
@@ -108,6 +109,15 @@ def test_offloaded_shards_and_an_offloaded_checkpoint(make, config, place):
         torch.testing.assert_close(result[0][1], weights)
 
 
+def gloo_workers():
+    groups = dist.group.WORLD, dist.new_group([0, 1])
+    return [group._get_backend(torch.device("cpu")).options._threads for group in groups]
+
+
+def test_gloo_has_no_second_worker_that_could_corrupt_the_heap():
+    assert on_ranks(2, gloo_workers) == [[1, 1], [1, 1]]
+
+
 def with_power_sgd():
     model = nn.parallel.DistributedDataParallel(mlp(sizes=(32, 32, 4)))
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
@@ -123,4 +133,4 @@ def with_power_sgd():
 
 
 def test_power_sgd_fills_pruned_gradients_but_no_pruned_weight():
-    assert on_ranks(2, with_power_sgd) == [True, True]
+    assert on_ranks(2, with_power_sgd, workers=2) == [True, True]  # its callbacks wait for all-reduces
