@@ -79,6 +79,14 @@ class ParameterInfo(Parameter):
     def loses_classes(self, pattern: Pattern) -> bool:
         return self.layer is None and super().loses_classes(pattern)
 
+    def stays_within(self, mask: Tensor | None) -> bool:
+        """Whether the weight needs no pruning by ``mask``: it is zero outside it, or it is a sparse layer's."""
+        if self.layer is not None:
+            return True
+        if not isinstance(mask, Tensor) or mask.shape != self.shape:
+            return False
+        return not ((whole(self.param) != 0).cpu() & (whole(mask) == 0).cpu()).any()
+
     def computed_weight(self, values: Tensor | None = None) -> Tensor:
         """The tensor that the layer multiplies by, if the parameter held ``values``. It may have another shape."""
         values = self.param.detach() if values is None else values

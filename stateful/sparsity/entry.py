@@ -10,7 +10,7 @@ from ...pure.config import ConfigLike, ParsedConfig, SparsityConfig, as_configs,
 from ...pure.config.spellings import refuse_method
 from ...pure.parameters.selection import filtered, is_named
 from ..host import registry
-from ..inplace.tensors import is_sharded, whole
+from ..inplace.tensors import is_sharded
 from ..layers.replacing import was_replaced
 from ..model.catalog import Catalog, ParameterInfo
 from ..optimizers.base import params_of
@@ -129,12 +129,8 @@ def _check_selects_inside(config: ParsedConfig, inside: list[ParameterInfo], out
 def _is_pruned_already(info: ParameterInfo, config: ParsedConfig) -> bool:
     """Whether the weight is zero wherever its given mask says so, as after ``prune``, or no mask is asked for."""
     masks = config.init_method
-    if info.layer is not None or masks == "from_zeros":
-        return True
     given = [masks[name] for name in info.names if isinstance(masks, Mapping) and name in masks]
-    if not given or getattr(given[0], "shape", None) != info.shape:
-        return False
-    return not ((whole(info.param) != 0).cpu() & (whole(given[0]) == 0).cpu()).any()
+    return masks == "from_zeros" or info.stays_within(given[0] if given else None)
 
 
 def _check_stays_sparse(inner: torch.optim.Optimizer, selection: Selection) -> None:
