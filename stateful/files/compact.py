@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ...pure.checks import a_type
 from ...pure.masks.selection.sorting import INTEGER_OF_SIZE
 from ..layers.saving import state_for_files
-from ..layers.sparse_entries import read_sparse, sparse_prefixes
+from ..layers.sparse_entries import is_shape, read_sparse, sparse_prefixes
 from .atomic import replacing
 from .safetensors_file import import_safetensors, opened, read_tensor
 from .stored import OpenFile, StoredTensor, tie_key
@@ -24,7 +24,7 @@ from .weight_forms import sparse_weight
 
 VERSION = 2  # adds sparse layers with no dense weight, and is written only where there is one
 _METADATA_KEY = "regrow.compact"
-_PARTS = ("values", "mask", "signs")
+_HEADER_BYTES = 80  # about what safetensors' header takes for each tensor
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 # Values of any other dtype are stored as their bytes, so that every release of safetensors can hold them.
 _NATIVE = {
@@ -71,8 +71,9 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
             f"{path} is where from_pretrained looks for weights, and it cannot read a compact file. Use another name, "
             f"such as {Path(path).stem}.compact.safetensors."
         )
-    source = model_or_state_dict
-    state = state_for_files(source) if isinstance(source, nn.Module) else source
+    state = model_or_state_dict
+    if isinstance(state, nn.Module):
+        state = state_for_files(state)
     if not isinstance(state, Mapping):
         raise ValueError(f"save_compact takes a module or a state_dict, but got {a_type(state)}.")
     entries: list[dict[str, Any]] = []
@@ -88,7 +89,7 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
         stored.update({f"{part}/{name}": value for part, value in _encode(tensor).items()})
     layers = sparse_prefixes(state, with_shape=True)
     for prefix in layers:
-        read_sparse(state, prefix)
+        read_sparse(state, prefix)  # which refuses corrupt indices
     head = {"version": VERSION, "sparse_layers": layers} if layers else {"version": 1}
     index = json.dumps({**head, "tensors": entries}, separators=(",", ":"))
     with replacing(path) as file:
@@ -146,9 +147,11 @@ def open_compact(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]:
         keys = set(file.keys())
 
     def read(name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
-        sizes = {"values": math.prod(shape) * dtype.itemsize}  # an upper bound, which covers the bits too
-        parts = [part for part in _PARTS if f"{part}/{name}" in keys]
-        return _decode(dtype, shape, **{p: read_tensor(path, open_file, f"{p}/{name}", sizes.get(p, 0)) for p in parts})
+        most_bytes = math.prod(shape) * dtype.itemsize  # of all parts together
+        values = read_tensor(path, open_file, f"values/{name}", most_bytes)
+        stored_bits = [part for part in ("mask", "signs") if f"{part}/{name}" in keys]
+        bits = {part: read_tensor(path, open_file, f"{part}/{name}", 0) for part in stored_bits}
+        return _decode(dtype, shape, values, **bits)
 
     tensors: dict[str, StoredTensor] = {}
     for entry in entries:
@@ -202,11 +205,6 @@ def _unpack(packed: Tensor, count: int) -> Tensor:
     return torch.from_numpy(numpy.unpackbits(packed.numpy(), count=count, bitorder="little")).view(torch.bool)
 
 
-def _count_ones(packed: Tensor, bits: int) -> int:
-    ones = int.from_bytes(packed.numpy().tobytes(), "little")
-    return ones.bit_count() if ones.bit_length() <= bits else -1
-
-
 def _encode(tensor: Tensor) -> dict[str, Tensor]:
     """Split a tensor into ``values`` and, where that is smaller, ``mask`` and the ``signs`` of its zeros."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
@@ -218,13 +216,15 @@ def _encode(tensor: Tensor) -> dict[str, Tensor]:
         flat.view(integer).view(tensor.shape).copy_(source.view(integer))
     integers = _as_integers(flat)
     kept = integers.ne(0).any(dim=1)
-    negative_zero = integers[:, 0] == torch.iinfo(integer).min if tensor.is_floating_point() else torch.zeros_like(kept)
+    negative_zero = torch.zeros_like(kept)
+    if tensor.is_floating_point():
+        negative_zero = integers[:, 0] == torch.iinfo(integer).min  # the sign bit alone
     kept &= ~negative_zero
     parts = {"mask": _pack(kept)}
     if negative_zero.any():
         parts["signs"] = _pack(negative_zero[~kept])
-    header_bytes = 80 * len(parts)
-    if sum(map(len, parts.values())) + header_bytes < int((~kept).sum()) * flat.itemsize:
+    added_bytes = sum(len(part) + _HEADER_BYTES for part in parts.values())
+    if added_bytes < int((~kept).sum()) * flat.itemsize:
         integers = integers[kept]
     else:
         parts = {}
@@ -252,7 +252,8 @@ def _read_index(metadata: Mapping[str, str]) -> tuple[list[dict[str, Any]], list
         if not _is_entry(entry, names):
             raise ValueError(f"its index has the invalid entry {entry!r:.200}.")
         names.add(entry["name"])
-    layers, complete = index.get("sparse_layers", []), sparse_prefixes(names, with_shape=True)
+    layers = index.get("sparse_layers", [])
+    complete = sparse_prefixes(names, with_shape=True)
     if not isinstance(layers, list) or not all(prefix in complete for prefix in layers):
         raise ValueError("its index lists a sparse layer whose tensors it lacks.")
     return index["tensors"], layers
@@ -263,12 +264,9 @@ def _is_entry(entry: Any, earlier: set[str]) -> bool:
         return False
     if "same_as" in entry:
         return isinstance(entry["same_as"], str) and entry["same_as"] in earlier
-    dtype, shape = entry.get("dtype"), entry.get("shape")
-    if not isinstance(dtype, str) or dtype not in _DTYPES or dtype.startswith(("qint", "quint")):
-        return False
-    if not isinstance(shape, list) or len(shape) > 64 or not all(type(size) is int and size >= 0 for size in shape):
-        return False
-    return math.prod(max(size, 1) for size in shape) < 2**59
+    dtype = entry.get("dtype")
+    is_plain = isinstance(dtype, str) and dtype in _DTYPES and not dtype.startswith(("qint", "quint"))
+    return is_plain and is_shape(entry.get("shape"))
 
 
 def _check_parts(file: Any, entries: list[dict[str, Any]]) -> None:
@@ -290,9 +288,10 @@ def _check_parts(file: Any, entries: list[dict[str, Any]]) -> None:
         kept = size = math.prod(entry["shape"])
         if f"mask/{name}" in unchecked:
             check(f"mask/{name}", "U8", _bytes_for(size))
-            kept = _count_ones(file.get_tensor(f"mask/{name}"), size)
-            if kept < 0:
+            bits = int.from_bytes(file.get_tensor(f"mask/{name}").numpy().tobytes(), "little")
+            if bits.bit_length() > size:
                 raise ValueError(f"the mask of {name!r} keeps weights beyond its shape, {entry['shape']}.")
+            kept = bits.bit_count()
             if f"signs/{name}" in unchecked and dtype.is_floating_point:
                 check(f"signs/{name}", "U8", _bytes_for(size - kept))
         check(f"values/{name}", _NATIVE.get(dtype, "U8"), kept if dtype in _NATIVE else kept * dtype.itemsize)
@@ -310,7 +309,8 @@ def _decode(
     if mask is None:
         return stored.view(shape)
     flat = torch.empty(math.prod(shape), dtype=dtype)
-    integers, kept = _as_integers(flat).zero_(), _unpack(mask, len(flat))
+    integers = _as_integers(flat).zero_()
+    kept = _unpack(mask, len(flat))
     integers[kept] = _as_integers(stored)
     if signs is not None:
         negative = _unpack(signs, len(flat) - len(stored)).to(integers.dtype)

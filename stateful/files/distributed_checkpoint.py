@@ -99,16 +99,18 @@ def _plain_value(chunks: dict[Any, _Chunk]) -> Any:
 
 
 def _tensor(name: str, entry: dict[str, Any], chunks: dict[Any, _Chunk]) -> StoredTensor:
-    properties, shape = entry["properties"].state, tuple(entry["size"])
+    """The tensor whose parts lie in ``chunks``, by their offsets. A ``ValueError`` says that they do not fill it."""
+    shape = tuple(entry["size"])
+    properties = entry["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     parts = []
-    for box in (chunk.state for chunk in entry["chunks"] if math.prod(chunk.state["sizes"])):
+    boxes = [chunk.state for chunk in entry["chunks"] if math.prod(chunk.state["sizes"])]
+    for box in boxes:
         region = tuple(slice(start, start + size) for start, size in zip(box["offsets"], box["sizes"], strict=True))
-        inside = all(0 <= part.start < part.stop <= size for part, size in zip(region, shape, strict=True))
-        if not inside:
+        if not all(0 <= part.start < part.stop <= size for part, size in zip(region, shape, strict=True)):
             raise ValueError(name)
         parts.append((region, chunks[box["offsets"]]))
-    if sum(math.prod(part.stop - part.start for part in region) for region, _ in parts) != math.prod(shape):
+    if sum(math.prod(box["sizes"]) for box in boxes) != math.prod(shape):
         raise ValueError(name)
     return StoredTensor(shape, dtype, partial(_assemble, name, shape, dtype, parts))
 
@@ -123,6 +125,7 @@ def _assemble(
             raise ValueError(f"Cannot load {chunk.file}: its part of {name!r} is not what {METADATA} says.")
         if len(parts) == 1:
             return part.detach()
-        whole = torch.zeros(shape, dtype=dtype) if whole is None else whole
+        if whole is None:  # only now, since a damaged file may declare any shape
+            whole = torch.zeros(shape, dtype=dtype)
         whole[region] = part.detach()
     return torch.zeros(shape, dtype=dtype) if whole is None else whole

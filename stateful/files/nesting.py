@@ -26,6 +26,7 @@ def find_weights(tree: Any) -> dict[str, Keys]:
 
 
 def _weights_under(node: Any, keys: Keys, seen: set[int]) -> dict[str, Keys]:
+    """A usual key, such as ``"state_dict"``, wins. Otherwise each dict that holds a matrix is taken for a model."""
     if not isinstance(node, dict) or "param_groups" in node or id(node) in seen or len(keys) > _MAX_DEPTH:
         return {}
     seen.add(id(node))
@@ -59,15 +60,12 @@ def _sparsity_under(node: Any, keys: Keys, seen: set[int]) -> Iterator[Keys]:
     if not isinstance(node, dict | list) or id(node) in seen or len(keys) > _MAX_DEPTH:
         return
     seen.add(id(node))
-    if (
-        keys[-1:] == ("sparsity",)
-        and isinstance(node, dict)
-        and "version" in node
-        and {"masks", "positions"} & node.keys()
-    ):
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    if keys[-1:] == ("sparsity",) and "version" in node and ("masks" in node or "positions" in node):
         yield keys
         return
-    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+    for key, value in node.items():
         yield from _sparsity_under(value, (*keys, key), seen)
 
 

@@ -54,9 +54,10 @@ class OpenFile:
     def get(self, path: Path, opener: Callable[[], Any], nbytes: int = 0) -> Any:
         """Return what ``opener`` gives for ``path``, from which the caller will read ``nbytes`` of mapped memory."""
         if path != self._path or self._bytes_read + nbytes > _REMAP_BYTES:
-            self._path = self._contents = None
+            self._path = self._contents = None  # which unmaps the last file first
             self._contents = opener()
-            self._path, self._bytes_read = path, 0
+            self._path = path
+            self._bytes_read = 0
         self._bytes_read += nbytes
         return self._contents
 

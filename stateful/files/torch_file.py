@@ -1,12 +1,12 @@
 """Files of ``torch.save``. They are only ever loaded with ``weights_only=True``, so no code in them runs."""
 
+import contextlib
 import os
 import pickle
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import torch
@@ -38,19 +38,21 @@ class TorchFile:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self.mappable = path, False
+        self.path = path
+        self.mappable = False
         self.foreign: list[str] = []
         with open(path, "rb") as file:
             if zipfile.is_zipfile(file):
-                self._explaining(partial(self._check_archive, file))
+                with self._explaining_errors():
+                    self._check_archive(file)
 
     def load(self, *, mapped: bool = False) -> Any:
         """Return the contents on the CPU, with a placeholder for each foreign object."""
-        with torch.serialization.safe_globals([(_Placeholder, name) for name in self.foreign]):
+        placeholders = torch.serialization.safe_globals([(_Placeholder, name) for name in self.foreign])
+        with placeholders, open(self.path, "rb") as file, self._explaining_errors():
             if mapped and self.mappable:
-                return self._explaining(partial(load_plain, self.path, mmap=True))
-            with open(self.path, "rb") as file:
-                return self._explaining(partial(load_plain, file))
+                return load_plain(self.path, mmap=True)
+            return load_plain(file)
 
     def _check_archive(self, file: BinaryIO) -> None:
         with zipfile.ZipFile(file) as archive:
@@ -60,9 +62,10 @@ class TorchFile:
         uncompressed = all(member.compress_type == zipfile.ZIP_STORED for member in members)
         self.mappable = uncompressed and not os.fspath(self.path).endswith(".safetensors")  # torch goes by that name
 
-    def _explaining(self, action: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
         try:
-            return action()
+            yield
         except MemoryError:
             raise
         except Exception as error:  # a damaged archive can fail in any way

@@ -88,13 +88,13 @@ def _file_in(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    found = [path for path in paths if path.name.endswith(_INDEX)]
-    found = found or [path for path in paths if path.suffix in _SUFFIXES and path.is_file()]
+    indexes = [path for path in paths if path.name.endswith(_INDEX)]
+    found = indexes or [path for path in paths if path.suffix in _SUFFIXES and path.is_file()]
     if len(found) == 1:
-        if "-of-" in found[0].name and not found[0].name.endswith(_INDEX):
+        if "-of-" in found[0].name and not indexes:
             raise ValueError(f"{folder} holds the shard {found[0].name}, but no {_INDEX} file that lists the others.")
         return found[0]
-    found = found or [path for path in paths if any(os.path.isfile(path / name) for name in _USUAL_NAMES)]
+    found = found or [path for path in paths if any(os.path.isfile(path / name) for name in _USUAL_NAMES)]  # subfolders
     if not found:
         raise ValueError(f"{folder} holds no weights: no {', '.join(_SUFFIXES)} file, and no {METADATA}.")
     names = ", ".join(path.name for path in found[:5]) + (", ..." if len(found) > 5 else "")
@@ -109,13 +109,12 @@ def _from_index(path: Path) -> WeightFile:
         shard_of = {name: path.with_name(shard) for name, shard in listed.items()}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"Cannot load {path}: it has no 'weight_map' from names to files in its folder.") from None
-    shards, open_file = sorted(set(shard_of.values())), OpenFile()
-    entries = {
-        name: value
-        for shard in shards
-        for name, value in _from_file(shard, open_file).entries.items()
-        if shard_of.get(name) == shard
-    }
+    shards = sorted(set(shard_of.values()))
+    open_file = OpenFile()
+    entries = {}
+    for shard in shards:
+        in_shard = _from_file(shard, open_file).entries
+        entries.update({name: value for name, value in in_shard.items() if shard_of.get(name) == shard})
     for name, shard in shard_of.items():
         if name not in entries:
             raise ValueError(f"Cannot load {path}: it lists {name!r} in {shard.name}, which lacks it.")
@@ -127,8 +126,14 @@ def _from_file(path: Path, open_file: OpenFile) -> WeightFile:
         start = stream.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise ValueError(f"Cannot load {path}: it is a Git LFS pointer. Fetch the weights with git lfs pull.")
-    if start[8:9] == b"{":
-        return WeightFile(path, (open_compact if is_compact(path) else open_plain)(path, open_file))
+    if start[8:9] != b"{":  # a safetensors file starts with the length of its JSON header
+        return _from_torch_file(path, open_file)
+    if is_compact(path):
+        return WeightFile(path, open_compact(path, open_file))
+    return WeightFile(path, open_plain(path, open_file))
+
+
+def _from_torch_file(path: Path, open_file: OpenFile) -> WeightFile:
     file = TorchFile(path)
     load = partial(file.load, mapped=True)
     tree = open_file.get(path, load)
@@ -158,11 +163,25 @@ def _from_file(path: Path, open_file: OpenFile) -> WeightFile:
 
 def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards: list[Path]) -> WeightFile:
     """Pick the weights and masks out of a file's contents. ``stored`` turns each tensor into a `StoredTensor`."""
+    is_ours = is_checkpoint(tree)
     places: dict[str, Keys]
-    if ours := is_checkpoint(tree):
+    if is_ours:
         places = {name: ("model", name) for name in check_checkpoint(tree, path)["model"]}
     else:
         places = find_weights(tree)
+    masks, targets = _masks_and_targets(path, tree, stored)
+    is_valid = all(isinstance(name, str) and isinstance(mask, StoredTensor) for name, mask in masks.items())
+    if not is_valid or (is_ours and "sparsity" in tree.get("optimizer", {}) and not masks):
+        raise ValueError(f"Cannot load {path}: its masks are missing or damaged.")
+    entries = {name: stored(value_at(tree, keys), keys) for name, keys in places.items()}
+    parents = {keys[:-1] for keys in places.values()}
+    return WeightFile(path, entries, shards, parents.pop() if len(parents) == 1 else (), masks, targets, is_ours)
+
+
+def _masks_and_targets(
+    path: Path, tree: Any, stored: Callable[[Any, Keys], Any]
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """What the state of our optimizers in ``tree`` says of each weight, in the model's order."""
     masks: dict[str, Any] = {}
     targets: dict[str, Any] = {}
     for keys in find_sparsity(tree):
@@ -172,16 +191,10 @@ def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards
             for key in ("masks", "positions", "shapes")
         )
         saved |= {name: _mask_at(path, name, value, shapes.get(name)) for name, value in positions.items()}
-        for name, target in _dict_at(state, "targets").items():  # that of a weight that came pruned has its limit too
+        for name, target in _dict_at(state, "targets").items():  # a weight that came pruned has (target, limit)
             targets[name] = target[0] if isinstance(target, tuple | list) and target else target
-        masks.update({name: saved[name] for name in (*targets, *saved) if name in saved})  # in the model's order
-    valid = all(isinstance(name, str) and isinstance(mask, StoredTensor) for name, mask in masks.items())
-    if not valid or (ours and "sparsity" in tree.get("optimizer", {}) and not masks):
-        raise ValueError(f"Cannot load {path}: its masks are missing or damaged.")
-    entries = {name: stored(value_at(tree, keys), keys) for name, keys in places.items()}
-    parents = {keys[:-1] for keys in places.values()}
-    targets = {name: target for name, target in targets.items() if isinstance(target, int | float)}
-    return WeightFile(path, entries, shards, parents.pop() if len(parents) == 1 else (), masks, targets, ours)
+        masks.update({name: saved[name] for name in (*targets, *saved) if name in saved})
+    return masks, {name: target for name, target in targets.items() if isinstance(target, int | float)}
 
 
 def _dict_at(state: dict[str, Any], key: str) -> dict[Any, Any]:

@@ -11,12 +11,7 @@ from torch import Tensor
 from ..layers.sparse_entries import PARTS, SHAPE, KeptWeights, read_sparse, sparse_prefixes
 from .stored import StoredSparse, StoredTensor
 
-# The endings of a weight's and its mask's names: torch.nn.utils.prune, a masking parametrization, a masked layer.
-_MASKED = (
-    ("{}_orig", "{}_mask"),
-    ("parametrizations.{}.original", "parametrizations.{}.0.mask"),
-    ("{}", "{}_mask"),
-)
+_PARAMETRIZED = re.compile(r"(?P<layer>.*)parametrizations\.(?P<weight>[^.]*)\.original")
 _PACKED = "_packed_params._packed_params"
 _BUFFER = re.compile(
     r"(^|[._])(bias|mask|ids|index|indices|scales?|scale_inv|zero_point|qzeros|cached|pe|running_\w+)$"
@@ -55,11 +50,16 @@ def ordinary_form(entries: Mapping[str, Any], shapes: Mapping[str, tuple[int, ..
             replaced |= {prefix + part: {} for part in PARTS}
             replaced[name] = {weight: sparse_weight(tensors, prefix, shapes.get(weight))}
             pruned.append(weight)
-            guessed += [] if weight in shapes or prefix + SHAPE in tensors else [weight]
+            if weight not in shapes and prefix + SHAPE not in tensors:
+                guessed.append(weight)
         elif name.endswith(_PACKED) and isinstance(value, tuple) and len(value) == 2:
             prefix = name.removesuffix(_PACKED)
-            replaced[name] = {f"{prefix}weight": value[0]} | ({} if value[1] is None else {f"{prefix}bias": value[1]})
-    ordinary = {key: item for name, value in entries.items() for key, item in replaced.get(name, {name: value}).items()}
+            replaced[name] = {f"{prefix}weight": value[0]}
+            if value[1] is not None:
+                replaced[name][f"{prefix}bias"] = value[1]
+    ordinary: dict[str, Any] = {}
+    for name, value in entries.items():
+        ordinary.update(replaced.get(name, {name: value}))
     return Ordinary(ordinary, pruned, guessed)
 
 
@@ -82,16 +82,16 @@ def looks_like_buffer(name: str) -> bool:
 
 def _masked_weight(name: str, tensors: Mapping[str, StoredTensor]) -> tuple[str, str] | None:
     """If ``name`` is the unmasked part of a weight: the weight's name, and that of its mask."""
-    for original, mask in _MASKED if name in tensors else ():
-        before, after = original.split("{}")
-        if name.endswith(after):
-            stem = name.removesuffix(after)
-            leaf = stem.rpartition(".")[2]
-            if stem.endswith(before + leaf):
-                prefix = stem.removesuffix(before + leaf)
-                mask_name = prefix + mask.format(leaf)
-                if mask_name in tensors and tensors[mask_name].shape == tensors[name].shape:
-                    return prefix + leaf, mask_name
+    candidates = []
+    if name.endswith("_orig"):  # from torch.nn.utils.prune
+        weight = name.removesuffix("_orig")
+        candidates.append((weight, f"{weight}_mask"))
+    if match := _PARAMETRIZED.fullmatch(name):  # from a parametrization that masks
+        candidates.append((match["layer"] + match["weight"], name.removesuffix("original") + "0.mask"))
+    candidates.append((name, f"{name}_mask"))  # from a layer that applies a mask itself
+    for weight, mask in candidates:
+        if name in tensors and mask in tensors and tensors[mask].shape == tensors[name].shape:
+            return weight, mask
     return None
 
 

@@ -48,8 +48,8 @@ def dense_weight(values: Tensor, row_starts: Tensor, columns: Tensor, shape: tor
         return _Defer.apply(values, positions, shape)
 
 
-class _LazyWeight(Tensor):
-    """A tensor with no storage.
+class _LazyWeight(ReadOnly):
+    """A read-only tensor that has no storage yet.
 
     Attributes:
         kept: a copy of the kept weights, on the device that the dense weight will have.

@@ -245,6 +245,12 @@ def test_a_weight_that_is_not_built_yet_cannot_become_the_data_of_another_tensor
     assert param.sum() == 20
 
 
+def test_a_weight_that_is_built_can_be_compared_with_one_that_is_not():
+    layer = SparseLinear.random(5, 4, 0.5, seed=0)
+    torch.testing.assert_close(layer.weight.detach(), layer.weight)
+    torch.testing.assert_close(layer.weight * layer.mask, layer.weight)
+
+
 def test_reading_the_weight_changes_nothing_for_other_tensors():
     layer = SparseLinear.random(5, 4, 0.5, seed=0)
     assert not isinstance(torch.ones(1), (type(layer.weight), type(layer.mask)))
