@@ -391,7 +391,7 @@ def test_a_90_percent_model_shows_as_that_however_it_is_stored(regrow, name):
             load_weights(plain, path)
     else:
         load_weights(plain, path)
-        assert_equal([plain.fc.weight, plain.head.weight], [model.fc.weight, model.head.weight])
+        assert_equal([plain.fc.weight, plain.head.weight], [model.fc.weight.clone(), model.head.weight.clone()])
 
 
 def test_a_sparse_layer_with_unused_last_columns(regrow):
