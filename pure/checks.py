@@ -15,6 +15,9 @@ T = TypeVar("T")
 class SparsityWarning(UserWarning):
     """The category of regrow's warnings: something is allowed, but almost surely not what was meant.
 
+    Args:
+        message: What happened, and what to do about it.
+
     Example:
         To turn these warnings into errors:
 
@@ -28,6 +31,9 @@ class SparsityWarning(UserWarning):
         Traceback (most recent call last):
         regrow.pure.SparsityWarning: The pattern 'channels' is regrown. ...
     """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
 
 
 def listed(names: Sequence[str]) -> str:
