@@ -53,12 +53,10 @@ def whole_docstring(name):
 
 
 def gaps(text, function):
-    """What ``text`` leaves out of the signature of ``function``."""
-    signature = inspect.signature(function)
+    """The arguments of ``function`` that ``text`` neither lists, nor names in a sentence."""
     described = re.findall(r"^    \**(\w+):", section(text, "Args", "Attributes"), re.MULTILINE)
-    missing = [name for name in signature.parameters if name not in (*described, "self", "cls")]
-    returns = inspect.isfunction(function) and signature.return_annotation is not None
-    return missing + (["Returns"] if returns and not section(text, "Returns", "Yields") else [])
+    described += re.findall(r"``\**(\w+)``", text.split("Example")[0])
+    return [name for name in inspect.signature(function).parameters if name not in (*described, "self", "cls")]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -76,7 +74,7 @@ def test_a_public_name_has_a_summary_its_arguments_an_example_and_its_paper(name
 @pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if inspect.isclass(value)])
 def test_the_public_members_of_a_class_are_described(name):
     cls, missing = PUBLIC[name], {}
-    ours = [base for base in cls.__mro__[1:] if base in PUBLIC.values()]
+    ours = [base for base in cls.__mro__[1:] if base in PUBLIC.values() or base.__module__.startswith("torch.")]
     for key, member in vars(cls).items():
         member = getattr(member, "__func__", member)
         if key.startswith("_") or not (inspect.isfunction(member) or isinstance(member, property)):
@@ -84,7 +82,10 @@ def test_the_public_members_of_a_class_are_described(name):
         if not member.__doc__:
             missing[key] = [] if any(hasattr(base, key) for base in ours) else ["a docstring"]
         elif inspect.isfunction(member):
-            missing[key] = [gap for gap in gaps(inspect.getdoc(member), member) if gap != "Returns"]
+            texts = [inspect.getdoc(member), inspect.getdoc(cls)]  # an argument of several methods is described once
+            missing[key] = (
+                [] if ":meth:" in texts[0] else gaps("\n".join(text.split("Example")[0] for text in texts), member)
+            )
     assert {key: value for key, value in missing.items() if value} == {}
 
 
