@@ -44,11 +44,11 @@ def test_operators_that_read_on_the_host_are_kept_out_of_graphs(name):
 
 
 def test_a_gradient_of_another_dtype_than_its_weight():
-    model, optimizer = build({"algorithm": "rigl", "sparsity": 0.5, "update": {"freq": 2}}, dtype=torch.bfloat16)
+    # This first mask leaves every hidden unit an output, so that each kept weight has a gradient.
+    config = {"algorithm": "rigl", "sparsity": 0.5, "update": {"freq": 2}, "init_method": "random"}
+    model, optimizer = build(config, dtype=torch.bfloat16)
     for param in model.parameters():
         param.grad_dtype = torch.float32
     train(model, optimizer, 3)
     assert model[0].weight.grad.dtype == torch.float32
-    moment, mask = optimizer.state[model[0].weight]["exp_avg"], optimizer.masks()["0.weight"]
-    assert not moment[~mask].any()
-    assert moment[mask].count_nonzero() >= mask.sum() - 1  # in bfloat16, a sum may cancel
+    assert torch.equal(optimizer.state[model[0].weight]["exp_avg"] != 0, optimizer.masks()["0.weight"])
