@@ -32,11 +32,12 @@ if __name__ == "__main__":
     start()
     data = fashion.load()
 
-    def mean(algorithm, sparsity):
-        config_for = algorithm and partial(fashion.config, algorithm, sparsity)
-        return f"{statistics.mean(run(config_for, seed, *data) for seed in range(3)):.1f}"
+    def mean(algorithm, sparsity, first_mask=None):
+        config_for = algorithm and partial(fashion.config, algorithm, sparsity, first_mask=first_mask)
+        return f"{statistics.mean(run(config_for, seed, *data) for seed in range(3)):.2f}"
 
     print("Dense:", mean(None, 0))
-    head("Sparsity", "Static", "SET", "RigL", "GMP")
+    head("Sparsity", "First mask", "Static", "SET", "RigL", "GMP")
     for sparsity in (0.9, 0.98):
-        row(f"{sparsity:.0%}", *(mean(algorithm, sparsity) for algorithm in ALGORITHMS))
+        row(f"{sparsity:.0%}", "default", *(mean(algorithm, sparsity) for algorithm in ALGORITHMS))
+        row(f"{sparsity:.0%}", "random", *(mean(algorithm, sparsity, "random") for algorithm in ALGORITHMS[:3]), "")

@@ -38,10 +38,12 @@ def network(*sizes):
     return nn.Sequential(*layers[:-1])
 
 
-def config(algorithm, sparsity, steps):
-    """ERK, with an update every 100 steps until 75% of the run."""
+def config(algorithm, sparsity, steps, first_mask="random"):
+    """ERK, with an update every 100 steps until 75% of the run. ``first_mask`` is that of Static, SET and RigL."""
     stop = steps * 3 // 4
     settings = {"algorithm": algorithm, "sparsity": sparsity, "distribution": "erk"}
+    if algorithm in ("static", "set", "rigl"):
+        settings["init_method"] = first_mask
     if algorithm != "static":
         settings["update"] = {"freq": 100, "stop": stop}
     if algorithm == "gmp":

@@ -34,7 +34,7 @@ def loops(model, batches, sparsities, rates):
 
 
 def sweep(model, batches, sparsities, rates, algorithm, compiled):
-    recipe = pure.Recipe(pure.ADAGRAD, algorithm)
+    recipe = pure.Recipe(pure.ADAGRAD, algorithm, init_method="random")
     params = {name: param.detach() for name, param in model.named_parameters()}
 
     def loss(params, x, y):
