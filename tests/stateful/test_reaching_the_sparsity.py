@@ -1,9 +1,12 @@
 """A run reaches the sparsity that its config names, or is refused."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.func import vmap
 
 from regrow import pure
@@ -143,3 +146,38 @@ def test_frozen_layers_follow_a_rising_global_budget():
     optimizer = sparsify(model, Adam(model.parameters()), config)
     train(model, optimizer, 10)
     assert sum(counts(optimizer).values()) == 218 and counts(optimizer)["2.weight"] > 10
+
+
+def pruned_run_with_an_update_overdue(seed):
+    """The first layer comes sparser than the config asks, and the update of step 3 meets an infinite gradient."""
+    model = mlp(seed)
+    if not seed:
+        model[0].weight.data *= pure.make_mask_gmp(model[0].weight, 0.9)
+    optimizer = sparsify(model, torch.optim.Rprop(model.parameters()), {**CONFIGS["set"], "seed": 0})
+    if not seed:
+        train(model, optimizer, 2)
+        (loss_at(2, model) * torch.inf).backward()
+        optimizer.step()
+    return model, optimizer
+
+
+def test_the_stored_sample_of_version_4_keeps_its_limit_and_its_overdue_update():
+    sample = torch.load(Path(__file__).parent / "data" / "optimizer_state_v4.pt", weights_only=True)
+    assert sample["optimizer"]["sparsity"]["version"] == 4
+    model, optimizer = pruned_run_with_an_update_overdue(1)
+    model.load_state_dict(sample["model"])
+    optimizer.load_state_dict(sample["optimizer"])
+    train(model, optimizer, 4, 3)
+    assert (optimizer.sparsity_optimizer.updates, counts(optimizer)["0.weight"]) == (1, 13)
+    assert_same(optimizer.masks(), sample["masks after step 4"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_keeps_the_limit_and_the_overdue_update(tmp_path):
+    run, resumed = map(pruned_run_with_an_update_overdue, (0, 1))
+    dcp.save(dict(zip("mo", get_state_dict(*run), strict=True)), checkpoint_id=tmp_path)
+    state = dict(zip("mo", get_state_dict(*resumed), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(*resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+    assert_same(resumed[1].state_dict()["sparsity"], run[1].state_dict()["sparsity"])
+    assert resumed[1].state_dict()["sparsity"]["version"] == 4
