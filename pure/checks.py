@@ -15,9 +15,6 @@ T = TypeVar("T")
 class SparsityWarning(UserWarning):
     """The category of regrow's warnings: something is allowed, but almost surely not what was meant.
 
-    Args:
-        message: What happened, and what to do about it.
-
     Example:
         To turn these warnings into errors:
 
@@ -63,7 +60,6 @@ def choose(key: str, value: object, choices: Mapping[str, T]) -> T:
 
 
 def check_keys(where: str, given: Mapping[Any, Any], allowed: Collection[str]) -> None:
-    """Refuse the first key of ``given`` that is not allowed."""
     for key, value in given.items():
         if key not in allowed:
             raise ValueError(
@@ -123,13 +119,11 @@ def as_list(key: str, values: Any) -> list[Any]:
 
 
 def check_flag(key: str, value: object) -> bool:
-    """Return ``value`` if it is ``True`` or ``False``."""
     if isinstance(value, bool):
         return value
     raise ValueError(f"{key} is {value!r}, but must be true or false.")
 
 
 def check_is_module(model: object) -> None:
-    """Refuse a ``model`` that is no module."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {a_type(model)}, but must be a torch.nn.Module.")

@@ -41,7 +41,6 @@ def as_float(value: Scalar) -> Tensor:
 
 
 def as_int(value: Step) -> Tensor:
-    """Return ``value`` as an int64 tensor."""
     return value.long() if isinstance(value, Tensor) else torch.full((), value, dtype=torch.int64)
 
 

@@ -61,7 +61,6 @@ MASK_STATE = "mask_updates"
 
 
 def mask_state(most: Tensor, overdue: bool = False) -> State:
-    """What a sparse weight holds under :data:`MASK_STATE`."""
     return {"most_kept": most, "overdue": torch.full((), overdue, dtype=torch.bool)}
 
 
@@ -93,10 +92,6 @@ def sparse_init(
     Returns:
         The pruned parameters, and the state: a dict of ``"step"``, ``"updates"`` (the number of mask updates),
         ``"seed"``, ``"masks"`` and ``"optimizer"``. The last two are dicts by parameter name.
-
-    Raises:
-        ValueError: If names or shapes disagree, no parameter would be sparse, a pattern does not fit its
-            weight, or the recipe cannot follow the schedule of the sparsity.
 
     Example:
         >>> from regrow.pure import ADAM, Recipe, sparse_init
@@ -184,10 +179,6 @@ def sparse_update(
     Returns:
         The new parameters, whose pruned weights are exactly zero, and the new state.
 
-    Raises:
-        ValueError: If the names or shapes of ``params``, ``grads`` and ``state`` disagree, or an argument is out of
-            range or does not go with the recipe.
-
     Example:
         >>> from regrow.pure import ADAGRAD, RIGL, Recipe, sparse_init, sparse_update
         >>> recipe, grads = Recipe(ADAGRAD, RIGL), {"w": torch.ones(2, 5)}
@@ -218,7 +209,6 @@ def sparse_update(
 
 
 def check_state_keys(state: SparseState) -> None:
-    """Refuse a dict that lacks a part of the functional state."""
     for key in STATE_DIMS:
         if key not in state:
             raise ValueError(f"state lacks {key!r}: pass what sparse_init or sparse_update returned.")

@@ -46,13 +46,10 @@ __all__ = [
 
 
 class Cycling(Cycle):
-    """Several values in turn, starting again after the last.
+    """Several ``values`` in turn, starting again after the last. The first holds until the first update.
 
     It moves on at each mask update, whatever the step. Under a :class:`~regrow.stateful.HyperParameterScheduler` it
     moves on at each step.
-
-    Args:
-        values: The values. The first holds until the first update.
 
     Example:
         >>> from regrow.stateful.schedules import Cycling
@@ -80,19 +77,10 @@ class Cycling(Cycle):
 
 
 class Sequential(Chain):
-    """Several schedules, one after another.
+    """Several ``schedules``, one after another, with ``milestones`` between them.
 
-    Each schedule counts its own steps from 0, at the milestone where it takes over.
-
-    Args:
-        schedules: Each is anything that :func:`~regrow.stateful.make_hyperparam_schedule` takes.
-        milestones: The rising steps at which each next schedule takes over: one fewer than there are schedules.
-
-    Example:
-        >>> from regrow.stateful.schedules import Cosine, Linear, Sequential
-        >>> warm_up_then_decay = Sequential([Linear(0, 0.01), Cosine(0.1, 90)], milestones=[10])
-        >>> [round(warm_up_then_decay(step).item(), 6) for step in (5, 10, 100)]
-        [0.05, 0.1, 0.0]
+    See :func:`~regrow.pure.sequential_schedule`. Here a schedule is anything that
+    :func:`~regrow.stateful.make_hyperparam_schedule` takes.
     """
 
     def __init__(self, schedules: Sequence[Any], milestones: Sequence[int]) -> None:
@@ -109,20 +97,9 @@ class Sequential(Chain):
 
 
 def make_hyperparam_schedule(config: Any) -> HyperParameterSchedule:
-    """Make a schedule of values from a config.
+    """Make a schedule of values from ``config``: a number, a list, a function of the step, a dict or a schedule.
 
-    Every setting that takes a schedule goes through this function. :doc:`/reference/schedules` lists the types.
-
-    Args:
-        config: A number, which stays constant; a list of values to cycle through; a function of the step; a dict of
-            ``"type"``, which names a schedule class in any letter case, and that class's arguments; or a schedule,
-            which is returned as it is.
-
-    Returns:
-        A :class:`~regrow.stateful.schedules.HyperParameterSchedule`.
-
-    Raises:
-        ValueError: If the type or a key is unknown, a key is missing, or a value is out of range.
+    Every setting that takes a schedule reads it in this way. :doc:`/reference/schedules` says what each form means.
 
     Example:
         >>> from regrow.stateful import make_hyperparam_schedule

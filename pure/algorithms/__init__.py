@@ -1,5 +1,6 @@
 """One file for each method. An algorithm is only its scores and a few flags; ``plan`` does the rest."""
 
+# ruff: noqa: F401
 from .acdc import ACDC, is_acdc_dense_step
 from .algorithm import Algorithm
 from .gmp import GMP
@@ -9,23 +10,3 @@ from .rigl import RIGL
 from .scores import Score, ScoreInput, ScoreTraits, gradient_score, magnitude_score, random_score
 from .set import SET
 from .ste import STE
-
-__all__ = [
-    "ACDC",
-    "GMP",
-    "GRANET",
-    "MOVEMENT",
-    "RIGL",
-    "SET",
-    "STE",
-    "Algorithm",
-    "Score",
-    "ScoreInput",
-    "ScoreTraits",
-    "gradient_score",
-    "is_acdc_dense_step",
-    "magnitude_score",
-    "movement_score",
-    "random_score",
-    "track_movement",
-]

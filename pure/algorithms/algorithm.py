@@ -37,10 +37,6 @@ class Algorithm:
         fails_from_freq: The number of steps between updates from which the algorithm is known to train badly.
             :func:`~regrow.stateful.sparsify` warns of such an ``update``.
 
-    Raises:
-        ValueError: If ``state`` is not a dict of functions or uses the name ``"latent"``, or if both ``latent`` and
-            ``grow`` are set.
-
     Example:
         SNIP prunes once, before training, by ``abs(weight * grad)``:
 
@@ -67,9 +63,7 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         state = self.state or {}
-        if not isinstance(state, Mapping) or [
-            key for key in state if not (isinstance(key, str) and callable(state[key]))
-        ]:
+        if not isinstance(state, Mapping) or not all(isinstance(key, str) and callable(state[key]) for key in state):
             raise ValueError(f"state is {state!r}, but must be a dict of functions of a ScoreInput, by name.")
         if LATENT in state:
             raise ValueError(f"state has the name {LATENT!r}, which is that of the latent weights: choose another.")

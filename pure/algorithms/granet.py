@@ -8,14 +8,7 @@ GRANET = Algorithm(magnitude_score, gradient_score, prunes_first=True)
 
 Each mask update first prunes to the scheduled sparsity, as :data:`~regrow.pure.GMP` does. Each layer then drops the
 smallest ``drop_fraction`` of its remaining weights, and grows as many where the dense gradient is largest.
-
-Example:
-    >>> from regrow.pure import GRANET, SGD, Recipe, sparse_init, sparse_update
-    >>> recipe, grads = Recipe(SGD, GRANET), {"w": torch.tensor([[0.0, 0.0, 0.0, 1.0]])}
-    >>> params, state = sparse_init({"w": torch.tensor([[4.0, 3.0, 2.0, 1.0]])}, recipe, sparsity=0.25)
-    >>> params, state = sparse_update(params, grads, state, recipe, sparsity=0.5, update=True, drop_fraction=0.5)
-    >>> state["masks"]["w"].tolist()
-    [[True, False, False, True]]
+See :func:`~regrow.pure.sparse_update` for how to run it.
 
 References:
     Liu et al., `Sparse Training via Boosting Pruning Plasticity with Neuroregeneration

@@ -7,51 +7,19 @@ from .scores import ScoreInput
 
 
 def track_movement(layer: ScoreInput) -> Tensor:
-    """Add one step to the sum by which :data:`~regrow.pure.MOVEMENT` ranks weights.
+    """Return ``layer.state["movement"] - layer.grad * layer.weight``: the sum of movement pruning, one step later.
 
-    It is a ``state`` function of an :class:`~regrow.pure.Algorithm`, and computes::
-
-        movement - grad * weight
-
-    Args:
-        layer: The weight, its dense gradient, and the sum so far in ``layer.state["movement"]``.
-
-    Returns:
-        The new sum, in the weight's shape.
-
-    Example:
-        >>> from regrow.pure import ScoreInput, track_movement
-        >>> weight, grad = torch.tensor([2.0, 2.0]), torch.tensor([-1.0, 1.0])
-        >>> track_movement(ScoreInput(weight, grad, state={"movement": torch.zeros(2)}))
-        tensor([ 2., -2.])
-
-    References:
-        Sanh et al., `Movement Pruning: Adaptive Sparsity by Fine-Tuning <https://arxiv.org/abs/2005.07683>`__, NeurIPS
-        2020.
+    This is the ``state`` function of :data:`~regrow.pure.MOVEMENT`. See :class:`~regrow.pure.ScoreInput` for ``layer``.
     """
     movement = layer.state["movement"]
     return movement - layer.grad.to(movement.dtype) * layer.weight
 
 
 def movement_score(layer: ScoreInput) -> Tensor:
-    """Score each weight by the sum that :func:`~regrow.pure.track_movement` keeps.
+    """Score each weight by the sum that :func:`~regrow.pure.track_movement` keeps in ``layer.state["movement"]``.
 
     The score is positive for a weight that training pushes away from zero, and negative for one pushed towards zero.
-
-    Args:
-        layer: The weight, with the sum in ``layer.state["movement"]``.
-
-    Returns:
-        That sum.
-
-    Example:
-        >>> from regrow.pure import ScoreInput, movement_score
-        >>> movement_score(ScoreInput(torch.ones(2), state={"movement": torch.tensor([2.0, -2.0])}))
-        tensor([ 2., -2.])
-
-    References:
-        Sanh et al., `Movement Pruning: Adaptive Sparsity by Fine-Tuning <https://arxiv.org/abs/2005.07683>`__, NeurIPS
-        2020.
+    See :class:`~regrow.pure.ScoreInput` for ``layer``.
     """
     return layer.state["movement"]
 

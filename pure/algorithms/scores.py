@@ -82,11 +82,9 @@ class ScoreInput:
         return Lookup(moments, what=f"At this step, the optimizer's moments of {self.name or 'the weight'!r} have no")
 
     def noise(self) -> Tensor:
-        """Make a random number for each weight, without using torch's generator.
+        """Make a random non-negative int32 for each weight, without using torch's generator.
 
-        Returns:
-            Non-negative int32 values in the weight's shape. They depend only on the seed, the step, the parameter's
-            name and each entry's position.
+        The numbers depend only on the seed, the step, the parameter's name and each entry's position.
         """
         return noise(self.weight, self._seed, self.step, self.name, self._start)
 
@@ -108,16 +106,11 @@ class ScoreTraits:
         relative: Whether its scale differs from layer to layer. Whole units of several layers are then compared by
             their scores divided by their group's mean.
 
-    Raises:
-        ValueError: If ``reads`` names something else.
-
     Example:
-        >>> from regrow.pure import ScoreInput, ScoreTraits
+        >>> from regrow.pure import ScoreTraits
         >>> @ScoreTraits(reads=("weight", "grad"))
         ... def snip(layer):
         ...     return (layer.weight * layer.grad).abs()
-        >>> snip(ScoreInput(torch.tensor([4.0, 1.0]), grad=torch.tensor([0.25, -2.0])))
-        tensor([1., 2.])
     """
 
     reads: tuple[Literal["weight", "grad", "noise"], ...] | None = None
@@ -137,7 +130,6 @@ _UNDECLARED = ScoreTraits()
 
 
 def traits_of(score: Score) -> ScoreTraits:
-    """What ``score`` has declared, if anything."""
     return getattr(score, "traits", _UNDECLARED)
 
 
@@ -148,7 +140,6 @@ def reads_only(score: Score, *inputs: str) -> bool:
 
 
 def may_read_grad(score: Score) -> bool:
-    """Whether ``score`` may depend on the gradient."""
     return not reads_only(score, "weight", "noise")
 
 
@@ -163,64 +154,17 @@ def evaluate(function: Score, layer: ScoreInput, what: str = "The score") -> Ten
 
 @ScoreTraits(reads=("weight",), relative=True)
 def magnitude_score(layer: ScoreInput) -> Tensor:
-    """Score each weight by its absolute value. Most algorithms drop by this score.
-
-    Args:
-        layer: The weight to score.
-
-    Returns:
-        ``abs(layer.weight)``.
-
-    Example:
-        >>> from regrow.pure import ScoreInput, magnitude_score
-        >>> magnitude_score(ScoreInput(torch.tensor([1.0, -2.0])))
-        tensor([1., 2.])
-    """
+    """Score each weight of ``layer`` by its absolute value. See :class:`~regrow.pure.ScoreInput`."""
     return layer.weight.abs()
 
 
 @ScoreTraits(reads=("grad",))
 def gradient_score(layer: ScoreInput) -> Tensor:
-    """Score each weight by the absolute value of its gradient. :data:`~regrow.pure.RIGL` grows by this score.
-
-    Args:
-        layer: The weight to score, with its dense gradient.
-
-    Returns:
-        ``abs(layer.grad)``.
-
-    Raises:
-        ValueError: If the weight has no gradient.
-
-    Example:
-        >>> from regrow.pure import ScoreInput, gradient_score
-        >>> gradient_score(ScoreInput(torch.zeros(2), grad=torch.tensor([1.0, -2.0])))
-        tensor([1., 2.])
-
-    References:
-        Evci et al., `Rigging the Lottery: Making All Tickets Winners <https://arxiv.org/abs/1911.11134>`__, ICML 2020.
-    """
+    """Score each weight of ``layer`` by the absolute value of its gradient. See :class:`~regrow.pure.ScoreInput`."""
     return layer.grad.abs()
 
 
 @ScoreTraits(reads=("noise",))
 def random_score(layer: ScoreInput) -> Tensor:
-    """Score each weight at random. :data:`~regrow.pure.SET` grows by this score.
-
-    Args:
-        layer: The weight to score. Its seed, step and name decide the numbers.
-
-    Returns:
-        ``layer.noise()``: non-negative int32 values in the weight's shape.
-
-    Example:
-        >>> from regrow.pure import ScoreInput, random_score
-        >>> first, again, other = (random_score(ScoreInput(torch.zeros(8), seed=seed)) for seed in (0, 0, 1))
-        >>> torch.equal(first, again), torch.equal(first, other)
-        (True, False)
-
-    References:
-        Mocanu et al., `Scalable Training of Artificial Neural Networks with Adaptive Sparse Connectivity Inspired by
-        Network Science <https://arxiv.org/abs/1707.04780>`__, Nature Communications 2018.
-    """
+    """Score each weight of ``layer`` at random, by ``layer.noise()``. See :class:`~regrow.pure.ScoreInput`."""
     return layer.noise()

@@ -7,15 +7,7 @@ SET = Algorithm(magnitude_score, random_score, reads_grad=False)
 """Sparse evolutionary training: each mask update drops the smallest weights, and grows new ones at random.
 
 It works as :data:`~regrow.pure.RIGL` does, but needs no gradient of the pruned weights. The random positions follow
-from the run's seed, the step and the weight's name.
-
-Example:
-    >>> from regrow.pure import SET, SGD, Recipe, sparse_init, sparse_update
-    >>> recipe = Recipe(SGD, SET)
-    >>> params, before = sparse_init({"w": torch.ones(10, 10)}, recipe, sparsity=0.8, seed=0)
-    >>> params, after = sparse_update(params, {"w": torch.ones(10, 10)}, before, recipe, update=True)
-    >>> int(after["masks"]["w"].sum()), torch.equal(after["masks"]["w"], before["masks"]["w"])
-    (20, False)
+from the run's seed, the step and the weight's name. See :func:`~regrow.pure.make_mask_set` for one update.
 
 References:
     Mocanu et al., `Scalable Training of Artificial Neural Networks with Adaptive Sparse Connectivity Inspired by

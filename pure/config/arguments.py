@@ -62,14 +62,12 @@ def sparse_names(params: Mapping[str, Tensor], recipe: Recipe, masks: Mapping[st
 
 
 def check_known(what: str, names: Collection[str], params: Mapping[str, Tensor]) -> None:
-    """Refuse a name that ``params`` lacks."""
     for name in names:
         if name not in params:
             raise ValueError(f"{what} has {name!r}, which params lacks. params has: {', '.join(params)}.")
 
 
 def check_same_names(what: str, names: Collection[str], params: Mapping[str, Tensor]) -> None:
-    """Refuse ``names`` that are not exactly those of ``params``."""
     for name in params:
         if name not in names:
             raise ValueError(f"{what} lacks {name!r}, which params has.")
@@ -77,7 +75,6 @@ def check_same_names(what: str, names: Collection[str], params: Mapping[str, Ten
 
 
 def check_grads(grads: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> None:
-    """Refuse gradients that have other names or shapes than ``params``."""
     check_same_names("grads", grads, params)
     for name, param in params.items():
         if grads[name].shape != param.shape:

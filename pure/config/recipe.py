@@ -24,27 +24,18 @@ class Recipe:
 
     Give the same recipe to :func:`~regrow.pure.sparse_init` and :func:`~regrow.pure.sparse_update`. The numbers that
     vary between the networks of a sweep, such as the sparsity and the learning rate, can be arguments of those
-    functions. Each setting is spelled as in a :class:`~regrow.pure.SparsityConfig`, which describes it.
+    functions. See :class:`~regrow.pure.SparsityConfig` for the settings that are not listed here. Those that need a
+    model are refused: ``packed``, ``method``, and the pattern ``"units"``.
 
     Attributes:
         rule: The optimizer, as a :class:`~regrow.pure.Rule` such as :data:`~regrow.pure.ADAM`.
-        algorithm: A whole :class:`~regrow.pure.SparsityConfig` or its dict, which leaves nothing below to be set. Or
-            the algorithm alone, such as ``"rigl"``. With ``None`` the masks never change.
-        distribution: How the layers share the sparsity.
+        algorithm: A whole :class:`~regrow.pure.SparsityConfig` or its dict, which leaves no other setting to be given.
+            Or the algorithm alone, such as ``"rigl"``. With ``None`` the masks never change.
         pattern: One pattern for all sparse parameters, such as ``"2:4"``, or a dict of patterns by name.
-        init_method: How the first masks are chosen.
         names: The parameters to make sparse. By default those that ``sparsify`` would choose by names and shapes.
-        max_sparsity: The highest sparsity that any one layer may have.
-        decay: The decay of pruned latent weights.
-        total_steps: The length of the run, for :data:`~regrow.pure.ACDC`.
-        scale_lr: Whether, or by which power, each layer's ``lr`` follows its density.
-        keep_zeros: Whether a parameter that comes pruned stays at least that sparse.
         config: Made from the arguments: the settings, parsed.
         patterns: Made from the arguments: the patterns that were given by name.
         seed: Made from the arguments: the config's seed, or else 0.
-
-    Raises:
-        ValueError: If a setting is wrong, or needs a model: ``packed``, ``method``, or the pattern ``"units"``.
 
     Example:
         >>> from regrow.pure import ADAM, Recipe, SparsityConfig, sparse_init
@@ -109,27 +100,15 @@ class Recipe:
         return config
 
     def budget_at(self, step: Tensor, sparsity: Scalar | None) -> Budget:
-        """Work out how sparse the layers must be at one step.
+        """Work out the budget after ``step`` steps. With a ``sparsity`` of ``None``, each layer keeps its count.
 
-        Args:
-            step: The number of steps taken.
-            sparsity: The overall sparsity at that step, or ``None`` if each layer keeps its count.
-
-        Returns:
-            A named tuple of the ``sparsity``, the ``distribution`` with its schedules evaluated, ``max_sparsity``,
-            and ``dense``, which says whether the step lies in a dense phase.
+        It is a named tuple of ``sparsity``, ``distribution`` with its schedules evaluated, ``max_sparsity``, and
+        ``dense``, which says whether the step lies in a dense phase.
         """
         return replace(self.config, sparsity=sparsity).budget_at(step)
 
     def pattern_of(self, name: str) -> Pattern:
-        """Look up one parameter's pattern.
-
-        Args:
-            name: The parameter's name.
-
-        Returns:
-            Its pattern, or :class:`~regrow.pure.Unstructured` if the recipe gives it none.
-        """
+        """Look up the pattern of the parameter ``name``, which is :class:`~regrow.pure.Unstructured` by default."""
         return self.patterns.get(name, self.config.pattern)
 
 

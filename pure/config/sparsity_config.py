@@ -68,9 +68,6 @@ class SparsityConfig:
         seed: The seed of every random choice. By default ``sparsify`` draws one, and the others use 0.
         process_group: The ranks that train this one model: all by default, or ``False`` for this rank alone.
 
-    Raises:
-        ValueError: If a setting is out of range, is missing, or does not go with another.
-
     Example:
         >>> from regrow.pure import SparsityConfig
         >>> SparsityConfig(0.9, algorithm="rigl", update={"freq": 100}, distribution="erk")
@@ -119,11 +116,7 @@ class SparsityConfig:
         object.__setattr__(self, "_parsed", parsed)
 
     def to_dict(self) -> dict[str, Any]:
-        """Give the config as a dict, which every function that takes a config takes too.
-
-        Returns:
-            The settings that differ from their defaults, as they were given.
-        """
+        """Give the settings that differ from their defaults, as a dict that serves wherever the config does."""
         settings = {}
         for field in fields(self):
             value = getattr(self, field.name)

@@ -77,7 +77,6 @@ class MaskedLayer:
         return kept if self.shards is None else self.shards.cut(kept)
 
     def gathered(self) -> Self:
-        """The layer with whole tensors."""
         if self.shards is None:
             return self
         grad, within = (None if tensor is None else self.whole(tensor) for tensor in (self.grad, self.grows_within))
@@ -91,7 +90,6 @@ class MaskedLayer:
         return self.gathered()
 
     def dense_weight(self) -> Tensor:
-        """The whole weight."""
         return self.whole(self.weight)
 
     def single_weights(self) -> "MaskedLayer":
@@ -136,7 +134,6 @@ class MaskedLayer:
         return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
 
     def scores(self, score: Score) -> Tensor:
-        """The score of each weight."""
         layer = ScoreInput(
             self.weight,
             self.grad,

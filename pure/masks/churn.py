@@ -8,27 +8,14 @@ from .positions import is_kept
 
 
 def mask_churn(before: Tensor, after: Tensor) -> Tensor:
-    """Return the share of the weights that ``after`` keeps which ``before`` had pruned.
+    """Return the share of the weights that the mask ``after`` keeps which the earlier mask ``before`` had pruned.
 
-    It shows whether an algorithm that regrows is still changing a layer. Pruning alone gives 0::
-
-        churn = count(after & ~before) / count(after)
-
-    Args:
-        before: The earlier mask, true where a weight is kept.
-        after: The later mask, in the same shape.
-
-    Returns:
-        A float64 scalar from 0 to 1. It is 0 if ``after`` keeps nothing.
-
-    Raises:
-        ValueError: If the two are not bool tensors of one shape.
+    It shows whether an algorithm that regrows is still changing a layer. Both masks are bool tensors of one shape. The
+    result is a float64 scalar, which is 0 after pruning alone, and if ``after`` keeps nothing.
 
     Example:
         >>> from regrow.pure import mask_churn
-        >>> before = torch.tensor([True, True, False, False])
-        >>> after = torch.tensor([True, False, True, False])
-        >>> mask_churn(before, after).item()
+        >>> mask_churn(before=torch.tensor([True, True, False]), after=torch.tensor([True, False, True])).item()
         0.5
     """
     if before.dtype != torch.bool or after.dtype != torch.bool or before.shape != after.shape:

@@ -23,19 +23,9 @@ def _shape(tensor: Tensor, score_shaper: Shaper | None) -> Shaped:
 
 
 def apply_mask(tensor: Tensor, mask: Tensor) -> Tensor:
-    """Set the pruned entries of a tensor to exactly zero.
+    """Return a copy of ``tensor`` that is exactly zero where ``mask``, a bool tensor of the same shape, is false.
 
     Unlike ``tensor * mask``, this also clears NaN and infinity.
-
-    Args:
-        tensor: A weight, gradient or moment.
-        mask: A bool tensor of the same shape, true where an entry is kept.
-
-    Returns:
-        A masked copy of ``tensor``.
-
-    Raises:
-        ValueError: If ``mask`` is not bool, or has another shape.
 
     Example:
         >>> from regrow.pure import apply_mask
@@ -47,22 +37,16 @@ def apply_mask(tensor: Tensor, mask: Tensor) -> Tensor:
 
 
 def make_mask_topk_sparsity(score: Tensor, sparsity: Scalar, score_shaper: Shaper | None = None) -> Tensor:
-    """Make a mask that prunes the lowest scores.
+    """Make a bool mask in the shape of ``score`` that prunes the lowest scores. ``True`` keeps a weight.
 
-    Of ``n`` scores, ``floor(sparsity * n + 0.5)`` are pruned. Of equal scores the one with the lower index is kept,
-    and NaN ranks below everything.
+    Of ``n`` scores, ``floor(sparsity * n + 0.5)`` are pruned. Of equal scores the one with the lower index is kept, and
+    NaN ranks below everything.
 
     Args:
         score: A score for each weight. The sign counts, so pass ``weight.abs()`` to prune by magnitude.
         sparsity: The share to prune, from 0 to 1.
         score_shaper: A :class:`~regrow.pure.ScoreShaper`, to treat groups of entries separately. By default the whole
             tensor is one group.
-
-    Returns:
-        A bool mask in the shape of ``score``, true where a weight is kept.
-
-    Raises:
-        ValueError: If ``sparsity`` is above 1, or a Python number below 0.
 
     Example:
         >>> from regrow.pure import make_mask_topk_sparsity
@@ -74,25 +58,17 @@ def make_mask_topk_sparsity(score: Tensor, sparsity: Scalar, score_shaper: Shape
 
 
 def after_drop(kept: Tensor, drop_fraction: Scalar) -> Tensor:
-    """How many of ``kept`` connections are left after a drop."""
     return kept - share_of(drop_fraction, kept, "drop_fraction").to(kept.device)
 
 
 def make_mask_drop_minimum(
     score: Tensor, mask: Tensor, drop_fraction: Scalar, score_shaper: Shaper | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Drop the kept weights with the lowest scores: the first half of a drop-and-grow update.
+    """Drop the lowest-scoring ``drop_fraction`` of the weights that ``mask`` keeps: the first half of an update.
 
-    Args:
-        score: A score for each weight. The sign counts.
-        mask: The present mask, true where a weight is kept.
-        drop_fraction: The share of the kept weights to drop, from 0 to 1.
-        score_shaper: A :class:`~regrow.pure.ScoreShaper`, to treat groups of entries separately. By default the whole
-            tensor is one group.
-
-    Returns:
-        The new mask, and the number of weights that each group still keeps, which
-        :func:`~regrow.pure.make_mask_grow_maximum` takes as ``mask_nonzero``.
+    Return the new mask, and the number of weights that each group still keeps, which
+    :func:`~regrow.pure.make_mask_grow_maximum` takes as ``mask_nonzero``. See
+    :func:`~regrow.pure.make_mask_topk_sparsity` for ``score`` and ``score_shaper``.
 
     Example:
         >>> from regrow.pure import make_mask_drop_minimum
@@ -113,20 +89,11 @@ def make_mask_grow_maximum(
     mask_nonzero: Step | None = None,
     score_shaper: Shaper | None = None,
 ) -> Tensor:
-    """Grow the pruned weights with the highest scores: the second half of a drop-and-grow update.
+    """Add the highest-scoring pruned weights to ``mask`` until it has ``sparsity``: the second half of an update.
 
-    No weight is dropped, so a mask that is denser than ``sparsity`` already stays as it is.
-
-    Args:
-        score: A score for each weight. The sign counts.
-        mask: The present mask, true where a weight is kept.
-        sparsity: The sparsity at which growth stops.
-        mask_nonzero: The number of weights that each group keeps now, or one number for all. It saves counting them.
-        score_shaper: A :class:`~regrow.pure.ScoreShaper`, to treat groups of entries separately. By default the whole
-            tensor is one group.
-
-    Returns:
-        The new mask.
+    No weight is dropped, so a mask that is denser already stays as it is. ``mask_nonzero`` is the number of weights
+    that each group keeps now, or one number for all, and saves counting them. See
+    :func:`~regrow.pure.make_mask_topk_sparsity` for ``score`` and ``score_shaper``.
 
     Example:
         >>> from regrow.pure import make_mask_grow_maximum
@@ -150,16 +117,7 @@ def make_mask_grow_maximum(
 def make_mask_n_of_m(score: Tensor, n: Step, m: int) -> Tensor:
     """Make an N:M mask, which keeps the ``n`` highest scores of every ``m`` consecutive inputs.
 
-    Args:
-        score: A score for each weight, ``(outputs, inputs, *kernel)``. The sign counts.
-        n: How many of each run to keep.
-        m: The length of a run of inputs: columns of a matrix, or input channels of a convolution.
-
-    Returns:
-        A bool mask in the shape of ``score``, true where a weight is kept.
-
-    Raises:
-        ValueError: If the number of inputs is not a multiple of ``m``.
+    ``score`` is ``(outputs, inputs, *kernel)``, and its sign counts. The number of inputs must be a multiple of ``m``.
 
     Example:
         >>> from regrow.pure import make_mask_n_of_m
@@ -167,24 +125,17 @@ def make_mask_n_of_m(score: Tensor, n: Step, m: int) -> Tensor:
         [[False, True, True, False]]
 
     References:
-        Mishra et al., `Accelerating Sparse Deep Neural Networks <https://arxiv.org/abs/2104.08378>`__, 2021.
+        Mishra et al., 2021, cited in full at :class:`~regrow.pure.NOfM`.
     """
     runs, restore = NOfM(m if isinstance(n, Tensor) else n, m).arrange(score)
     return restore(keep_best(runs[..., 0], n)[..., None]).contiguous()
 
 
 def make_mask_random(like: Tensor, sparsity: Scalar, seed: Step, score_shaper: Shaper | None = None) -> Tensor:
-    """Make a random mask with an exact count, without using torch's generator.
+    """Make a random mask with an exact count, in the shape and on the device of ``like``, whose values are not read.
 
-    Args:
-        like: A tensor whose shape and device the mask gets. Its values are not read.
-        sparsity: The share to prune, from 0 to 1.
-        seed: An int or a 0-dim tensor. The same seed and shape give the same mask.
-        score_shaper: A :class:`~regrow.pure.ScoreShaper`, to treat groups of entries separately. By default the whole
-            tensor is one group.
-
-    Returns:
-        A bool mask, true where a weight is kept.
+    ``seed`` is an int or a 0-dim tensor. The same seed and shape give the same mask, and torch's generator is not used.
+    See :func:`~regrow.pure.make_mask_topk_sparsity` for ``sparsity`` and ``score_shaper``.
 
     Example:
         >>> from regrow.pure import make_mask_random

@@ -13,18 +13,11 @@ from .structure.patterns import Pattern, Unstructured
 
 
 def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
-    """Prune a weight, and scale the kept entries so that the tensor has the mean square that it had before.
+    """Prune ``weight`` by the bool ``mask``, and scale the kept entries so that the tensor keeps its mean square.
 
     Pruning a freshly initialized layer at random shrinks the variance of its outputs, and this restores it::
 
         weight * mask * sqrt(sum(weight²) / sum((weight * mask)²))
-
-    Args:
-        weight: The dense weight.
-        mask: A bool tensor of the same shape, true where a weight is kept.
-
-    Returns:
-        The pruned and scaled weight.
 
     Example:
         >>> from regrow.pure import rescale_kept
@@ -57,15 +50,9 @@ def _one_layer(
 
 
 def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None = None) -> Tensor:
-    """Make the mask of one :data:`~regrow.pure.GMP` update: keep the weights of largest absolute value.
+    """Make the mask of one :data:`~regrow.pure.GMP` update, which prunes a layer's ``weight`` to ``sparsity``.
 
-    Args:
-        weight: One layer's weight.
-        sparsity: The share of the weights to prune, from 0 to 1.
-        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
-
-    Returns:
-        A bool mask in the weight's shape, true where a weight is kept.
+    The mask is true where a weight is kept: at the largest absolute values that ``pattern`` allows, if one is given.
 
     Example:
         >>> from regrow.pure import make_mask_gmp
@@ -73,8 +60,7 @@ def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None =
         [False, True, True, False]
 
     References:
-        Zhu and Gupta, `To Prune, or Not to Prune: Exploring the Efficacy of Pruning for Model Compression
-        <https://arxiv.org/abs/1710.01878>`__, 2017.
+        Zhu and Gupta, 2017, cited in full at :data:`~regrow.pure.GMP`.
     """
     return _one_layer(GMP, weight, None, torch.ones_like(weight, dtype=torch.bool), sparsity, 0, pattern)
 
@@ -92,20 +78,8 @@ def make_mask_set(
 ) -> Tensor:
     """Make the mask of one :data:`~regrow.pure.SET` update: drop the smallest kept weights, then grow at random.
 
-    A weight that has just been dropped may be grown again.
-
-    Args:
-        weight: One layer's weight.
-        mask: Its present mask, true where a weight is kept.
-        sparsity: The sparsity of the new mask. With ``None`` it keeps as many weights as ``mask``.
-        drop_fraction: The share of the kept weights to drop. More are dropped if ``sparsity`` needs that.
-        seed: The seed of the random growth.
-        step: The step of this update. Each step grows other positions.
-        name: The parameter's name. Layers with different names grow different positions.
-        pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
-
-    Returns:
-        The new mask.
+    The positions that grow follow from ``seed``, the ``step`` of the update, and the parameter's ``name``. A weight
+    that has just been dropped may be grown again. See :func:`~regrow.pure.make_mask_rigl` for the other arguments.
 
     Example:
         >>> from regrow.pure import make_mask_set
@@ -115,8 +89,7 @@ def make_mask_set(
         (True, 2)
 
     References:
-        Mocanu et al., `Scalable Training of Artificial Neural Networks with Adaptive Sparse Connectivity Inspired by
-        Network Science <https://arxiv.org/abs/1707.04780>`__, Nature Communications 2018.
+        Mocanu et al., 2018, cited in full at :data:`~regrow.pure.SET`.
     """
     return _one_layer(SET, weight, None, mask, sparsity, drop_fraction, pattern, seed, step, name)
 
@@ -144,9 +117,6 @@ def make_mask_rigl(
         drop_fraction: The share of the kept weights to drop. More are dropped if ``sparsity`` needs that.
         pattern: The :class:`~regrow.pure.Pattern` that the mask must have. By default it is unstructured.
 
-    Returns:
-        The new mask.
-
     Example:
         >>> from regrow.pure import make_mask_rigl
         >>> weight, grad = torch.tensor([3.0, 1.0, 0.0, 0.0]), torch.tensor([0.0, 0.0, 1.0, -2.0])
@@ -154,7 +124,7 @@ def make_mask_rigl(
         [True, False, False, True]
 
     References:
-        Evci et al., `Rigging the Lottery: Making All Tickets Winners <https://arxiv.org/abs/1911.11134>`__, ICML 2020.
+        Evci et al., 2020, cited in full at :data:`~regrow.pure.RIGL`.
     """
     updated = _one_layer(RIGL, weight, grad, mask, sparsity, drop_fraction, pattern)
     return torch.where(all_finite([grad]), updated, mask)

@@ -18,20 +18,13 @@ from .unprunable import removes_outputs
 
 @dataclass(eq=False)
 class Parameter:
-    """What the selection knows of one parameter.
-
-    Attributes:
-        names: all its names. A tied weight has several.
-        by_default: whether it is sparse where no filter chooses.
-        axes: how the layer that multiplies its input by it stores it.
-        is_output: whether that layer seems to give the model's outputs.
-    """
+    """What the selection knows of one parameter."""
 
     param: Tensor
-    names: list[str]
-    by_default: bool = True
-    axes: Axes = field(default_factory=Axes)
-    is_output: bool = False
+    names: list[str]  # a tied weight has several
+    by_default: bool = True  # whether it is sparse where no filter chooses
+    axes: Axes = field(default_factory=Axes)  # how the layer that multiplies its input by it stores it
+    is_output: bool = False  # whether that layer seems to give the model's outputs
 
     @property
     def name(self) -> str:
@@ -133,7 +126,6 @@ def check_names(config: ParsedConfig, known: Sequence[Parameter]) -> None:
 
 
 def nothing_selected(config: ParsedConfig, parameters: Sequence[Parameter]) -> ValueError:
-    """The error for a config that selects none of ``parameters``."""
     if config.exclude and filtered(parameters, replace(config, exclude=None)):
         return ValueError(f"exclude is {config.exclude!r}, which leaves no parameter of: {_all_names(parameters)}.")
     if config.param_filter is not None:

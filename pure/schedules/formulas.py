@@ -11,146 +11,56 @@ from ..scalars import Scalar, Step, as_float, as_int
 
 
 def constant_schedule(step: Step, value: Scalar) -> Tensor:
-    """Give the same value at every step.
-
-    Args:
-        step: The step, counted from 0.
-        value: The value.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
-    Example:
-        >>> from regrow.pure import constant_schedule
-        >>> values = [constant_schedule(step, value=0.5) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
-        [0.5, 0.5, 0.5]
-    """
+    """Give the same ``value`` at every step. See :func:`~regrow.pure.linear_schedule` for ``step`` and the result."""
     return torch.zeros_like(as_float(step)) + value
 
 
 def linear_schedule(step: Step, init: Scalar, slope: Scalar) -> Tensor:
-    """Follow a straight line, without end.
+    """Follow the straight line ``init + slope * step``, without end.
 
-    The value is::
-
-        init + slope * step
-
-    Args:
-        step: The step, counted from 0.
-        init: The value at step 0.
-        slope: The change in each step.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
+    ``step`` counts from 0, ``init`` is the value at step 0, and ``slope`` is the change in each step. Like every
+    schedule function, this returns a float64 tensor with no dimensions. :doc:`/reference/schedules` lists them all.
 
     Example:
         >>> from regrow.pure import linear_schedule
-        >>> values = [linear_schedule(step, init=0.0, slope=0.01) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
+        >>> [linear_schedule(step, init=0.0, slope=0.01).item() for step in (0, 50, 100)]
         [0.0, 0.5, 1.0]
     """
     return init + slope * as_float(step)
 
 
 def exp_schedule(step: Step, init: Scalar, gamma: Scalar, final: Scalar = 1) -> Tensor:
-    """Follow an exponential approach to a final value.
+    """Follow the exponential ``final + (init - final) * exp(gamma * step)``.
 
-    The value is::
-
-        final + (init - final) * exp(gamma * step)
-
-    Args:
-        step: The step, counted from 0.
-        init: The value at step 0.
-        gamma: The rate. It must be negative for the value to approach ``final``.
-        final: The value that is approached.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
-    Example:
-        >>> from regrow.pure import exp_schedule
-        >>> values = [exp_schedule(step, init=0.0, gamma=-0.02, final=0.9) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
-        [0.0, 0.569, 0.778]
+    The value starts at ``init``, and approaches ``final`` if the rate ``gamma`` is negative. See
+    :func:`~regrow.pure.linear_schedule` for ``step`` and the result.
     """
     return final + (as_float(init) - final) * torch.exp(gamma * as_float(step))
 
 
 def power_schedule(step: Step, init: Scalar, beta: Scalar) -> Tensor:
-    """Follow a value that changes by the same factor in each step.
+    """Follow ``init * beta ** step``, which starts at ``init`` and changes by the factor ``beta`` in each step.
 
-    The value is::
-
-        init * beta ** step
-
-    Args:
-        step: The step, counted from 0.
-        init: The value at step 0.
-        beta: The factor.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
-    Example:
-        >>> from regrow.pure import power_schedule
-        >>> values = [power_schedule(step, init=1.0, beta=0.99) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
-        [1.0, 0.605, 0.366]
+    See :func:`~regrow.pure.linear_schedule` for ``step`` and the result.
     """
     return init * as_float(beta) ** as_float(step)
 
 
 def inverse_sqrt_schedule(step: Step, init: Scalar, timescale: Scalar = 1) -> Tensor:
-    """Follow a decay by the inverse square root of the step.
+    """Follow the decay ``init / √(1 + step / timescale)``.
 
-    The value is::
-
-        init / √(1 + step / timescale)
-
-    Args:
-        step: The step, counted from 0.
-        init: The value at step 0.
-        timescale: The number of steps, above 0, in which the value falls to ``init / √2``. After a linear warm-up of
-            that many steps, this is the Transformer's schedule: see :doc:`/reference/schedules`.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
-    Example:
-        >>> from regrow.pure import inverse_sqrt_schedule
-        >>> values = [inverse_sqrt_schedule(step, init=1.0, timescale=50) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
-        [1.0, 0.707, 0.577]
-
-    References:
-        Vaswani et al., `Attention Is All You Need <https://arxiv.org/abs/1706.03762>`__, 2017.
+    The value falls from ``init`` to ``init / √2`` in ``timescale`` steps, which must be above 0. After a linear warm-up
+    of that many steps, this is the Transformer's schedule, as :doc:`/reference/schedules` shows. See
+    :func:`~regrow.pure.linear_schedule` for ``step`` and the result.
     """
     return init * torch.rsqrt(1 + as_float(step) / timescale)
 
 
 def cosine_schedule(step: Step, init: Scalar, half_period: Scalar, minimum: Scalar = 0) -> Tensor:
-    """Follow a cosine wave, down to a minimum and up again.
+    """Follow a cosine wave from ``init`` to ``minimum`` in ``half_period`` steps, and back again.
 
-    The value is::
-
-        minimum + (init - minimum) * (1 + cos(π * step / half_period)) / 2
-
-    Args:
-        step: The step, counted from 0.
-        init: The value at step 0.
-        half_period: The step at which the value reaches ``minimum``. It then turns back toward ``init``.
-        minimum: The value at ``half_period``.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
-    Example:
-        >>> from regrow.pure import cosine_schedule
-        >>> values = [cosine_schedule(step, init=0.3, half_period=100, minimum=0.1) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
-        [0.3, 0.2, 0.1]
+    The value is ``minimum + (init - minimum) * (1 + cos(π * step / half_period)) / 2``. See
+    :func:`~regrow.pure.linear_schedule` for ``step`` and the result.
     """
     middle = (as_float(init) + minimum) / 2
     return middle + (init - middle) * torch.cos(math.pi * as_float(step) / half_period)
@@ -159,50 +69,27 @@ def cosine_schedule(step: Step, init: Scalar, half_period: Scalar, minimum: Scal
 def polynomial_schedule(
     step: Step, init: Scalar, final: Scalar, stop: Scalar, start: Scalar = 0, power: Scalar = 3
 ) -> Tensor:
-    """Follow a ramp between two values, as in gradual pruning.
+    """Follow a ramp from ``init`` at step ``start`` to ``final`` at step ``stop``, as in gradual pruning.
 
-    The value is::
+    A ``power`` of 1 gives a straight ramp. A higher one changes faster at first, and slower at the end. The default is
+    the cubic schedule of :data:`~regrow.pure.GMP`. At each ``step``, the value is::
 
         t = clamp((step - start) / (stop - start), 0, 1)
         final + (init - final) * (1 - t) ** power
 
-    Args:
-        step: The step, counted from 0.
-        init: The value up to step ``start``.
-        final: The value from step ``stop`` on.
-        stop: The step at which the ramp ends.
-        start: The step at which the ramp begins.
-        power: 1 gives a straight ramp. A higher power changes faster at first, and slower at the end.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
     Example:
         >>> from regrow.pure import polynomial_schedule
-        >>> values = [polynomial_schedule(step, init=0.0, final=0.8, stop=100) for step in (0, 50, 100)]
-        >>> [round(value.item(), 3) for value in values]
+        >>> [round(polynomial_schedule(step, init=0.0, final=0.8, stop=100).item(), 3) for step in (0, 50, 100)]
         [0.0, 0.7, 0.8]
-
-    References:
-        Zhu and Gupta, `To Prune, or Not to Prune: Exploring the Efficacy of Pruning for Model Compression
-        <https://arxiv.org/abs/1710.01878>`__, 2017.
     """
     progress = ((as_float(step) - start) / (as_float(stop) - start)).nan_to_num(1.0).clamp(0, 1)
     return final + (as_float(init) - final) * (1 - progress) ** as_float(power)
 
 
 def cycling_schedule(index: Step, values: Sequence[Scalar] | Tensor) -> Tensor:
-    """Pick one of several values in turn, starting again after the last.
+    """Pick one of ``values`` in turn: ``values[index % len(values)]``, as a float64 tensor with no dimensions.
 
-    Args:
-        index: A count, such as that of the mask updates so far.
-        values: The values.
-
-    Returns:
-        ``values[index % len(values)]``, as a float64 tensor with no dimensions.
-
-    Raises:
-        ValueError: If ``values`` is empty.
+    ``index`` is a count, such as that of the mask updates so far.
 
     Example:
         >>> from regrow.pure import cycling_schedule
@@ -231,20 +118,10 @@ def check_milestones(schedules: int, milestones: Sequence[Step]) -> None:
 def sequential_schedule(
     step: Step, schedules: Sequence[Callable[[Tensor], Scalar]], milestones: Sequence[Step]
 ) -> Tensor:
-    """Follow several schedules, one after another.
+    """Follow several ``schedules``, one after another. Each is a function of the step, and is called at every ``step``.
 
-    Each schedule counts its own steps from 0, at the milestone where it takes over.
-
-    Args:
-        step: The step, counted from 0.
-        schedules: Functions from a step to a value. All of them are called at every step.
-        milestones: The rising steps at which each next schedule takes over: one fewer than there are schedules.
-
-    Returns:
-        The value, as a float64 tensor with no dimensions.
-
-    Raises:
-        ValueError: If the milestones do not rise, or there are too many or too few.
+    ``milestones`` are the rising steps at which each next schedule takes over, and counts its own steps from 0. There
+    is one fewer than there are schedules.
 
     Example:
         >>> from regrow.pure import linear_schedule, sequential_schedule

@@ -28,33 +28,17 @@ class UpdateSchedule(ABC):
 
     @abstractmethod
     def is_update_step(self, step: Step) -> Tensor:
-        """Say whether the masks are updated after a step.
-
-        Args:
-            step: The number of optimizer steps taken so far.
-
-        Returns:
-            A bool tensor with no dimensions.
-        """
+        """Say whether the masks are updated after ``step`` optimizer steps, as a bool tensor with no dimensions."""
 
     def __call__(self, step: Step) -> Tensor:
         return self.is_update_step(as_int(step))
 
 
 class FreqSchedule(UpdateSchedule):
-    """Update the masks at regular intervals.
+    """Update the masks every ``freq`` steps from ``start`` on, and before ``stop``, if there is one.
 
-    Args:
-        freq: The number of steps between two updates.
-        start: The step of the first update.
-        stop: Updates come only before this step; ``None`` sets no end. Gradual pruning methods make a last update at
-            ``stop`` itself: see :doc:`/reference/schedules`.
-
-    Example:
-        >>> from regrow.stateful.schedules import FreqSchedule
-        >>> schedule = FreqSchedule(freq=3, start=2, stop=11)
-        >>> [step for step in range(20) if schedule(step)]
-        [2, 5, 8]
+    See :func:`~regrow.pure.is_freq_update_step`. Gradual pruning methods make a last update at ``stop`` itself, as
+    :doc:`/reference/schedules` says.
     """
 
     def __init__(self, freq: int = 1, start: int = 0, stop: int | None = None) -> None:
@@ -66,16 +50,7 @@ class FreqSchedule(UpdateSchedule):
 
 
 class ListSchedule(UpdateSchedule):
-    """Update the masks at the listed steps.
-
-    Args:
-        steps: The steps, in any order.
-
-    Example:
-        >>> from regrow.stateful.schedules import ListSchedule
-        >>> [step for step in range(20) if ListSchedule([10, 3])(step)]
-        [3, 10]
-    """
+    """Update the masks at the listed ``steps``. See :func:`~regrow.pure.is_list_update_step`."""
 
     def __init__(self, steps: Iterable[int]) -> None:
         self.steps = [check_integer("Each of steps", step) for step in as_list("steps", steps)]
@@ -106,12 +81,6 @@ def make_update_schedule(config: Any) -> UpdateSchedule:
     Args:
         config: A dict of ``"freq"``, ``"start"`` and ``"stop"``, each optional; a dict of ``"steps"``; a function from
             the step to a bool; ``None``, for every step; or an update schedule, which is returned as it is.
-
-    Returns:
-        An :class:`~regrow.stateful.schedules.UpdateSchedule`.
-
-    Raises:
-        ValueError: If a key is unknown, or a value is not a whole number in range.
 
     Example:
         >>> from regrow.stateful import make_update_schedule

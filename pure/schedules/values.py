@@ -38,14 +38,7 @@ class HyperParameterSchedule(ABC):
 
     @abstractmethod
     def compute(self, step: Step) -> Tensor:
-        """Work out the value at a step.
-
-        Args:
-            step: The step, as an int64 tensor with no dimensions.
-
-        Returns:
-            The value.
-        """
+        """Work out the value at ``step``, which is an int64 tensor with no dimensions."""
 
     def __call__(self, step: Step) -> Tensor:
         return as_float(self.compute(as_int(step)))
@@ -53,17 +46,11 @@ class HyperParameterSchedule(ABC):
     def update(self, is_update_step: bool | Tensor) -> None:  # noqa: B027
         """Advance a schedule that has state. Other schedules ignore this.
 
-        Args:
-            is_update_step: Whether the masks are updated at this step. A scheduler passes ``True`` at each of its
-                steps.
+        ``is_update_step`` says whether the masks are updated at this step. A scheduler always passes ``True``.
         """
 
     def visit_state(self, fn: Callable[[Tensor], Tensor | None]) -> None:
-        """Call a function on each value of the schedule's state.
-
-        Args:
-            fn: Takes a value, and returns its replacement, or ``None`` to leave it.
-        """
+        """Call ``fn`` on each value of the state, and replace the value with the result, unless that is ``None``."""
 
         def visit(value: Any) -> Any:
             replacement = fn(value)
@@ -72,34 +59,19 @@ class HyperParameterSchedule(ABC):
         self.load_state_dict(tree_map(visit, self.state_dict()))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the schedule's state.
-
-        Returns:
-            A dict, which for most schedules is empty.
-        """
+        """Return the schedule's state, which for most schedules is empty."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
-        """Restore the schedule's state.
-
-        Args:
-            state: What ``state_dict()`` returned.
-        """
+        """Restore the ``state`` that ``state_dict()`` returned."""
 
     def cache_clear(self) -> None:  # noqa: B027
         """Do nothing. Code written for cerebras-pytorch calls this, but no value is cached here."""
 
     def get_min_max_end(self, begin: int, end: int) -> Range | None:
-        """Give the range of the values over a span of steps.
+        """Give the least, the greatest and the last value from step ``begin`` to ``end``, or ``None`` if not known.
 
         This default reads only the two ends of the span, so a schedule that both rises and falls overrides it.
-
-        Args:
-            begin: The first step.
-            end: The last step.
-
-        Returns:
-            The least value, the greatest and the last, or ``None`` if they are not known.
         """
         first, last = float(self(begin)), float(self(end))
         return min(first, last), max(first, last), last
@@ -204,10 +176,7 @@ class Polynomial(_Formula):
 
 
 class Lambda(HyperParameterSchedule):
-    """The values of your own function of the step.
-
-    Args:
-        fn: Takes the step as an int64 tensor, and returns a number or a tensor of one.
+    """The values of your own function ``fn``, which takes the step as an int64 tensor, and returns one number.
 
     Example:
         >>> from regrow.stateful.schedules import Lambda

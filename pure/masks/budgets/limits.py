@@ -34,7 +34,6 @@ class Limits(NamedTuple):
     most: Tensor | None
 
     def clamp(self, count: Tensor) -> Tensor:
-        """The nearest count that is within the limits."""
         count = torch.maximum(count, self.fewest)
         return count if self.most is None else torch.minimum(count, self.most)
 

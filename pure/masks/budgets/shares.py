@@ -79,20 +79,11 @@ class Budgeted(Limited, Protocol):
 
 
 def erk_budget(shapes: Mapping[str, Sequence[int]], sparsity: Scalar) -> dict[str, Tensor]:
-    """Divide an overall sparsity among layers by the Erdős-Rényi-Kernel (ERK) rule, which leaves small ones denser.
+    """Divide ``sparsity`` among layers by the Erdős-Rényi-Kernel (ERK) rule, which leaves small ones denser.
 
-    This is what ``distribution="erk"`` computes::
-
-        density = scale * sum(shape) / prod(shape)
-
-    A layer whose density would exceed 1 is dense, and the others share what is left. The total is exact.
-
-    Args:
-        shapes: The shape of each weight, by name.
-        sparsity: The share of all those weights to prune.
-
-    Returns:
-        The number of weights that each layer keeps, as 0-dim int64 tensors by name.
+    ``shapes`` has each weight's shape by name, and the result the number of weights that it keeps, as a 0-dim int64
+    tensor. As under ``distribution="erk"``, a layer's density is ``scale * sum(shape) / prod(shape)``. A layer whose
+    density would exceed 1 is dense, and the others share what is left. The total is exact.
 
     Example:
         >>> from regrow.pure import erk_budget
@@ -101,7 +92,7 @@ def erk_budget(shapes: Mapping[str, Sequence[int]], sparsity: Scalar) -> dict[st
         [18714, 6906, 1000]
 
     References:
-        Evci et al., `Rigging the Lottery: Making All Tickets Winners <https://arxiv.org/abs/1911.11134>`__, ICML 2020.
+        Evci et al., 2020, cited in full at :data:`~regrow.pure.RIGL`.
     """
     sizes, spans = [math.prod(shape) for shape in shapes.values()], [sum(shape) for shape in shapes.values()]
     return dict(zip(shapes, _erk(sizes, spans, sparsity, None), strict=True))

@@ -28,9 +28,6 @@ class Axes:
         groups: The number of groups, as in a grouped convolution. Of outputs and inputs, the one that is stored
             first runs over all groups, and the other over one group.
 
-    Raises:
-        ValueError: If a dimension is negative or named twice.
-
     Example:
         Eight experts, each stored as 16 inputs by 32 outputs:
 
@@ -64,14 +61,7 @@ class Axes:
         return named + [dim for dim in range(ndim) if dim not in named]
 
     def sizes(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Read a weight's shape along these axes.
-
-        Args:
-            shape: The shape in which the weight is stored.
-
-        Returns:
-            ``(layers, groups, outputs of a group, inputs of a group, *kernel)``.
-        """
+        """Read a stored ``shape`` as ``(layers, groups, outputs of a group, inputs of a group, *kernel)``."""
         named, order = self._named(), self._order(len(shape))
         if len(order) != len(shape):
             raise ValueError(f"{self} names a dimension that shape {tuple(shape)} does not have.")
@@ -84,14 +74,7 @@ class Axes:
         return layers, self.groups, outputs, inputs, *kernel
 
     def split(self, tensor: Tensor) -> Shaped:
-        """Rearrange a tensor into the shape that :meth:`sizes` gives.
-
-        Args:
-            tensor: A weight, score or mask, as it is stored.
-
-        Returns:
-            The rearranged tensor, and a function that brings such a tensor back to the stored shape.
-        """
+        """Return the stored ``tensor`` in the shape that :meth:`sizes` gives, and a function that undoes this."""
         layers, groups, outputs, inputs, *kernel = self.sizes(tensor.shape)
         order, by_outputs = self._order(tensor.dim()), self._groups_split_outputs()
         moved = tensor.permute(order)
@@ -105,13 +88,9 @@ class Axes:
         return moved.reshape(layers, outputs, groups, inputs, *kernel).transpose(1, 2), restore
 
     def span(self, shape: Sequence[int]) -> int:
-        """Compute the number to which the ERK budget makes a weight's kept count proportional.
+        """Compute the number to which the ERK budget makes the kept count of a weight proportional.
 
-        Args:
-            shape: The shape in which the weight is stored.
-
-        Returns:
-            The sum of the dimensions. For a stack, that sum for one layer times the number of layers.
+        That is the sum of its stored ``shape``. For a stack, it is that sum for one layer times the number of layers.
         """
         if self.stack == ():
             return sum(shape)

@@ -37,27 +37,16 @@ class Pattern(ABC):
 
     @abstractmethod
     def arrange(self, tensor: Tensor) -> Shaped:
-        """Sort the entries of one layer into competitions and units.
+        """Return ``tensor`` as ``(competitions, units, weights of a unit)``, and a function that undoes this.
 
-        Args:
-            tensor: A weight, score or mask, as ``(outputs, inputs, *kernel)``. Only move its entries: it may have any
-                dtype, and may be on the meta device.
-
-        Returns:
-            The tensor as ``(competitions, units, weights of a unit)``, and a function that brings such a tensor back
-            to the original shape.
+        The tensor is one layer's weight, score or mask, as ``(outputs, inputs, *kernel)``. Only move its entries: it
+        may have any dtype, and may be on the meta device.
         """
 
     def arrange_layers(self, parts: Tensor) -> Shaped:
         """Do what :meth:`arrange` does, for a weight that holds a stack of layers or the groups of a convolution.
 
-        By default each layer of the stack is arranged separately.
-
-        Args:
-            parts: The tensor as ``(layers, groups, outputs, inputs, *kernel)``.
-
-        Returns:
-            The arranged tensor and the function that undoes the arrangement, as from :meth:`arrange`.
+        ``parts`` is ``(layers, groups, outputs, inputs, *kernel)``. By default each layer is arranged separately.
         """
         layers = [self.arrange(layer.flatten(0, 1)) for layer in parts.unbind()]
 
@@ -73,28 +62,14 @@ class Pattern(ABC):
         return None
 
     def unit_scores(self, score: Tensor) -> Tensor:
-        """Average a score over each unit.
-
-        Args:
-            score: A score for each weight.
-
-        Returns:
-            The means, as ``(competitions, units)``. They may be on the CPU if the score's device has no float64.
-        """
+        """Average ``score`` into ``(competitions, units)``. From a device without float64, means come to the CPU."""
         arranged = self.arrange(score.detach())[0]
         return (
             arranged[..., 0] if arranged.shape[-1] == 1 else where_float64_works(arranged).mean(-1, dtype=torch.float64)
         )
 
     def unit_mask(self, mask: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Find the units that hold a kept weight.
-
-        Args:
-            mask: A bool mask of the weight.
-
-        Returns:
-            Bool flags as ``(competitions, units)``, and a function that turns such flags into a mask of the weight.
-        """
+        """Flag the ``(competitions, units)`` in which ``mask`` keeps a weight, with a function from flags to a mask."""
         arranged, restore = self.arrange(mask)
         units = arranged[..., 0] if arranged.shape[-1] == 1 else arranged.any(-1)
         return units, lambda flags: restore(flags[..., None].expand(arranged.shape)).contiguous()
@@ -122,14 +97,7 @@ def _as_one_layer(pattern: Pattern, parts: Tensor) -> Shaped:
 
 @dataclass(frozen=True)
 class Unstructured(Pattern):
-    """The default pattern: any weight may be kept or pruned, and all weights of a layer are ranked together.
-
-    Example:
-        >>> from regrow.pure import Unstructured, make_mask_gmp
-        >>> weight = torch.tensor([[8.0, 7.0, 6.0, 1.0], [5.0, 2.0, 3.0, 4.0]])
-        >>> make_mask_gmp(weight, 0.5, pattern=Unstructured()).int().tolist()
-        [[1, 1, 1, 0], [1, 0, 0, 0]]
-    """
+    """The default pattern: a layer's single weights are all ranked together. See :class:`~regrow.pure.Pattern`."""
 
     def arrange(self, tensor: Tensor) -> Shaped:
         return tensor.reshape(1, tensor.numel(), 1), lambda arranged: arranged.reshape(tensor.shape)
@@ -143,10 +111,6 @@ class NOfM(Pattern):
     """N:M sparsity: ``n`` of every ``m`` consecutive inputs are kept. In a config it is written ``"2:4"``.
 
     The inputs are a matrix's columns, or a convolution's input channels. Their number must be a multiple of ``m``.
-
-    Attributes:
-        n: How many weights of each run are kept, from 0 to ``m``.
-        m: The length of a run.
 
     Example:
         >>> from regrow.pure import NOfM, make_mask_gmp
@@ -185,17 +149,8 @@ class NOfM(Pattern):
 class Blocks(Pattern):
     """Block sparsity: whole blocks are kept or pruned, ranked by their mean score. In a config it is written ``"4x4"``.
 
-    The blocks must tile the weight exactly. A convolution's block holds whole kernels.
-
-    Attributes:
-        rows: The number of outputs in a block.
-        columns: The number of inputs in a block.
-
-    Example:
-        >>> from regrow.pure import Blocks, make_mask_gmp
-        >>> weight = torch.tensor([[8.0, 7.0, 6.0, 1.0], [5.0, 2.0, 3.0, 4.0]])
-        >>> make_mask_gmp(weight, 0.5, pattern=Blocks(2, 2)).int().tolist()
-        [[1, 1, 0, 0], [1, 1, 0, 0]]
+    A block spans ``rows`` outputs and ``columns`` inputs, with whole kernels in a convolution. The blocks must tile the
+    weight exactly. See :class:`~regrow.pure.NOfM` for an example of a pattern in use.
     """
 
     rows: int
@@ -223,13 +178,8 @@ class Blocks(Pattern):
 class Channels(Pattern):
     """Whole output channels, the rows of a weight, are kept or pruned, ranked by their mean score.
 
-    Their biases stay, so the channels cannot be removed afterwards. For that, use :class:`~regrow.pure.Units`.
-
-    Example:
-        >>> from regrow.pure import Channels, make_mask_gmp
-        >>> weight = torch.tensor([[8.0, 7.0, 6.0, 1.0], [5.0, 2.0, 3.0, 4.0]])
-        >>> make_mask_gmp(weight, 0.5, pattern=Channels()).int().tolist()
-        [[1, 1, 1, 1], [0, 0, 0, 0]]
+    Their biases stay, so the channels cannot be removed afterwards. For that, use :class:`~regrow.pure.Units`. See
+    :class:`~regrow.pure.NOfM` for an example of a pattern in use.
     """
 
     def arrange(self, tensor: Tensor) -> Shaped:
@@ -263,11 +213,9 @@ class _Groups(Pattern):
 
 
 class OutputGroups(_Groups):
-    """Balanced outputs: every group of consecutive outputs keeps the same number of weights.
+    """Balanced outputs: each of ``num_groups`` equal groups of consecutive outputs keeps the same number of weights.
 
-    Attributes:
-        num_groups: The number of groups, which must divide the number of outputs. With ``None`` each output is a
-            group, which gives a constant fan-in.
+    With ``None`` each output is a group, which gives a constant fan-in.
 
     Example:
         >>> from regrow.pure import OutputGroups, make_mask_gmp
@@ -284,17 +232,9 @@ class OutputGroups(_Groups):
 
 
 class InputGroups(_Groups):
-    """Balanced inputs: every group of consecutive inputs keeps the same number of weights.
+    """Balanced inputs: each of ``num_groups`` equal groups of consecutive inputs keeps the same number of weights.
 
-    Attributes:
-        num_groups: The number of groups, which must divide the number of inputs. With ``None`` each input is a group,
-            which gives a constant fan-out.
-
-    Example:
-        >>> from regrow.pure import InputGroups, make_mask_gmp
-        >>> weight = torch.tensor([[8.0, 7.0, 6.0, 1.0], [5.0, 2.0, 3.0, 4.0]])
-        >>> make_mask_gmp(weight, 0.5, pattern=InputGroups()).int().tolist()
-        [[1, 1, 1, 0], [0, 0, 0, 1]]
+    With ``None`` each input is a group, which gives a constant fan-out. See :class:`~regrow.pure.OutputGroups`.
     """
 
     def arrange(self, tensor: Tensor) -> Shaped:
@@ -306,17 +246,7 @@ class InputGroups(_Groups):
 
 @dataclass(frozen=True)
 class Transposed(Pattern):
-    """Apply a pattern to a weight that is stored as ``(inputs, outputs, ...)``.
-
-    Attributes:
-        pattern: The pattern, in terms of the layer's true outputs and inputs.
-
-    Example:
-        >>> from regrow.pure import Channels, Transposed, make_mask_gmp
-        >>> weight = torch.tensor([[8.0, 1.0, 6.0, 7.0], [5.0, 2.0, 4.0, 0.0]])
-        >>> make_mask_gmp(weight, 0.5, pattern=Transposed(Channels())).int().tolist()
-        [[1, 0, 1, 0], [1, 0, 1, 0]]
-    """
+    """Apply ``pattern`` to a weight that is stored as ``(inputs, outputs, ...)``. See :class:`~regrow.pure.OnAxes`."""
 
     pattern: Pattern
 
@@ -331,13 +261,10 @@ class Transposed(Pattern):
 
 @dataclass(frozen=True)
 class OnAxes(Pattern):
-    """Apply a pattern to a weight that is stored in any layout, such as a stack of experts or a grouped convolution.
+    """Apply ``pattern`` to a weight stored in any layout, such as a stack of experts or a grouped convolution.
 
+    The pattern is in terms of the layer's true outputs and inputs, and ``axes`` says where those lie.
     :func:`~regrow.stateful.sparsify` does this by itself for the modules that it knows.
-
-    Attributes:
-        pattern: The pattern, in terms of the layer's true outputs and inputs.
-        axes: The :class:`~regrow.pure.Axes`, which say where those lie in the stored weight.
 
     Example:
         >>> from regrow.pure import Axes, NOfM, OnAxes, make_mask_gmp

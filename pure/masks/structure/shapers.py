@@ -12,7 +12,6 @@ Shaper: TypeAlias = Callable[[Tensor], Shaped]
 
 
 def check_size(name: str, value: object) -> None:
-    """Refuse a size that is not a positive ``int``."""
     if not isinstance(value, int) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} is {value!r}, but must be a whole number of at least 1.")
 
@@ -52,26 +51,12 @@ class ScoreShaper(ABC):
 
     @abstractmethod
     def __call__(self, score: Tensor) -> Shaped:
-        """Group the scores.
-
-        Args:
-            score: A score or a mask, in the weight's shape.
-
-        Returns:
-            The tensor with each group along its last dimension, and the function that undoes that.
-        """
+        """Return ``score``, or a mask, with each group along its last dimension, and the function that undoes that."""
 
 
 @dataclass(frozen=True)
 class ScoreFlattener(ScoreShaper):
-    """The default :class:`~regrow.pure.ScoreShaper`: all scores of the tensor are ranked together.
-
-    Example:
-        >>> from regrow.pure import ScoreFlattener, make_mask_topk_sparsity
-        >>> score = torch.tensor([[4.0, 3.0], [1.0, 2.0]])
-        >>> make_mask_topk_sparsity(score, 0.5, ScoreFlattener()).int().tolist()
-        [[1, 1], [0, 0]]
-    """
+    """The default shaper: all scores of the tensor are ranked together. See :class:`~regrow.pure.ScoreShaper`."""
 
     def __call__(self, score: Tensor) -> Shaped:
         return score.reshape(score.numel()), lambda shaped: shaped.reshape(score.shape)
@@ -86,16 +71,9 @@ class _GroupShaper(ScoreShaper):
 
 
 class OutputGroupScoreShaper(_GroupShaper):
-    """A :class:`~regrow.pure.ScoreShaper` that ranks each group of consecutive rows (outputs) separately.
+    """Rank each of ``num_groups`` equal groups of consecutive rows (outputs) separately.
 
-    Attributes:
-        num_groups: The number of groups, which must divide the number of rows.
-
-    Example:
-        >>> from regrow.pure import OutputGroupScoreShaper, make_mask_topk_sparsity
-        >>> score = torch.tensor([[4.0, 3.0], [1.0, 2.0]])
-        >>> make_mask_topk_sparsity(score, 0.5, OutputGroupScoreShaper(2)).int().tolist()
-        [[1, 0], [0, 1]]
+    See :class:`~regrow.pure.ScoreShaper`.
     """
 
     def __call__(self, score: Tensor) -> Shaped:
@@ -103,16 +81,9 @@ class OutputGroupScoreShaper(_GroupShaper):
 
 
 class InputGroupScoreShaper(_GroupShaper):
-    """A :class:`~regrow.pure.ScoreShaper` that ranks each group of consecutive columns (inputs) separately.
+    """Rank each of ``num_groups`` equal groups of consecutive columns (inputs) separately.
 
-    Attributes:
-        num_groups: The number of groups, which must divide the number of columns.
-
-    Example:
-        >>> from regrow.pure import InputGroupScoreShaper, make_mask_topk_sparsity
-        >>> score = torch.tensor([[4.0, 1.0], [3.0, 2.0]])
-        >>> make_mask_topk_sparsity(score, 0.5, InputGroupScoreShaper(2)).int().tolist()
-        [[1, 0], [0, 1]]
+    See :class:`~regrow.pure.ScoreShaper`.
     """
 
     def __call__(self, score: Tensor) -> Shaped:

@@ -37,18 +37,13 @@ class Slices(NamedTuple):
 
 
 class UnitGroup(NamedTuple):
-    """Units that the same layers put out. It is named after the first of those.
-
-    Attributes:
-        kind: ``"channels"``, ``"neurons"`` or ``"heads"``.
-        parts: the units are so many equal runs, each of which keeps as many, for a grouped convolution.
-    """
+    """Units that the same layers put out. It is named after the first of those."""
 
     name: str
-    kind: str
+    kind: str  # channels, neurons or heads
     size: int
     slices: tuple[Slices, ...]
-    parts: int = 1
+    parts: int = 1  # for a grouped convolution: the units are so many equal runs, each of which keeps as many
 
     def weights(self) -> list[Slices]:
         """The slices of the layers that put out or read the units."""
