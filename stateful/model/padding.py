@@ -64,7 +64,11 @@ class Padding:
         return inputs
 
     def _real_positions(self, name: str, value: Any) -> Tensor | None:
-        if not isinstance(value, Tensor) or value.dim() != 2:
+        if not isinstance(value, Tensor) or value.dim() > 2:
+            return None
+        if name in _KEY_PADDING_MASKS + ATTENTION_MASKS:
+            _check_is_mask(name, value)
+        if value.dim() < 2:
             return None
         if name in _KEY_PADDING_MASKS:
             return value == 0
@@ -101,6 +105,15 @@ class Padding:
             if value.dim() > dim and value.shape[dim] == batch_size:
                 return value.movedim(dim, 0)[rows].movedim(0, dim)
         return value
+
+
+def _check_is_mask(name: str, value: Tensor) -> None:
+    if not value.is_floating_point() and ((value != 0) & (value != 1)).any():
+        raise ValueError(
+            f"A batch gives the model's argument {name!r} integers other than 0 and 1, so they are no mask. They are "
+            "probably labels: a tuple such as (ids, labels) is passed as the model's first two arguments. Leave the "
+            "labels out, or give each batch as a dict of keywords."
+        )
 
 
 def _names_of_positions(model: nn.Module, count: int) -> list[str]:

@@ -40,6 +40,17 @@ def test_experts_get_no_padding_from_a_mask_that_is_passed_by_position(mask):
     assert_pruned_alike(Experts(), [(x, mask)], x[real][None])
 
 
+@pytest.mark.parametrize(
+    "labels", [torch.arange(64).view(8, 8), torch.where(REAL, 0, -100), LENGTHS], ids=["tokens", "ignored", "classes"]
+)
+def test_labels_in_the_place_of_the_mask_are_refused(labels):
+    model = Experts()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"'attention_mask' integers other than 0 and 1.*\(ids, labels\)"):
+        prune(model, 0.5, [(torch.randn(8, 8, 4), labels)])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_torchs_transformer_with_as_many_rows_as_positions(batch_first):
