@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..files.atomic import replacing
-from ..files.torch_file import write_weights
+from ..files.torch_file import save_to
 from ..host.warning import warn
 from ..layers.saving import state_for_files
 from ..model.report import Report
@@ -69,7 +69,8 @@ def pictured_mask(experiment: Experiment) -> dict[str, Tensor]:
 def _save_model(model: nn.Module, path: Path) -> None:
     weights = state_for_files(model)
     weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})
-    write_weights(weights, path)
+    with replacing(path) as file:
+        save_to(file, weights)
 
 
 def _report(optimizer: SparsityWrapperOptimizer, experiment: Experiment) -> Report:

@@ -53,22 +53,18 @@ _OPTIONAL: dict[str, Callable[[Any], bool]] = {
 
 def write_checkpoint(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write atomically, and only what `read_checkpoint` can read: a bad state never replaces a good file."""
+    version = 2 if sparse_prefixes(state["model"], with_shape=True) else 1  # the oldest that can hold the state
+    if state["kept_zeros"]:  # of converted layers
+        version = 3
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        save_to(file, {"format": FORMAT, "version": _oldest_version(state), **state})
+        save_to(file, {"format": FORMAT, "version": version, **state})
         file.flush()
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
             raise ValueError(
                 f"Cannot save {path}: it would hold {', '.join(sorted(unsafe))}, and so not load with "
                 "weights_only=True. Save only tensors, numbers, strings, and lists and dicts of them."
             )
-
-
-def _oldest_version(state: Mapping[str, Any]) -> int:
-    """Version 3 is needed for converted layers, and version 2 for sparse layers that have no dense weight."""
-    if state["kept_zeros"]:
-        return 3
-    return 2 if sparse_prefixes(state["model"], with_shape=True) else 1
 
 
 def read_checkpoint(path: str | os.PathLike[str], *, mapped: bool = False) -> dict[str, Any]:
@@ -85,7 +81,6 @@ def read_checkpoint(path: str | os.PathLike[str], *, mapped: bool = False) -> di
 
 
 def is_checkpoint(contents: object) -> bool:
-    """Whether a file's contents say that they are one of our checkpoints."""
     return isinstance(contents, dict) and isinstance(contents.get("format"), str) and contents["format"] == FORMAT
 
 

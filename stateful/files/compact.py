@@ -27,18 +27,8 @@ _METADATA_KEY = "regrow.compact"
 _HEADER_BYTES = 80  # about what safetensors' header takes for each tensor
 _DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 # Values of any other dtype are stored as their bytes, so that every release of safetensors can hold them.
-_NATIVE = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_NATIVE = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
+_NATIVE |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
 _PRETRAINED_NAME = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)", re.I)
 
 
@@ -49,21 +39,18 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
     only regrow reads it. It needs the ``train`` extra. :doc:`/reference/formats` describes the format.
 
     Args:
-        model_or_state_dict: A module, with or without sparse layers, or a ``state_dict`` of plain tensors.
-        path: The file to write, such as ``model.compact.safetensors``.
-
-    Raises:
-        ValueError: If an entry is not a plain tensor, but for example a quantized or sharded one, or if
-            ``path`` is where ``from_pretrained`` looks for a model's weights.
+        model_or_state_dict: A module, with or without sparse layers, or a ``state_dict``. Its tensors must be plain,
+            and so neither quantized nor sharded.
+        path: The file to write. A name under which ``from_pretrained`` looks for a model's weights is refused.
 
     Example:
-        >>> import pathlib, tempfile
-        >>> from regrow.stateful import save_compact
-        >>> weight = torch.eye(100)
+        >>> import tempfile
+        >>> from regrow.stateful import load_compact, save_compact
+        >>> model = torch.nn.Linear(10, 4)
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save_compact({"weight": weight}, path := pathlib.Path(folder, "model.compact.safetensors"))
-        ...     path.stat().st_size < weight.nbytes / 10
-        True
+        ...     save_compact(model, f"{folder}/model.compact.safetensors")
+        ...     model.load_state_dict(load_compact(f"{folder}/model.compact.safetensors"))
+        <All keys matched successfully>
     """
     safetensors = import_safetensors()
     if collides_with_pretrained(Path(path)):
@@ -97,25 +84,10 @@ def save_compact(model_or_state_dict: nn.Module | Mapping[str, Tensor], path: st
 
 
 def load_compact(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """Read a file that :func:`~regrow.stateful.save_compact` wrote.
+    """Return the ``state_dict`` in the compact file at ``path``, bit for bit, on the CPU. Tied weights stay tied.
 
-    Args:
-        path: The file to read.
-
-    Returns:
-        The ``state_dict``, bit for bit, on the CPU. Tied weights stay tied.
-
-    Raises:
-        ValueError: If the file is damaged, is not a compact file, or comes from a later regrow.
-
-    Example:
-        >>> import tempfile
-        >>> from regrow.stateful import load_compact, save_compact
-        >>> model = torch.nn.Linear(10, 4)
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save_compact(model, f"{folder}/model.compact.safetensors")
-        ...     model.load_state_dict(load_compact(f"{folder}/model.compact.safetensors"))
-        <All keys matched successfully>
+    See :func:`~regrow.stateful.save_compact`. A ``ValueError`` says that the file is damaged, is not a compact file,
+    or comes from a later regrow.
     """
     stored = open_compact(Path(path), OpenFile())
     tensors = {tensor: tensor.read() for tensor in dict.fromkeys(stored.values())}
@@ -134,37 +106,34 @@ def collides_with_pretrained(path: Path) -> bool:
 
 
 def is_compact(path: Path) -> bool:
-    """Whether a safetensors file is a compact file."""
     with opened(path) as file:
         return _METADATA_KEY in (file.metadata() or {})
 
 
 def open_compact(path: Path, open_file: OpenFile) -> dict[str, StoredTensor]:
     """Check a compact file, and return its tensors, each of which is decoded when it is read."""
-    with opened(path) as file:
-        entries, layers = _read_index(file.metadata() or {})
-        _check_parts(file, entries)
-        keys = set(file.keys())
 
-    def read(name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    def read(name: str, dtype: torch.dtype, shape: list[int], bit_parts: list[str]) -> Tensor:
         most_bytes = math.prod(shape) * dtype.itemsize  # of all parts together
         values = read_tensor(path, open_file, f"values/{name}", most_bytes)
-        stored_bits = [part for part in ("mask", "signs") if f"{part}/{name}" in keys]
-        bits = {part: read_tensor(path, open_file, f"{part}/{name}", 0) for part in stored_bits}
+        bits = {part: read_tensor(path, open_file, f"{part}/{name}", 0) for part in bit_parts}
         return _decode(dtype, shape, values, **bits)
 
     tensors: dict[str, StoredTensor] = {}
-    for entry in entries:
-        if "same_as" in entry:
-            tensors[entry["name"]] = tensors[entry["same_as"]]
-        else:
+    with opened(path) as file:
+        entries, layers = _read_index(file.metadata() or {})
+        unchecked = set(file.keys())
+        for entry in entries:
+            if "same_as" in entry:
+                tensors[entry["name"]] = tensors[entry["same_as"]]
+                continue
             name, dtype, shape = entry["name"], _DTYPES[entry["dtype"]], entry["shape"]
-            tensors[name] = StoredTensor(tuple(shape), dtype, partial(read, name, dtype, shape))
-    try:
+            bit_parts = _check_parts(file, unchecked, name, dtype, shape)
+            tensors[name] = StoredTensor(tuple(shape), dtype, partial(read, name, dtype, shape, bit_parts))
+        if unchecked:
+            raise ValueError(f"it holds the tensor {min(unchecked)!r}, which its index does not list.")
         for prefix in layers:
             sparse_weight(tensors, prefix)
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {error}") from None
     return tensors
 
 
@@ -179,18 +148,10 @@ def _check_storable(name: object, value: object) -> None:
         )
 
 
-def _integer_for(tensor: Tensor) -> torch.dtype:
-    return INTEGER_OF_SIZE[min(tensor.itemsize, 8)]
-
-
 def _as_integers(flat: Tensor) -> Tensor:
     """View each element as a row of integers, which no copy or comparison treats as NaN or as a signed zero."""
-    integer = _integer_for(flat)
+    integer = INTEGER_OF_SIZE[min(flat.itemsize, 8)]
     return flat.view(integer).view(len(flat), flat.itemsize // integer.itemsize)
-
-
-def _bytes_for(bits: int) -> int:
-    return (bits + 7) // 8
 
 
 def _pack(bits: Tensor) -> Tensor:
@@ -208,17 +169,16 @@ def _unpack(packed: Tensor, count: int) -> Tensor:
 def _encode(tensor: Tensor) -> dict[str, Tensor]:
     """Split a tensor into ``values`` and, where that is smaller, ``mask`` and the ``signs`` of its zeros."""
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    integer = _integer_for(flat)
+    integers = _as_integers(flat)
     source = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         flat.view(tensor.shape).copy_(source)
     else:
-        flat.view(integer).view(tensor.shape).copy_(source.view(integer))
-    integers = _as_integers(flat)
+        integers.view(tensor.shape).copy_(source.view(integers.dtype))
     kept = integers.ne(0).any(dim=1)
     negative_zero = torch.zeros_like(kept)
     if tensor.is_floating_point():
-        negative_zero = integers[:, 0] == torch.iinfo(integer).min  # the sign bit alone
+        negative_zero = integers[:, 0] == torch.iinfo(integers.dtype).min  # the sign bit alone
     kept &= ~negative_zero
     parts = {"mask": _pack(kept)}
     if negative_zero.any():
@@ -269,34 +229,31 @@ def _is_entry(entry: Any, earlier: set[str]) -> bool:
     return is_plain and is_shape(entry.get("shape"))
 
 
-def _check_parts(file: Any, entries: list[dict[str, Any]]) -> None:
-    """Check every declared shape against the stored sizes, before any tensor is made."""
-    unchecked = set(file.keys())
+def _check_parts(file: Any, unchecked: set[str], name: str, dtype: torch.dtype, shape: list[int]) -> list[str]:
+    """Check a declared shape against the stored parts, which leave ``unchecked``. Return those that hold bits."""
 
-    def check(key: str, dtype: str, length: int) -> None:
+    def check(key: str, stored_dtype: str, length: int) -> None:
         if key not in unchecked:
             raise ValueError(f"it lacks the tensor {key!r}.")
         unchecked.remove(key)
-        part = file.get_slice(key)
-        if (part.get_dtype(), part.get_shape()) != (dtype, [length]):
-            raise ValueError(f"{key!r} is {part.get_dtype()} {part.get_shape()}, but must be {dtype} [{length}].")
+        found = file.get_slice(key).get_dtype(), file.get_slice(key).get_shape()
+        if found != (stored_dtype, [length]):
+            raise ValueError(f"{key!r} is {found[0]} {found[1]}, but must be {stored_dtype} [{length}].")
 
-    for entry in entries:
-        if "same_as" in entry:
-            continue
-        name, dtype = entry["name"], _DTYPES[entry["dtype"]]
-        kept = size = math.prod(entry["shape"])
-        if f"mask/{name}" in unchecked:
-            check(f"mask/{name}", "U8", _bytes_for(size))
-            bits = int.from_bytes(file.get_tensor(f"mask/{name}").numpy().tobytes(), "little")
-            if bits.bit_length() > size:
-                raise ValueError(f"the mask of {name!r} keeps weights beyond its shape, {entry['shape']}.")
-            kept = bits.bit_count()
-            if f"signs/{name}" in unchecked and dtype.is_floating_point:
-                check(f"signs/{name}", "U8", _bytes_for(size - kept))
-        check(f"values/{name}", _NATIVE.get(dtype, "U8"), kept if dtype in _NATIVE else kept * dtype.itemsize)
-    if unchecked:
-        raise ValueError(f"it holds the tensor {min(unchecked)!r}, which its index does not list.")
+    kept = size = math.prod(shape)
+    bit_parts = []
+    if f"mask/{name}" in unchecked:
+        check(f"mask/{name}", "U8", (size + 7) // 8)
+        bits = int.from_bytes(file.get_tensor(f"mask/{name}").numpy().tobytes(), "little")
+        if bits.bit_length() > size:
+            raise ValueError(f"the mask of {name!r} keeps weights beyond its shape, {shape}.")
+        kept = bits.bit_count()
+        bit_parts.append("mask")
+        if f"signs/{name}" in unchecked and dtype.is_floating_point:
+            check(f"signs/{name}", "U8", (size - kept + 7) // 8)
+            bit_parts.append("signs")
+    check(f"values/{name}", _NATIVE.get(dtype, "U8"), kept if dtype in _NATIVE else kept * dtype.itemsize)
+    return bit_parts
 
 
 def _decode(

@@ -11,6 +11,7 @@ Keys = tuple[Any, ...]
 """The keys that lead from the top of a file to one value."""
 
 _MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+_OTHER_ENTRIES = ("_extra_state", "_packed_params", "_packed_params.dtype")  # of a state_dict, that are no tensors
 _MAX_DEPTH = 8
 
 
@@ -20,28 +21,27 @@ def value_at(tree: Any, keys: Keys) -> Any:
     return tree
 
 
-def find_weights(tree: Any) -> dict[str, Keys]:
-    """Return where each entry of the model's ``state_dict`` is, by name. Several models get their keys as prefixes."""
-    return _weights_under(tree, (), set())
+def find_weights(node: Any, keys: Keys, seen: set[int]) -> dict[str, Keys]:
+    """Where each entry of the model's ``state_dict`` is, by name, under the ``node`` at ``keys``.
 
-
-def _weights_under(node: Any, keys: Keys, seen: set[int]) -> dict[str, Keys]:
-    """A usual key, such as ``"state_dict"``, wins. Otherwise each dict that holds a matrix is taken for a model."""
+    A usual key, such as ``"state_dict"``, wins. Otherwise each dict that holds a matrix is taken for a model, and
+    several models get their keys as prefixes.
+    """
     if not isinstance(node, dict) or "param_groups" in node or id(node) in seen or len(keys) > _MAX_DEPTH:
         return {}
     seen.add(id(node))
     for key in _MODEL_KEYS:
-        if found := _weights_under(node.get(key), (*keys, key), seen):
+        if found := find_weights(node.get(key), (*keys, key), seen):
             return found
     own: dict[str, Keys] = {}
     models: dict[str, dict[str, Keys]] = {}
     for key, value in node.items():
         if not isinstance(key, str):
             continue
-        if _is_tensor(value) or key.endswith(("_extra_state", "_packed_params", "_packed_params.dtype")):
+        if isinstance(value, Tensor | StoredTensor) or key.endswith(_OTHER_ENTRIES):
             own[key] = (*keys, key)
         elif not key.lower().startswith("optim"):
-            found = _weights_under(value, (*keys, key), seen)
+            found = find_weights(value, (*keys, key), seen)
             if any(_is_matrix(value_at(node, place[len(keys) :])) for place in found.values()):
                 models[key] = found
     if models and not any(_is_matrix(node[key]) for key in own):
@@ -51,12 +51,8 @@ def _weights_under(node: Any, keys: Keys, seen: set[int]) -> dict[str, Keys]:
     return own | {f"{key}.{name}": place for key, found in models.items() for name, place in found.items()}
 
 
-def find_sparsity(tree: Any) -> list[Keys]:
-    """Return where the sparsity state of each of our optimizers is."""
-    return list(_sparsity_under(tree, (), set()))
-
-
-def _sparsity_under(node: Any, keys: Keys, seen: set[int]) -> Iterator[Keys]:
+def find_sparsity(node: Any, keys: Keys, seen: set[int]) -> Iterator[Keys]:
+    """Where the sparsity state of each of our optimizers is, under the ``node`` at ``keys``."""
     if not isinstance(node, dict | list) or id(node) in seen or len(keys) > _MAX_DEPTH:
         return
     seen.add(id(node))
@@ -66,12 +62,8 @@ def _sparsity_under(node: Any, keys: Keys, seen: set[int]) -> Iterator[Keys]:
         yield keys
         return
     for key, value in node.items():
-        yield from _sparsity_under(value, (*keys, key), seen)
-
-
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, Tensor | StoredTensor)
+        yield from find_sparsity(value, (*keys, key), seen)
 
 
 def _is_matrix(value: Any) -> bool:
-    return _is_tensor(value) and len(value.shape) > 1
+    return isinstance(value, Tensor | StoredTensor) and len(value.shape) > 1

@@ -11,8 +11,6 @@ from typing import Any, BinaryIO
 
 import torch
 
-from .atomic import replacing
-
 
 class _Placeholder:
     """Is called in place of each class or function that torch does not allow, and discards its arguments."""
@@ -30,21 +28,20 @@ def is_placeholder(value: object) -> bool:
 
 
 class TorchFile:
-    """One file, whose checksums were verified.
-
-    Attributes:
-        foreign: the classes and functions that it names, and that torch does not allow.
-        mappable: whether its tensors can be mapped into memory instead of being read all at once.
-    """
+    """One file, whose checksums were verified."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
-        self.mappable = False
-        self.foreign: list[str] = []
+        self.mappable = False  # whether its tensors can be mapped into memory instead of being read all at once
+        self.foreign: list[str] = []  # the classes and functions that it names, and that torch does not allow
         with open(path, "rb") as file:
-            if zipfile.is_zipfile(file):
-                with self._explaining_errors():
-                    self._check_archive(file)
+            if not zipfile.is_zipfile(file):
+                return
+            with self._explaining_errors(), zipfile.ZipFile(file) as archive:
+                verify_checksums(file)
+                self.foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+                uncompressed = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+        self.mappable = uncompressed and not os.fspath(path).endswith(".safetensors")  # torch goes by that name
 
     def load(self, *, mapped: bool = False) -> Any:
         """Return the contents on the CPU, with a placeholder for each foreign object."""
@@ -53,14 +50,6 @@ class TorchFile:
             if mapped and self.mappable:
                 return load_plain(self.path, mmap=True)
             return load_plain(file)
-
-    def _check_archive(self, file: BinaryIO) -> None:
-        with zipfile.ZipFile(file) as archive:
-            members = archive.infolist()
-        verify_checksums(file)
-        self.foreign = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-        uncompressed = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-        self.mappable = uncompressed and not os.fspath(self.path).endswith(".safetensors")  # torch goes by that name
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -109,9 +98,3 @@ def save_to(file: BinaryIO, contents: Mapping[str, Any]) -> None:
         if isinstance(error.__context__, OSError | KeyboardInterrupt):
             raise error.__context__ from None
         raise
-
-
-def write_weights(weights: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write a ``state_dict`` atomically."""
-    with replacing(path) as file:
-        save_to(file, weights)

@@ -34,24 +34,15 @@ _MAX_INDEX_BYTES = 100 << 20
 
 @dataclass(frozen=True)
 class WeightFile:
-    """Saved weights, of which only names, shapes and dtypes have been read.
-
-    Attributes:
-        path: the file that was opened.
-        entries: the ``state_dict``, with a :class:`StoredTensor` for each tensor.
-        shards: the other files that tensors are read from.
-        keys: where the ``state_dict`` is in the file, if that holds more.
-        masks, targets: those of our optimizers, if the file holds their state.
-        is_checkpoint: whether our trainer saved it.
-    """
+    """Saved weights, of which only names, shapes and dtypes have been read."""
 
     path: Path
-    entries: dict[str, Any]
-    shards: list[Path] = field(default_factory=list)
-    keys: Keys = ()
-    masks: dict[str, StoredTensor] = field(default_factory=dict)
-    targets: dict[str, float] = field(default_factory=dict)
-    is_checkpoint: bool = False
+    entries: dict[str, Any]  # the state_dict, with a StoredTensor for each tensor
+    shards: list[Path] = field(default_factory=list)  # the other files that tensors are read from
+    keys: Keys = ()  # where the state_dict is in the file, if that holds more
+    masks: dict[str, StoredTensor] = field(default_factory=dict)  # of our optimizers, if the file holds their state
+    targets: dict[str, float] = field(default_factory=dict)  # the sparsities that those masks aimed at
+    is_checkpoint: bool = False  # whether our trainer saved it
 
 
 def open_weights(source: str | os.PathLike[str]) -> WeightFile:
@@ -168,7 +159,7 @@ def _from_tree(path: Path, tree: Any, stored: Callable[[Any, Keys], Any], shards
     if is_ours:
         places = {name: ("model", name) for name in check_checkpoint(tree, path)["model"]}
     else:
-        places = find_weights(tree)
+        places = find_weights(tree, (), set())
     masks, targets = _masks_and_targets(path, tree, stored)
     is_valid = all(isinstance(name, str) and isinstance(mask, StoredTensor) for name, mask in masks.items())
     if not is_valid or (is_ours and "sparsity" in tree.get("optimizer", {}) and not masks):
@@ -184,7 +175,7 @@ def _masks_and_targets(
     """What the state of our optimizers in ``tree`` says of each weight, in the model's order."""
     masks: dict[str, Any] = {}
     targets: dict[str, Any] = {}
-    for keys in find_sparsity(tree):
+    for keys in find_sparsity(tree, (), set()):
         state = value_at(tree, keys)
         saved, positions, shapes = (
             {name: stored(value, (*keys, key, name)) for name, value in _dict_at(state, key).items()}

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,19 +17,12 @@ _BUFFER = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Ordinary:
-    """A ``state_dict`` as a plain model has it.
+class Ordinary(NamedTuple):
+    """A ``state_dict`` as a plain model has it."""
 
-    Attributes:
-        entries: by name; a tensor is a :class:`StoredTensor`.
-        pruned: the weights that were stored with a mask or with positions.
-        guessed: those of a sparse layer whose width was taken from the last column in use.
-    """
-
-    entries: dict[str, Any]
-    pruned: list[str]
-    guessed: list[str]
+    entries: dict[str, Any]  # with a StoredTensor for each tensor
+    pruned: list[str]  # the weights that were stored with a mask or with positions
+    guessed: list[str]  # those of a sparse layer whose width was taken from the last column in use
 
 
 def ordinary_form(entries: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Ordinary:

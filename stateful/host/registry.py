@@ -39,11 +39,9 @@ def release(role: Role, key: object, owner: object) -> None:
 
 
 def owner_of(role: Role, key: object) -> Any:
-    """The owner of ``key``, or ``None``."""
     reference = _OWNERS[role].get(id(key))
     return None if reference is None else reference()
 
 
 def owners_of(role: Role, keys: Iterable[object]) -> set[Any]:
-    """Whatever owns one of ``keys``."""
     return {reference() for reference in map(_OWNERS[role].get, map(id, keys)) if reference is not None} - {None}

@@ -30,7 +30,6 @@ class Replicas:
 
     @property
     def several(self) -> bool:
-        """Whether there is another rank."""
         running = self.group is not False and dist.is_available() and dist.is_initialized()
         return running and dist.get_world_size(self.group) > 1
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...pure.kernels.layout import SparseLayout, check_layout, layout_positions, sparse_layout
 from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
-from ...pure.masks.positions import as_dense_mask
+from ...pure.masks.positions import as_dense_mask, is_kept, padded
 from ...pure.torch_private import buffers_by_name
 from ..files.migrations import without_caches
 from ..host import registry
@@ -24,9 +24,7 @@ from ..inplace.writes import Write, commit
 from .averaging import CopyWatch
 from .gradient_record import GradientRecord, rows_of_dense
 from .kept_entries import kept_entries
-from .lazy_weight import dense_weight
-from .loading import covering_positions
-from .read_only import ReadOnly
+from .read_only import ReadOnly, dense_weight
 from .sparse_entries import PARTS, SHAPE, read_sparse
 
 SAVED_BUFFERS = ("row_starts", "columns")
@@ -42,31 +40,20 @@ class SparseLayer(nn.Module, ABC):
 
     The buffers are the ``SparseLayout`` of ``weight.flatten(1)``, and ``dense_shape``, which tells a file's reader the
     shape of the weight.
-
-    Attributes:
-        dense_class: the ordinary layer that it stands for.
-        transposed: whether the weight is ``(inputs, outputs)``, as in Transformers' ``Conv1D``.
-        was_dense: whether it was made from a dense weight, so that files may hold it in that form.
-        copy_watch: in a deep copy, what notices that it is averaged across a mask update.
-        watched_copies: the ``copy_watch`` of each deep copy of this layer.
-        is_unchecked: whether it has been unpickled, and its indices have not been checked since.
     """
 
     values: nn.Parameter
     bias: nn.Parameter | None
     row_starts: Tensor
     columns: Tensor
-    column_starts: Tensor
-    rows: Tensor
-    by_column: Tensor
     dense_shape: Tensor
-    dense_class: type[nn.Module]
-    transposed: bool = False
-    was_dense: bool = True
+    dense_class: type[nn.Module]  # the ordinary layer that it stands for
+    transposed: bool = False  # whether the weight is (inputs, outputs)
+    was_dense: bool = True  # whether it was made from a dense weight, so that files may hold it in that form
     gradient_record: GradientRecord | None = None
-    copy_watch: CopyWatch | None = None
-    watched_copies: Iterable[CopyWatch] = ()
-    is_unchecked: bool = False
+    copy_watch: CopyWatch | None = None  # in a deep copy, what notices that it is averaged across a mask update
+    watched_copies: Iterable[CopyWatch] = ()  # the copy_watch of each deep copy of this layer
+    is_unchecked: bool = False  # whether it has been unpickled, and its indices have not been checked since
 
     def __init__(self, weight: Tensor, mask: Tensor | None, bias: Tensor | None, dimensions: int) -> None:
         super().__init__()
@@ -171,7 +158,6 @@ class SparseLayer(nn.Module, ABC):
             return as_dense_mask(self.positions(), self.weight_shape).as_subclass(ReadOnly)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Add a parameter, as ``nn.Module`` does, and note which layer ``values`` belongs to."""
         super().register_parameter(name, param)
         if name == "values":
             registry.claim("layer", param, self)
@@ -243,7 +229,11 @@ class SparseLayer(nn.Module, ABC):
         elif f"{prefix}columns" in converted:
             positions = self._saved_positions(converted, prefix)
         else:
-            positions = covering_positions(nonzero, self.values, self.positions())
+            # A weight that was just grown is kept, but zero, so only the optimizer's state knows its place. If that is
+            # loaded later, it moves the zeros that stand in until then.
+            loaded = registry.owner_of("loaded positions", self.values)
+            covers = loaded is not None and is_kept(nonzero, loaded).all()
+            positions = loaded if covers else padded(nonzero, self.positions())
         if len(positions) != len(self.values) or flat[positions].count_nonzero() != len(nonzero):
             raise ValueError(
                 f"{prefix}weight has {len(nonzero)} weights that are not zero, which do not fit a sparse layer of "
@@ -267,7 +257,6 @@ class SparseLayer(nn.Module, ABC):
         commit([partial(load, state_dict, prefix, *args), *_new_positions(self, positions)])
 
     def extra_repr(self) -> str:
-        """Return how many weights the layer keeps, for ``print(model)``."""
         return f"kept={len(self.values)}, bias={self.bias is not None}"
 
 

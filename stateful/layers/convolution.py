@@ -19,21 +19,14 @@ _PADDING_MODES = {mode: mode for mode in ("zeros", "reflect", "replicate", "circ
 class SparseConv2d(SparseLayer):
     """A two-dimensional convolution that stores and computes only its kept weights.
 
-    It is to ``nn.Conv2d`` what :class:`~regrow.stateful.SparseLinear` is to ``nn.Linear``. It has no groups, and runs
-    in float32 or float64 on the CPU. To be fast it needs the compiled kernels of the ``fast`` extra.
+    See :class:`~regrow.stateful.SparseLinear`, which is to ``nn.Linear`` what this is to ``nn.Conv2d``. It has no
+    groups. To be fast it needs the compiled kernels of the ``fast`` extra.
 
     Args:
-        weight: A dense or COO tensor of shape ``(out_channels, in_channels, height, width)``, whose kept entries are
-            copied.
+        weight: A dense or COO tensor of shape ``(out_channels, in_channels, height, width)``.
         mask: Which entries of a dense weight are kept. By default those that are not zero.
         bias: The bias to copy, or ``None`` for a layer without one.
-        stride: As in ``nn.Conv2d``: a number or a pair.
-        padding: A number, a pair, ``"same"`` or ``"valid"``.
-        dilation: A number or a pair.
-        padding_mode: ``"zeros"``, ``"reflect"``, ``"replicate"`` or ``"circular"``.
-
-    Raises:
-        ValueError: If the weight is not float32 or float64 on the CPU, or another argument does not fit it.
+        stride: As in ``nn.Conv2d``, like ``padding``, ``dilation`` and ``padding_mode``.
 
     Example:
         >>> from regrow.stateful import SparseConv2d
@@ -102,7 +95,6 @@ class SparseConv2d(SparseLayer):
         return rows
 
     def extra_repr(self) -> str:
-        """Return the layer's sizes and its count of kept weights, for ``print(model)``."""
         defaults = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "padding_mode": "zeros"}
         given = [f"{name}={getattr(self, name)}" for name, value in defaults.items() if getattr(self, name) != value]
         sizes = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"

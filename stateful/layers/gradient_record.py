@@ -38,7 +38,6 @@ class GradientRecord:
         self._accumulated: _Gradient | None = None  # what values.grad was when it was last seen
 
     def close(self) -> None:
-        """Remove the hooks."""
         while self._handles:
             self._handles.pop().remove()
 

@@ -29,16 +29,10 @@ class SparseLinear(SparseLayer):
         mask: Which entries of a dense weight are kept. By default those that are not zero.
         bias: The bias to copy, or ``None`` for a layer without one.
 
-    Raises:
-        ValueError: If the weight is not a float32 or float64 matrix on the CPU, or the mask or bias does not fit it.
-
     Example:
         >>> from regrow.stateful import SparseLinear
-        >>> layer = SparseLinear(torch.tensor([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0]]))
-        >>> layer.values.tolist()
+        >>> SparseLinear(torch.tensor([[1.0, 0.0, 2.0], [0.0, 3.0, 0.0]])).values.tolist()
         [1.0, 2.0, 3.0]
-        >>> layer.weight_shape
-        torch.Size([2, 3])
     """
 
     dense_class: type[nn.Module] = nn.Linear
@@ -60,19 +54,13 @@ class SparseLinear(SparseLayer):
     ) -> Self:
         """Make a layer with random positions, in time and memory proportional to its kept weights.
 
-        Use it for a layer that would not fit in memory if it were dense. Weights and bias start as ``nn.Linear``'s
-        would for as many inputs as an output keeps on average.
+        Use it for a layer that would not fit in memory if it were dense. ``in_features``, ``out_features`` and ``bias``
+        are as in ``nn.Linear``. The values start as that layer's would with the mean number of kept inputs.
 
         Args:
-            in_features: The number of inputs.
-            out_features: The number of outputs.
             sparsity: The share of the weights to leave out.
             seed: The seed of the positions and values. By default one is drawn from torch's global generator.
-            bias: Whether the layer has a bias.
             dtype: ``torch.float32`` or ``torch.float64``. By default torch's default dtype.
-
-        Returns:
-            The layer.
         """
         inputs = check_integer("in_features", in_features, 1, MOST_INDEXED)
         outputs = check_integer("out_features", out_features, 1, MOST_INDEXED)
@@ -105,6 +93,5 @@ class SparseLinear(SparseLayer):
         return lambda start, stop: left[:, start:stop].T @ right
 
     def extra_repr(self) -> str:
-        """Return the layer's sizes and its count of kept weights, for ``print(model)``."""
         text = f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
         return f"{text}, transposed=True" if self.transposed else text

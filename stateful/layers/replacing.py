@@ -13,12 +13,10 @@ from ...pure.kernels.layout import SparseLayout
 from ..inplace.writes import Write, commit
 from ..optimizers.base import params_of
 from .base import NOT_COPIED, SAVED_BUFFERS, SparseLayer, buffers_of, plain_weight, stop_recording
-from .convolution import SparseConv2d
 from .kept_entries import kept_entries
-from .linear import SparseLinear
 
 _REPLACED: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
-_CONV1D_ATTRIBUTES = ("in_features", "out_features", "transposed", "dense_class")
+_TRANSPOSED_ATTRIBUTES = ("in_features", "out_features", "transposed", "dense_class")
 _SPARSE_ATTRIBUTES = ("values", "was_dense", *SparseLayout._fields, "dense_shape", *NOT_COPIED)
 
 
@@ -44,14 +42,6 @@ def _refuse_replaced_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs
         )
 
 
-def sparse_class(module: nn.Module | None) -> type[SparseLayer] | None:
-    """What ``module`` can become. A subclass may compute something else, and so has none."""
-    cls = type(module)
-    if cls is nn.Linear or (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D"):
-        return SparseLinear
-    return SparseConv2d if cls is nn.Conv2d else None
-
-
 def why_not_replaceable(module: Any) -> str | None:
     """What has been added to ``module`` that its sparse form could not hold, if anything."""
     for name in (*_SPARSE_ATTRIBUTES, "mask", "positions"):
@@ -62,27 +52,22 @@ def why_not_replaceable(module: Any) -> str | None:
     return None
 
 
-def prepare_sparse(module: Any, mask: Tensor) -> Write:
-    """Return the write that makes ``module`` its :func:`sparse_class`. It keeps its attributes, such as ``stride``."""
+def prepare_sparse(module: Any, cls: type[SparseLayer], mask: Tensor) -> Write:
+    """Return the write that makes ``module`` an instance of ``cls``. It keeps its attributes, such as ``stride``."""
     weight = module.weight
-    cls = sparse_class(module)
-    assert cls is not None
     positions, values = kept_entries(weight, mask)
     params = {"values": nn.Parameter(values, weight.requires_grad), "bias": module.bias}
     attributes = {}
-    if type(module) is not cls.dense_class:  # Transformers' Conv1D
-        attributes = dict(zip(_CONV1D_ATTRIBUTES, (*weight.shape, True, type(module)), strict=True))
+    if type(module) is not cls.dense_class:  # a linear layer whose weight is (inputs, outputs)
+        attributes = dict(zip(_TRANSPOSED_ATTRIBUTES, (*weight.shape, True, type(module)), strict=True))
     return partial(_become, module, cls, weight, ["weight"], params, buffers_of(positions, weight.shape), attributes)
 
 
 def to_dense_layers(model: nn.Module) -> None:
-    """Turn each sparse layer back into the ordinary layer, with zeros where it had no weights.
+    """Turn each sparse layer of ``model`` back into the ordinary layer, in place, with zeros for its pruned weights.
 
     Use it before you move the model to an accelerator or to half precision, or hand it to code without regrow. The
     weights are other parameters afterwards, so make a new optimizer to train on.
-
-    Args:
-        model: The module to change, in place.
 
     Example:
         >>> from regrow.stateful import SparseLinear, to_dense_layers
@@ -102,7 +87,7 @@ def _prepare_dense(layer: SparseLayer) -> Write:
     params = {"weight": nn.Parameter(plain_weight(layer), layer.values.requires_grad), "bias": layer.bias}
     gone = list(_SPARSE_ATTRIBUTES)
     if layer.transposed:
-        gone += _CONV1D_ATTRIBUTES
+        gone += _TRANSPOSED_ATTRIBUTES
     return partial(_become, layer, layer.dense_class, layer.values, gone, params, {}, layer.dense_attributes())
 
 

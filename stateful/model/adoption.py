@@ -12,26 +12,17 @@ def pruned_names(module: nn.Module | None) -> list[str]:
     """The module's own tensors that ``torch.nn.utils.prune`` computes, from ``<name>_orig`` and ``<name>_mask``."""
     if module is None:
         return []
-    originals = [
-        key.removesuffix("_orig") for key, _ in module.named_parameters(recurse=False) if key.endswith("_orig")
-    ]
+    keys = dict(module.named_parameters(recurse=False))
+    originals = [key.removesuffix("_orig") for key in keys if key.endswith("_orig")]
     return [name for name in originals if hasattr(module, f"{name}_mask") and prune.is_pruned(module)]
 
 
 def adopt_pruned(model: nn.Module) -> dict[str, Any]:
     """Turn the masks of ``torch.nn.utils.prune`` into real zeros, and return the config that keeps them.
 
-    Each ``weight_orig`` is ``weight`` again, and still the same parameter, so an optimizer made earlier stays valid.
-
-    Args:
-        model: A module that ``torch.nn.utils.prune`` has pruned. It is changed in place.
-
-    Returns:
-        A config for :func:`~regrow.stateful.sparsify`, with the masks as ``init_method`` and their names as
-        ``param_filter``.
-
-    Raises:
-        ValueError: If no parameter has such a mask.
+    ``model`` is changed in place. Each ``weight_orig`` is ``weight`` again, and still the same parameter, so an
+    optimizer made earlier stays valid. The config, for :func:`~regrow.stateful.sparsify`, has the masks as
+    ``init_method`` and their names as ``param_filter``. A model without such masks is refused.
 
     Example:
         >>> from torch.nn.utils import prune

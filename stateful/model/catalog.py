@@ -10,11 +10,10 @@ from torch.nn.utils import parametrize
 from ...pure.checks import a_type
 from ...pure.parameters.roles import Role, output_names, role_by_name
 from ..layers.base import SparseLayer, layer_of
-from .declared_axes import DeclaredRoles
 from .info import ParameterInfo
 from .names import WRAPPER_NAMES, clean_modules, join
 from .parametrizations import computed_name, gain_name, has_weight_norm_hook, is_gain_of, is_weight_norm
-from .roles import role_in
+from .roles import DeclaredRoles, role_in
 
 
 class Catalog:
@@ -26,7 +25,6 @@ class Catalog:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Catalog":
-        """All parameters of ``model``."""
         return cls(describe(model), model)
 
     @property
@@ -59,15 +57,14 @@ def _note_role(info: ParameterInfo, role: Role) -> None:
     info.by_default &= role.axes is not None
 
 
-def _note_outputs(weights: dict[str, ParameterInfo]) -> None:
-    for name in output_names(tuple(weights)):
-        weights[name].is_output = True
-
-
-def _note_frozen_alone(weights: list[ParameterInfo]) -> None:
-    frozen = [info for info in weights if info.frozen]
+def _compare_weights(weights: dict[str, ParameterInfo], is_one_layer: bool) -> None:
+    """Note which weights are frozen among others that train, and which give the model's outputs."""
+    frozen = [info for info in weights.values() if info.frozen]
     for info in frozen:
         info.frozen_alone = 2 * len(frozen) <= len(weights)
+    if not is_one_layer:  # which may be any part of a model
+        for name in output_names(tuple(weights)):
+            weights[name].is_output = True
 
 
 def _checked_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -105,9 +102,7 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
             if info.multiplies:
                 weights[info.names[-1]] = info
     declared.check_all_used()
-    _note_frozen_alone(list(weights.values()))
-    if [info.module for info in weights.values()] != [model]:  # one layer alone may be any part of a model
-        _note_outputs(weights)
+    _compare_weights(weights, is_one_layer=[info.module for info in weights.values()] == [model])
     return list(infos.values())
 
 
@@ -167,7 +162,5 @@ def _from_items(items: Iterable[Any], first: int) -> list[ParameterInfo]:
         _note_role(info, Role() if info in gains else role_by_name(computed_name(name, by_name), info.shape))
         info.frozen = isinstance(info.param, nn.Parameter) and not info.param.requires_grad
     weights = {name: info for name, info in by_name.items() if info.multiplies}
-    _note_frozen_alone(list(weights.values()))
-    if len(weights) > 1:  # one weight alone may be any part of a model
-        _note_outputs(weights)
+    _compare_weights(weights, is_one_layer=len(weights) < 2)
     return infos

@@ -13,31 +13,21 @@ from ...pure import Pattern
 from ...pure.parameters.selection import Parameter
 from ...pure.parameters.unprunable import follows_a_formula
 from ...pure.parameters.weight_norm import from_saved_form, normalized_weight
-from ..inplace.tensors import placed_like, whole
+from ..inplace.tensors import local, placed_like, whole
 from ..layers.base import SparseLayer
 from . import parametrizations
-from .quantized import is_quantized
 
 
 @dataclass(eq=False)
 class ParameterInfo(Parameter):
-    """One parameter. For a sparse ``layer``, ``names`` and ``shape`` are those of the weight that it stands for.
+    """One parameter. For a sparse ``layer``, ``names`` and ``shape`` are those of the weight that it stands for."""
 
-    Attributes:
-        multiplies: whether some layer multiplies its input by it, as a head does by the embedding that it is tied to.
-        guessed: whether ``axes`` is a guess, since neither the layer's type nor the user has said what they are.
-        frozen: whether it takes no gradient, and the user has not said that it is a weight.
-        frozen_alone: whether at least half of the model's weights train, although this one is frozen.
-        gain: where it is the direction of a weight normalization, the gain.
-        chain: where it is under another parametrization, the module that computes the weight.
-    """
-
-    multiplies: bool = False
-    guessed: bool = False
-    frozen: bool = False
-    frozen_alone: bool = False
-    gain: Tensor | None = None
-    chain: nn.Module | None = None
+    multiplies: bool = False  # whether some layer multiplies its input by it, as a head does by a tied embedding
+    guessed: bool = False  # whether axes is a guess, since neither the layer's type nor the user has said what they are
+    frozen: bool = False  # whether it takes no gradient, and the user has not said that it is a weight
+    frozen_alone: bool = False  # whether at least half of the model's weights train, although this one is frozen
+    gain: Tensor | None = None  # where it is the direction of a weight normalization, the gain
+    chain: nn.Module | None = None  # where it is under another parametrization, the module that computes the weight
     layer: SparseLayer | None = None
     owner: "weakref.ref[nn.Module] | None" = field(default=None, repr=False)
 
@@ -116,3 +106,16 @@ class ParameterInfo(Parameter):
     def plain(self) -> dict[str, Any]:
         """The fields that a pickle holds."""
         return {one.name: getattr(self, one.name) for one in fields(self) if one.name != "owner"}
+
+
+def is_quantized(weight: Tensor) -> bool:
+    """Whether ``weight`` holds codes: anything but plain numbers of 16 bits or more, or a subclass around those."""
+    weight = local(weight)
+    if not (weight.is_floating_point() or weight.is_complex()) or weight.itemsize < 2:
+        return True
+    if getattr(weight, "quant_state", None) is not None:  # bitsandbytes can pack its codes into any dtype
+        return True
+    if type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    parts = [part for part in vars(weight).values() if isinstance(part, Tensor)]
+    return [(part.shape, part.dtype) for part in parts] != [(weight.shape, weight.dtype)] or is_quantized(parts[0])

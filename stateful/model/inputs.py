@@ -37,7 +37,6 @@ class Inputs:
         return cls((given,))
 
     def call(self, model: nn.Module) -> Any:
-        """The model's output."""
         return model(*self.args, **self.kwargs)
 
     def evaluate(self, model: nn.Module, as_in_training: bool = False) -> Any:
@@ -53,7 +52,6 @@ class Inputs:
             return self.copy().call(model)
 
     def to(self, device: torch.device) -> "Inputs":
-        """The inputs on ``device``."""
         args = tuple(moved(value, device) for value in self.args)
         return Inputs(args, {name: moved(value, device) for name, value in self.kwargs.items()})
 
@@ -62,7 +60,6 @@ class Inputs:
         return self.map(_copied)
 
     def map(self, function: Callable[[Any], Any]) -> "Inputs":
-        """The inputs with ``function`` applied to each leaf."""
         return Inputs(*_map(function, (self.args, self.kwargs)))
 
     def leaves(self) -> list[Any]:
@@ -77,7 +74,6 @@ class Inputs:
         return found
 
     def tensors(self) -> list[Tensor]:
-        """The leaves that are tensors."""
         return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
 
     def padding(self, model: nn.Module) -> Padding | None:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from ...pure import Blocks, Pattern, Unstructured
 from ...pure.checks import listed
-from .info import ParameterInfo
-from .quantized import is_quantized
+from .info import ParameterInfo, is_quantized
 
 
 def check_not_quantized(infos: Sequence[ParameterInfo]) -> None:
-    """Refuse weights whose stored values are not the layer's."""
     if names := [info.name for info in infos if is_quantized(info.param)]:
         raise ValueError(
             f"The weights of {listed(names)} are quantized or are integers, so their stored values cannot be ranked "
@@ -18,7 +16,6 @@ def check_not_quantized(infos: Sequence[ParameterInfo]) -> None:
 
 
 def refuse_sparse_layers(infos: Sequence[ParameterInfo]) -> None:
-    """Refuse weights that store only their kept entries, where more are to be pruned."""
     for info in infos:
         if info.layer is not None:
             raise ValueError(

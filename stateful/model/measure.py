@@ -1,7 +1,7 @@
 """Fill in a report from a live model."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -12,19 +12,8 @@ from .report import Report, Row, count_zeros, uses_without_example
 from .usage import find_usages
 
 
-class Sparse(Protocol):
-    """What the report asks of a sparse weight."""
-
-    param: Tensor
-    target: float
-
-    def count(self) -> int: ...
-
-    def param_mask(self) -> Tensor | None: ...
-
-
-def measure(catalog: Catalog, weights: Iterable[Sparse], example: Any, optimizer_bytes: int) -> Report:
-    """Report on the catalog's parameters, of which ``weights`` are the sparse ones."""
+def measure(catalog: Catalog, weights: Iterable[Any], example: Any, optimizer_bytes: int) -> Report:
+    """Report on the catalog's parameters, of which ``weights`` has the ``SparseWeight`` of each sparse one."""
     uses = _uses(catalog, example)
     sparse = {weight.param: weight for weight in weights}
 

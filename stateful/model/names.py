@@ -20,7 +20,6 @@ def clean_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def join(path: str, key: str) -> str:
-    """``path.key``."""
     return f"{path}.{key}" if path else key
 
 

@@ -38,7 +38,6 @@ class Padding:
                 self._real[self._sequence_of(name)] = real.cpu()
 
     def exists(self) -> bool:
-        """Whether any position is padding."""
         return not all(real.all() for real in self._real.values())
 
     def parts(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:

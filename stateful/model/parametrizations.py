@@ -22,17 +22,10 @@ _ORIGINAL = re.compile(r"(^|.*\.)parametrizations\.(\w+)\.original\d*")
 class SafeWeightNorm(WeightNorm):
     """The hook of ``torch.nn.utils.weight_norm``, except that a row of zeros gives zeros and not NaN.
 
-    Weight normalization computes each row of the weight from a gain ``g`` and a direction ``v``::
-
-        weight = g * v / ‖v‖
-
-    Pruning can leave a row of ``v`` with no weight, so :func:`~regrow.stateful.sparsify` puts this hook in place of
-    torch's. You need not make one yourself; the name is public because a pickled model contains it.
-    ``torch.nn.utils.remove_weight_norm`` removes it as it does torch's.
-
-    Args:
-        name: The name of the weight, whose parts are the parameters ``<name>_g`` and ``<name>_v``.
-        dim: The dimension that has one gain for each index.
+    Weight normalization computes each row of the weight ``name`` as ``g * v / ‖v‖``, with one gain ``g`` for each index
+    of the dimension ``dim``. Pruning can leave a row of ``v`` with no weight, so :func:`~regrow.stateful.sparsify` puts
+    this hook in place of torch's. You need not make one yourself; the name is public because a pickled model contains
+    it. ``torch.nn.utils.remove_weight_norm`` removes it as it does torch's.
 
     Example:
         >>> from regrow.stateful import SafeWeightNorm
@@ -43,9 +36,6 @@ class SafeWeightNorm(WeightNorm):
                 [0.0000, 0.0000]])
     """
 
-    def __init__(self, name: str, dim: int) -> None:
-        super().__init__(name, dim)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled layer lacks the hooks of its ``state_dict``, so they are added again."""
         vars(self).update(state)
@@ -53,14 +43,7 @@ class SafeWeightNorm(WeightNorm):
             _save_empty_rows_safely(state["state_hooks"], f"{self.name}_v")
 
     def compute_weight(self, module: nn.Module) -> Tensor:
-        """Compute the weight from its gain and direction.
-
-        Args:
-            module: The layer that holds the two.
-
-        Returns:
-            The normalized weight.
-        """
+        """Return the weight of ``module``, from its gain and direction."""
         return normalized_weight(getattr(module, f"{self.name}_g"), getattr(module, f"{self.name}_v"))
 
 
@@ -103,7 +86,6 @@ def is_gain_of(gain: Tensor, direction: Tensor) -> bool:
 
 
 def is_weight_norm(chain: parametrize.ParametrizationList) -> bool:
-    """Whether ``chain`` begins with a weight normalization."""
     return isinstance(chain[0], _SafeParametrization) or type(chain[0]).__name__ == "_WeightNorm"
 
 

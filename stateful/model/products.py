@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...pure import Axes, convolution_inputs
 from ...pure.one_shot.statistics import transposed_convolution_image
-from ..layers.lazy_weight import READS_NO_VALUES
+from ..layers.read_only import READS_NO_VALUES
 from .info import ParameterInfo
 
 Summary: TypeAlias = Callable[[Tensor, int], tuple[Tensor, int]]
@@ -79,10 +79,10 @@ class ProductFinder(TorchFunctionMode):
         return products
 
 
-def _of_rows(rows: Tensor, summary: Summary, groups: int = 1) -> tuple[Tensor, int]:
+def _of_rows(rows: Tensor, summary: Summary) -> tuple[Tensor, int]:
     if rows.is_nested:
         rows = torch.cat([part.reshape(-1, part.shape[-1]) for part in rows.unbind()])
-    return summary(rows, groups)
+    return summary(rows, 1)
 
 
 def _positions(tensor: Tensor, features: int) -> float:

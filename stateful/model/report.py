@@ -1,9 +1,11 @@
 """How sparse a model is, and what that saves."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +15,12 @@ from ...pure.checks import listed
 from ...pure.masks.selection.kernel import count_true
 from ...pure.parameters.roles import role_by_name
 from ...pure.parameters.weight_norm import from_saved_form
+from ...pure.unit_plan import Units
 from ..files.stored import tie_key
 from ..host.table import table_lines
 from .parametrizations import computed_name, converted_rows
-from .unit_report import staying_lines
 
+NOT_SELECTED = "the config does not select it"
 _HEAD = ["layer", "shape", "kept", "of", "target", "sparsity", "zeros", "bytes", "of dense", "mult-adds", "of dense"]
 
 
@@ -78,21 +81,10 @@ class Row:
         outside_mask: int = 0,
         indexed: bool = False,
     ) -> "Row":
-        """Work out the row of one tensor from its counts.
+        """Work out the row of one tensor from ``name``, ``shape``, ``kept``, ``target`` and the other fields.
 
-        Args:
-            name: The tensor's name.
-            shape: The shape of the dense weight.
-            itemsize: The bytes of one weight.
-            kept: How many weights are kept.
-            target: The sparsity that was aimed at, if any.
-            uses: How often each weight is used in a forward pass, or ``None`` if that is not known.
-            zeros: The share of the weights that are zero.
-            outside_mask: How many pruned weights are not zero.
-            indexed: Whether a file stores it with row starts and columns, in place of a bit for each weight.
-
-        Returns:
-            The row.
+        A weight takes ``itemsize`` bytes, and a forward pass ``uses`` it so many times, or ``None`` if that is not
+        known. A file stores an ``indexed`` tensor with row starts and columns, in place of a bit for each weight.
         """
         size = math.prod(shape)
         if indexed:
@@ -130,16 +122,11 @@ class Report:
     Get one from :meth:`SparsityWrapperOptimizer.report() <regrow.stateful.SparsityWrapperOptimizer.report>`.
     ``report[name]`` is the :class:`~regrow.stateful.Row` of one sparse weight.
 
-    Args:
-        layers: The rows of the sparse tensors.
-        dense: The rows of the other tensors, which count only towards the whole model.
-        optimizer_bytes: The memory of the optimizer's state, masks and indices, if it is known.
-
     Attributes:
         layers: A row for each sparse tensor.
         selected: The total of ``layers``.
-        model: The total of all tensors, the dense ones included.
-        optimizer_bytes: As given.
+        model: The total of all tensors, with those in the argument ``dense``, which have no line of their own.
+        optimizer_bytes: The memory of the optimizer's state, masks and indices, if it is known.
         units: Under the pattern ``"units"``: for each group of channels, neurons or heads, its kind, and how many it
             has before and after pruning.
         staying: Under that pattern: for each weight whose outputs cannot be removed, the reason.
@@ -171,13 +158,8 @@ class Report:
     ) -> "Report":
         """Make a report without a model or an optimizer. Names and shapes tell which tensors are weights.
 
-        Args:
-            tensors: A ``state_dict``.
-            masks: The masks of its sparse tensors, by name.
-            targets: The sparsities that were aimed at, by name.
-
-        Returns:
-            The report.
+        ``tensors`` is a ``state_dict``. ``masks`` has the masks of its sparse tensors by name, and ``targets`` the
+        sparsities that were aimed at.
         """
 
         def row(name: str, tensor: Tensor, mask: Tensor | None) -> Row:
@@ -255,3 +237,25 @@ def _cells(row: Row) -> list[str]:
         f"{row.multiply_adds:,}" if row.multiply_adds_known else "unknown",
         ratio(row.multiply_adds, row.dense_multiply_adds) if row.multiply_adds_known else "-",
     ]
+
+
+def count_units(patterns: Sequence[Units], masks: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, str]]:
+    """For each group its kind and its units before and after pruning, and why other layers keep all of theirs."""
+    counts: dict[str, tuple[str, int, int]] = {}
+    staying: dict[str, str] = {}
+    pruned: set[str] = set()
+    for pattern in patterns:
+        kept = pattern.kept_units(masks)
+        counts |= {group.name: (group.kind, group.size, int(kept[group.name].sum())) for group in pattern.groups}
+        pruned |= {name for group in pattern.groups for name in group.producers()} - dict(pattern.staying).keys()
+        # One entry of a list of configs knows the reason, and the others only that they leave the weight alone.
+        staying |= {name: why for name, why in pattern.staying if name not in staying or why != NOT_SELECTED}
+    return counts, {name: why for name, why in staying.items() if name not in pruned}
+
+
+def staying_lines(staying: Mapping[str, str]) -> Iterator[str]:
+    """One line for each reason, with the weights that it concerns."""
+    by_reason = defaultdict(list)
+    for name, why in staying.items():
+        by_reason[why].append(name)
+    return (f"The units of {listed(names)} stay: {why}." for why, names in by_reason.items())

@@ -1,13 +1,18 @@
 """Tell whether a layer multiplies its input by a parameter, and along which axes, from its module."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from torch import nn
 
 from ...pure import Axes
 from ...pure.parameters.roles import TORCH_WEIGHT, Role, looks_like_a_weight
-from .transformers.layers import is_from_transformers, is_transformers_weight, transformers_axes
+from ..layers.base import SparseLayer
+from ..layers.convolution import SparseConv2d
+from ..layers.linear import SparseLinear
+from .names import clean_modules, join
+from .transformers.layers import is_conv1d, is_from_transformers, is_transformers_weight, transformers_axes
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TORCH_LAYERS = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
@@ -16,7 +21,10 @@ _SIDES = [("in_features", "out_features"), ("input_size", "output_size"), ("inpu
 
 def role_in(module: nn.Module, key: str, shape: Sequence[int]) -> Role:
     """The role of the tensor that ``module`` reads as ``key``."""
-    if not _is_matrix_outside_lookups(module, key, shape):
+    # Weight normalization renames a class, but its parameters are weights all the same.
+    is_norm = any(cls.__name__.endswith(("Norm", "NormBase")) for cls in type(module).__mro__)
+    is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag) or "emb" in key
+    if len(shape) < 2 or is_lookup or (is_norm and key in ("weight", "bias")):
         return Role()
     if (axes := _known_axes(module, key, shape)) is not None:
         return Role(axes)
@@ -32,17 +40,9 @@ def role_in(module: nn.Module, key: str, shape: Sequence[int]) -> Role:
     return Role(Axes(), guessed=key != "weight" or len(shape) == 3)
 
 
-def _is_matrix_outside_lookups(module: nn.Module, key: str, shape: Sequence[int]) -> bool:
-    """Whether a tensor has two or more dimensions, and is no embedding or norm."""
-    # Weight normalization renames a class, but its parameters are weights all the same.
-    norm = any(cls.__name__.endswith(("Norm", "NormBase")) for cls in type(module).__mro__)
-    lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag) or "emb" in key
-    return len(shape) > 1 and not lookup and not (norm and key in ("weight", "bias"))
-
-
 def is_transposed(module: nn.Module) -> bool:
-    """Transformers' ``Conv1D`` and transposed convolutions store their weight as ``(inputs, outputs, ...)``."""
-    return getattr(module, "transposed", False) is True or (type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
+    """Whether a layer, such as a transposed convolution, stores its weight as ``(inputs, outputs, ...)``."""
+    return getattr(module, "transposed", False) is True or is_conv1d(module)
 
 
 def _known_axes(module: nn.Module, key: str, shape: Sequence[int]) -> Axes | None:
@@ -75,3 +75,48 @@ def _is_own_lookup_or_norm(module: nn.Module, key: str, shape: Sequence[int]) ->
     name = type(module).__name__
     lookup = len(shape) == 2 and (hasattr(module, "num_embeddings") or name.endswith(("Embedding", "Embeddings")))
     return key == "weight" and (lookup or re.search(r"Norm\d[dD]$", name) is not None)
+
+
+def sparse_class(module: nn.Module | None) -> type[SparseLayer] | None:
+    """The sparse layer that ``module`` can become. A subclass may compute something else, and so has none."""
+    if type(module) is nn.Linear or is_conv1d(module, exactly=True):
+        return SparseLinear
+    return SparseConv2d if type(module) is nn.Conv2d else None
+
+
+class DeclaredRoles:
+    """The ``sparsity_axes`` of all modules. An outer one overrides an inner one, and an earlier entry a later one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._axes: dict[str, Axes | None] = {}
+        for path, module in clean_modules(model):
+            if (declared := getattr(module, "sparsity_axes", None)) is None:
+                continue
+            if not isinstance(declared, Mapping) or not all(
+                isinstance(glob, str) and isinstance(axes, Axes | None) for glob, axes in declared.items()
+            ):
+                raise ValueError(
+                    f"{join(path, 'sparsity_axes')} is {declared!r}, but must map parameter names to a "
+                    "regrow.pure.Axes, or to None for a parameter that should stay dense."
+                )
+            for glob, axes in declared.items():
+                self._axes.setdefault(join(path, glob), axes)
+        self._unused = dict.fromkeys(self._axes)
+
+    def role_of(self, name: str, shape: Sequence[int]) -> Role | None:
+        globs = [glob for glob in self._axes if glob == name or fnmatchcase(name, glob)]
+        if not globs:
+            return None
+        for glob in globs:
+            self._unused.pop(glob, None)
+        if (axes := self._axes[globs[0]]) is not None:
+            try:
+                axes.sizes(shape)
+            except ValueError as error:
+                raise ValueError(f"sparsity_axes does not fit {name!r}. {error}") from None
+        return Role(axes)
+
+    def check_all_used(self) -> None:
+        """Refuse a name that no parameter has: with that typo a pattern would lie along the wrong axis."""
+        if self._unused:
+            raise ValueError(f"sparsity_axes names {next(iter(self._unused))!r}, which matches no parameter.")

@@ -24,19 +24,12 @@ _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDic
 
 @dataclass
 class Usage:
-    """What one pass did with a weight.
+    """What one pass did with a weight."""
 
-    Attributes:
-        shapes: those of the input and the output, for each call of its layer.
-        by_keyword: whether a call gave the layer its input by name.
-        read_directly: whether the weight's values were used outside those calls.
-        uses: how often each of its entries was multiplied by. For a stack of experts it is the mean.
-    """
-
-    shapes: list[tuple[torch.Size, torch.Size]] = field(default_factory=list)
-    by_keyword: bool = False
-    read_directly: bool = False
-    uses: float = 0
+    shapes: list[tuple[torch.Size, torch.Size]] = field(default_factory=list)  # of the input and output of each call
+    by_keyword: bool = False  # whether a call gave the layer its input by name
+    read_directly: bool = False  # whether the weight's values were used outside the calls of its layer
+    uses: float = 0  # how often each of its entries was multiplied by. For a stack of experts it is the mean.
 
 
 def find_usages(model: nn.Module, infos: Collection[ParameterInfo], example: Any) -> dict[ParameterInfo, Usage]:

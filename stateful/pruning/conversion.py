@@ -17,9 +17,10 @@ from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..inplace.tensors import check_kernels, is_sharded
 from ..inplace.writes import commit
-from ..layers.replacing import prepare_sparse, sparse_class, why_not_replaceable
+from ..layers.replacing import prepare_sparse, why_not_replaceable
 from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
+from ..model.roles import sparse_class
 from ..model.usage import Usage, find_usages
 from ..sparsity.first_masks import first_masks, pruning_writes
 from ..sparsity.selection import make_groups, select_by_configs
@@ -176,5 +177,5 @@ def to_sparse_layers(
 
 
 def _convert(weight: SparseWeight) -> None:
-    if sparse_class(weight.info.module) is not None:  # or else it is a sparse layer already
-        commit([prepare_sparse(weight.info.module, weight.mask)])
+    if cls := sparse_class(weight.info.module):  # or else it is a sparse layer already
+        commit([prepare_sparse(weight.info.module, cls, weight.mask)])

@@ -12,13 +12,12 @@ from ..host.modes import uncompiled
 from ..host.warning import warn
 from ..model.inputs import Inputs
 from ..model.names import join, unwrapped
+from ..model.report import staying_lines
 from ..model.roles import is_transposed
 from ..model.transformers.config import update_config
-from ..model.unit_report import staying_lines
 from ..model.units.finding import find_units
 from ..model.units.fit import check_layers_fit, working_example
-from ..model.units.outputs import difference, precise_outputs
-from ..model.units.precision import widened
+from ..model.units.outputs import difference, precise_outputs, widened
 from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, shapes_of, tensors_of
 
 _NONE_MASKED = "none is masked"

@@ -14,7 +14,7 @@ from ..host.replicas import Replicas
 from ..host.warning import warn
 from ..inplace.tensors import placed_like, whole
 from ..inplace.writes import Write
-from ..layers.loading import accept_sparse_entries
+from ..layers.saving import accept_sparse_entries
 from .group import Group
 from .inner import Inner, writes_for
 from .weights import Gradient, SparseWeight

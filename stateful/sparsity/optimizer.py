@@ -23,8 +23,7 @@ from ..model.catalog import Catalog, ParameterInfo, describe
 from ..model.copies import prune_copy
 from ..model.maskable import check_not_quantized
 from ..model.measure import measure
-from ..model.report import Report
-from ..model.unit_report import count_units
+from ..model.report import Report, count_units
 from . import saved
 from .inner import make_inner
 from .loading import read_state

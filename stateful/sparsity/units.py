@@ -7,7 +7,7 @@ from ...pure.config import ParsedConfig
 from ...pure.masks.structure.units import UnitGroup
 from ...pure.parameters.selection import filtered
 from ..model.catalog import Catalog, ParameterInfo
-from ..model.unit_report import NOT_SELECTED, staying_lines
+from ..model.report import NOT_SELECTED, staying_lines
 from ..model.units.finding import find_units
 
 

@@ -1,4 +1,4 @@
-"""The weights that Transformers keeps as bare parameters."""
+"""The weights that Transformers stores in ways of its own."""
 
 import re
 
@@ -31,6 +31,12 @@ def is_from_transformers(module: nn.Module) -> bool:
     """Whether Transformers defines the class. FSDP and parametrizations put a subclass of their own in front."""
     homes = (cls.__module__ for cls in type(module).__mro__ if not cls.__module__.startswith(("torch.", "abc")))
     return next(homes).startswith("transformers.")
+
+
+def is_conv1d(module: nn.Module | None, exactly: bool = False) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is ``(inputs, outputs)``. Unless ``exactly``, a copy counts."""
+    is_alike = type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    return is_alike and (not exactly or type(module).__module__ == "transformers.pytorch_utils")
 
 
 def is_transformers_weight(key: str) -> bool:

@@ -3,43 +3,33 @@
 import contextlib
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ....pure.checks import a_type
 from ....pure.masks.structure.units import Slices, UnitGroup
-from ....pure.torch_private import tree_leaves
 from ...host.modes import uncompiled
 from ...inplace.tensors import is_sharded
 from ..inputs import Inputs
-from ..names import clean_modules, unwrapped
+from ..names import unwrapped
 from .labels import Axis, Labels
 from .resizing import tensors_of
-from .tracing import Tracer
+from .tracing import module_paths, traced
 from .trial import StandIn
-from .unreached import pin_partners_of_unreached
 
-_FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _WEIGHT_NAMES = ("weight", "weight.original", "weight.original1", "weight_v", "weight_orig")
+_Found = tuple[list[UnitGroup], dict[str, str]]  # groups in the order of use, and by weight why its outputs stay
 _Key = tuple[str, int]  # a tensor's name, and one of its dimensions
 _Producer = tuple[str, int]  # a weight's name, and how many of its output channels one unit has
 
 
-class Found(NamedTuple):
-    """The groups, in the order in which the model uses them, and by weight the reason that its outputs stay."""
-
-    groups: list[UnitGroup]
-    staying: dict[str, str]
-
-
 def find_units(
     model: nn.Module, example: Any, why_not: Callable[[UnitGroup], str | None], tries_all: bool = False
-) -> Found:
+) -> _Found:
     """Find the groups of ``model``, which does not change. They do not depend on its weights.
 
     ``why_not`` gives the caller's own reason to leave a group out, which then needs no trial. With ``tries_all`` it
@@ -51,7 +41,7 @@ def find_units(
         inputs = Inputs.of(example, model)
         _check_runs(stand_in, model, inputs)
         stand_in.use_example(inputs)
-        groups, staying = _groups(_traced(stand_in), stand_in.tensors)
+        groups, staying = _groups(traced(stand_in), stand_in.tensors)
         left_out = {group.name: why for group in groups if (why := why_not(group))}
         failures = left_out | stand_in.failures([group for group in groups if group.name not in left_out])
         if tries_all:
@@ -60,7 +50,7 @@ def find_units(
         if group.name in failures:
             staying |= dict.fromkeys(group.producers(), failures[group.name])
     groups = [group for group in groups if group.name not in failures]
-    return Found(groups, {name: staying[name] for name in stand_in.tensors if name in staying})
+    return groups, {name: staying[name] for name in stand_in.tensors if name in staying}
 
 
 def _check_is_whole(model: nn.Module) -> None:
@@ -86,7 +76,7 @@ def _check_runs(stand_in: StandIn, original: nn.Module, example: Inputs) -> None
         )
 
     with contextlib.ExitStack() as stack:
-        for module, path in _paths(original).items():
+        for module, path in module_paths(original).items():
             stack.enter_context(module.register_forward_pre_hook(partial(refuse, path), prepend=True))
         try:
             outputs = stand_in.run(stand_in.model, example)
@@ -99,60 +89,7 @@ def _check_runs(stand_in: StandIn, original: nn.Module, example: Inputs) -> None
         )
 
 
-def _paths(model: nn.Module) -> dict[nn.Module, str]:
-    """The first path of each module within ``model`` that takes hooks."""
-    inner = [(path, one) for path, one in clean_modules(model) if path and not isinstance(one, torch.jit.ScriptModule)]
-    return {module: path for path, module in reversed(inner)}
-
-
-def _traced(stand_in: StandIn) -> Labels:
-    model = stand_in.model
-    # Only what is in the state_dict may be resized, since load_shrunk takes the new shapes from there.
-    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    resizable = {
-        name: one
-        for name, one in stand_in.tensors.items()
-        if id(one) in saved and one.is_floating_point() and one.layout == torch.strided
-    }
-    trace = Labels(model, resizable)
-    for path, module in clean_modules(model):
-        if isinstance(module, _FIXED_MODULES):
-            trace.pin(module.parameters(), f"{path or 'the model'!r} is {a_type(module)}, whose sizes are fixed")
-    for as_in_training, examples in ((False, stand_in.examples), (True, stand_in.for_training)):
-        for example in examples:
-            with _following(model, trace), Tracer(trace, stand_in.tensors):
-                outputs = stand_in.run(model, example, as_in_training)
-            trace.pin(outputs.values(), "they are outputs of the model")
-    pin_partners_of_unreached(trace, model, stand_in.tensors)
-    trace.finish()
-    return trace
-
-
-@contextlib.contextmanager
-def _following(model: nn.Module, trace: Labels) -> Iterator[None]:
-    """Tell ``trace`` which module runs. Hooks also keep torch's Transformer layers from their fused operator."""
-    places = [(trace.place, model)]
-
-    def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs = tree_leaves((args, kwargs))
-        trace.note_seen(inputs)
-        places.append((repr(path), module))
-        trace.place, trace.module = places[-1]
-        trace.note_seen(inputs)
-
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        places.pop()
-        trace.place, trace.module = places[-1]
-        trace.note_seen(tree_leaves(output))
-
-    with contextlib.ExitStack() as stack:
-        for module, path in _paths(model).items():
-            stack.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(leave))
-        yield
-
-
-def _groups(trace: Labels, tensors: Mapping[str, Tensor]) -> Found:
+def _groups(trace: Labels, tensors: Mapping[str, Tensor]) -> _Found:
     """Units that the same weights produce, with as many channels each, are one group."""
     reasons = trace.ties.reasons()
     units_along = {key: trace.ties.units(axis.labels).tolist() for key, axis in trace.axes.items()}
@@ -188,7 +125,7 @@ def _groups(trace: Labels, tensors: Mapping[str, Tensor]) -> Found:
             name += f" ({len(groups)})"
         kind = "channels" if tensors[weights[0]].dim() > 2 else "neurons"
         groups[name] = UnitGroup(name, "heads" if units[0] in heads else kind, len(units), slices, len(parts))
-    return Found(list(groups.values()), staying)
+    return list(groups.values()), staying
 
 
 def _slices(key: _Key, axis: Axis, units: list[int], numbers: Mapping[int, int]) -> Slices:

@@ -16,7 +16,6 @@ _NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.BatchNorm1
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers of ``module`` itself."""
     only_its_own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
     return chain(module.named_parameters(**only_its_own), module.named_buffers(**only_its_own))
 
@@ -31,7 +30,6 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
-    """The shapes of :func:`tensors_of`."""
     return {name: tensor.shape for name, tensor in tensors_of(model).items()}
 
 
@@ -39,11 +37,6 @@ def is_learned(name: str, tensor: Tensor) -> bool:
     """Whether training sets ``tensor``: it is a parameter or a norm's statistic."""
     is_statistic = name.endswith(("running_mean", "running_var"))
     return tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or is_statistic)
-
-
-def _like(old: Tensor, values: Tensor) -> Tensor:
-    """``values``, as a parameter if ``old`` is one."""
-    return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 
 def copy_with(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
@@ -69,7 +62,8 @@ def copy_to_run(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module
 
 def resize(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> None:
     """Replace each key of ``tensors`` by its value, wherever ``model`` holds it."""
-    new = {old: _like(old, values) for old, values in tensors.items()}
+    new = dict(tensors)
+    new |= {old: nn.Parameter(new[old], old.requires_grad) for old in tensors if isinstance(old, nn.Parameter)}
     changes = [(module, _attributes(module, new)) for module in model.modules()]
     new_outputs: dict[int, int] = {}  # for an old number of outputs, the new one of the latest layer that had it
     for module, attributes in changes:

@@ -98,10 +98,9 @@ def _matmul(trace: Labels, call: Call) -> bool:
     return True
 
 
-def _attention(trace: Labels, call: Call) -> bool:
+def _attention(trace: Labels, call: Call) -> None:
     _attend(trace, call.args[:3], call.argument(3, "attn_mask"), call.result)
     trace.count_keys(call.result, call.args[1].shape[-2])
-    return True
 
 
 def _softmax(trace: Labels, call: Call) -> None:

@@ -92,7 +92,6 @@ class Ties:
         return None if result is None else self.tie_along(result, spanned, why)
 
     def pin(self, labels: Tensor, why: str) -> None:
-        """Keep the units of ``labels``."""
         self._pins.append((labels.flatten(), why))
 
     def reasons(self) -> dict[int, str]:

@@ -3,23 +3,31 @@
 An operator without a rule pins the units that reach it, so whatever is not understood stays.
 """
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ....pure.checks import a_type
 from ....pure.torch_private import TorchDispatchMode, tree_leaves
+from ..names import clean_modules
+from ..roles import is_transposed, role_in
 from .labels import Labels
+from .resizing import is_learned, own_tensors
 from .rules import Call, rule_for
+from .trial import StandIn
 
+_FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _READS_NO_VALUES = re.compile(
     r"new_(empty|zeros|ones|full)|sym_\w+|size|stride|numel|dim|is_\w+|_has_compatible_\w+|result_type"
 )
 
 
-class Tracer(TorchDispatchMode):
+class _Tracer(TorchDispatchMode):
     """Fills in ``trace``. Use it under ``inference_mode``, where operators such as ``linear`` arrive whole."""
 
     def __init__(self, trace: Labels, tensors: Mapping[str, Tensor]) -> None:
@@ -52,3 +60,88 @@ class Tracer(TorchDispatchMode):
                 return rule is not None and rule(self._trace, call) is not False
         except (IndexError, RuntimeError):  # labels cannot do all that tensors do, such as being nested or sparse
             return False
+
+
+def module_paths(model: nn.Module) -> dict[nn.Module, str]:
+    """The first path of each module within ``model`` that takes hooks."""
+    inner = [(path, one) for path, one in clean_modules(model) if path and not isinstance(one, torch.jit.ScriptModule)]
+    return {module: path for path, module in reversed(inner)}
+
+
+def traced(stand_in: StandIn) -> Labels:
+    """The labels that the examples of ``stand_in`` give its tensors."""
+    model = stand_in.model
+    # Only what is in the state_dict may be resized, since load_shrunk takes the new shapes from there.
+    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    resizable = {
+        name: one
+        for name, one in stand_in.tensors.items()
+        if id(one) in saved and one.is_floating_point() and one.layout == torch.strided
+    }
+    trace = Labels(model, resizable)
+    for path, module in clean_modules(model):
+        if isinstance(module, _FIXED_MODULES):
+            trace.pin(module.parameters(), f"{path or 'the model'!r} is {a_type(module)}, whose sizes are fixed")
+    for as_in_training, examples in ((False, stand_in.examples), (True, stand_in.for_training)):
+        for example in examples:
+            with _following(model, trace), _Tracer(trace, stand_in.tensors):
+                outputs = stand_in.run(model, example, as_in_training)
+            trace.pin(outputs.values(), "they are outputs of the model")
+    _pin_partners_of_unreached(trace, model, stand_in.tensors)
+    trace.finish()
+    return trace
+
+
+@contextlib.contextmanager
+def _following(model: nn.Module, trace: Labels) -> Iterator[None]:
+    """Tell ``trace`` which module runs. Hooks also keep torch's Transformer layers from their fused operator."""
+    places = [(trace.place, model)]
+
+    def enter(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = tree_leaves((args, kwargs))
+        trace.note_seen(inputs)
+        places.append((repr(path), module))
+        trace.place, trace.module = places[-1]
+        trace.note_seen(inputs)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        places.pop()
+        trace.place, trace.module = places[-1]
+        trace.note_seen(tree_leaves(output))
+
+    with contextlib.ExitStack() as stack:
+        for module, path in module_paths(model).items():
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave))
+        yield
+
+
+def _pin_partners_of_unreached(trace: Labels, model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """A layer that no example has run may read what the modules around it have seen, or what has its input's size."""
+    unused = {one: name for name, one in tensors.items() if name not in trace.used}
+    modules = dict(clean_modules(model))
+    input_sizes: dict[int, str] = {}
+    output_sizes: set[int] = set()
+    around: dict[nn.Module, str] = {}
+    for path, module in modules.items():
+        for key, tensor in own_tensors(module):
+            if tensor not in unused or tensor.numel() <= 1 or not is_learned(unused[tensor], tensor):
+                continue
+            why = f"the example does not reach {unused[tensor]!r}, which may depend on them"
+            trace.fixed.setdefault(unused[tensor], "the example does not reach them")
+            parts = path.split(".")
+            for length in range(len(parts) + 1):
+                around.setdefault(modules[".".join(parts[:length])], why)
+            if role_in(module, key, tensor.shape).axes is not None:
+                output_dim = 1 if is_transposed(module) else 0
+                input_sizes.setdefault(tensor.shape[1 - output_dim], why)
+                output_sizes.add(tensor.shape[output_dim])
+    for module, why in around.items():
+        if type(module).forward is not nn.Sequential.forward:  # that one only hands each output to the next module
+            for labels in trace.seen[module]:
+                trace.ties.pin(labels, why)
+    # A hook may pass on any tensor of the right size, unless another unreached layer is the likely source.
+    for axis in trace.axes.values():
+        size = len(axis.labels)
+        if size in input_sizes and size not in output_sizes:
+            trace.ties.pin(axis.labels, input_sizes[size])

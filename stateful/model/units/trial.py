@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from ....pure.masks.structure.units import UnitGroup, best_units, kept_indices, unit_mask, without_units
 from ..inputs import Inputs
 from ..names import clean_modules
-from .outputs import difference, precise_outputs
-from .precision import widened
+from .outputs import difference, precise_outputs, widened
 from .resizing import copy_with, is_learned, tensors_of
 from .variation import OtherTokens, varied_example
 
@@ -26,18 +25,14 @@ class StandIn:
     """A copy of a model with random parameters, in float32 or better.
 
     The model's own may hide what a unit does: it may be masked already, or a gain may start at zero.
-
-    Attributes:
-        examples: the user's, and a varied one.
-        for_training: one of them that is enough for training, or none. A detector, say, wants its targets then.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._generator = torch.Generator().manual_seed(0)
         self.model = copy_with(model, {one: self._drawn(name, one) for name, one in tensors_of(model).items()}).eval()
         self.tensors = tensors_of(self.model)
-        self.examples: list[Inputs] = []
-        self.for_training: list[Inputs] = []
+        self.examples: list[Inputs] = []  # the user's, and a varied one
+        self.for_training: list[Inputs] = []  # one that runs in training too, if any: a detector wants targets then
 
     def _drawn(self, name: str, tensor: Tensor) -> Tensor:
         if not is_learned(name, tensor) or tensor.layout != torch.strided:
