@@ -175,7 +175,7 @@ def test_a_wrapper_outlasts_the_way_back_to_dense_layers(steps):
 
 def test_gmp_trains_masked_and_converts_afterwards():
     model = mlp()
-    assert "only Static, SET and RigL" in to_sparse_layers(model, CONFIGS["gmp"], force=True).masked["0.weight"]
+    assert "as SET and RigL do" in to_sparse_layers(model, CONFIGS["gmp"], force=True).masked["0.weight"]
     train(model, sparsify(model, Adam(model.parameters()), CONFIGS["gmp"]), 10)
     expected = model(inputs_at(0, model))
     assert to_sparse_layers(model, force=True).converted == ("0.weight", "2.weight")
