@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from ...pure.config import SparsityConfig, as_configs, parsed_of
-from ..files.migrations import upgrade_optimizer_section
+from ..files.migrations.optimizers import upgrade_optimizer_section
 from ..host import random_state
 from ..model.inputs import Inputs
 from ..optimizers.factory import make_optimizer

@@ -7,7 +7,7 @@ import torch
 
 from regrow.stateful.cli.finished_runs import select_runs
 from regrow.stateful.cli.yaml_file import format_yaml, parse_yaml
-from regrow.stateful.files.migrations import LATER_CONFIG_KEYS
+from regrow.stateful.files.migrations.trainer_checkpoints import LATER_CONFIG_KEYS
 
 from .runs import RIGL, assert_same_run, checkpoint, metrics, weights, write_config
 
