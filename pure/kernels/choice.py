@@ -39,7 +39,6 @@ def choose_kernels() -> Choice:
 
 
 def uses_compiled() -> bool:
-    """Whether :func:`choose_kernels` chooses the compiled ones."""
     return choose_kernels().compiled
 
 

@@ -24,26 +24,14 @@ def sparse_conv2d(
 ) -> Tensor:
     """Apply a 2D convolution that stores and multiplies only its kept weights.
 
-    The result is that of ``torch.nn.functional.conv2d`` with the dense weight, in the same memory format, but no
-    dense weight or weight gradient is made. It has a first derivative, and runs under ``torch.compile`` but not
-    ``vmap``. :class:`~regrow.stateful.SparseConv2d` is the module.
+    See :func:`~regrow.pure.sparse_linear` for ``values``, ``bias``, and the dtypes and transforms that work. The result
+    is that of ``torch.nn.functional.conv2d`` with the dense weight, in the same memory format, and ``stride``,
+    ``padding`` and ``dilation`` are as there. :class:`~regrow.stateful.SparseConv2d` is the module.
 
     Args:
-        x: The images, ``(batch, channels, height, width)``, in float32 or float64 on the CPU. The batch dimension
-            may be left out.
-        values: The kept weights, in the order of the positions that made ``layout``, and in the dtype of ``x``.
+        x: The images, ``(batch, channels, height, width)``. The batch dimension may be left out.
         layout: Where the kept weights lie in ``weight.flatten(1)``, from :func:`~regrow.pure.sparse_layout`.
         kernel_size: The kernel's height and width, or one number for both.
-        bias: One value for each output channel, if any.
-        stride: As in ``conv2d``.
-        padding: As in ``conv2d``: one or two numbers, ``"same"`` or ``"valid"``.
-        dilation: As in ``conv2d``.
-
-    Returns:
-        The output images, with a batch dimension if ``x`` has one.
-
-    Raises:
-        ValueError: If the shapes disagree, the dtype or device is not supported, or the layout is corrupt.
 
     Example:
         >>> from regrow.pure import sparse_conv2d, sparse_layout

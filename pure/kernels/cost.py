@@ -15,21 +15,14 @@ class Use(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the time of a forward and backward pass is made of.
-
-    Attributes:
-        products: one for each weight and each row, or each pixel of the output.
-        tiled_products: as many if the rows or pixels are rounded up to a multiple of 64.
-        activations: the entries of the input and the output.
-        unfolded: for a convolution, the entries of all its windows.
-    """
+    """What the time of a forward and backward pass is made of."""
 
     calls: float
     weights: float
-    products: float
-    tiled_products: float
-    activations: float
-    unfolded: float
+    products: float  # one for each weight and each row, or each pixel of the output
+    tiled_products: float  # as many if the rows or pixels are rounded up to a multiple of 64
+    activations: float  # the entries of the input and the output
+    unfolded: float  # for a convolution, the entries of all its windows
 
 
 # Nanoseconds for one of each term, as tests/benchmarks/choices.py fits them. Dense is the fastest dense form.

@@ -22,7 +22,7 @@ class SparseLayout(NamedTuple):
     """Where the kept weights of an ``(outputs, inputs)`` matrix lie. :func:`~regrow.pure.sparse_layout` makes one.
 
     It holds the indices twice, as int32 tensors: in compressed sparse row (CSR) form, which is the order of the
-    values, and in compressed sparse column (CSC) form.
+    values, and in compressed sparse column (CSC) form. It is checked when it is first used.
 
     Attributes:
         row_starts: Where each row begins in ``columns``, followed by the number of kept weights.
@@ -52,9 +52,6 @@ def sparse_layout(positions: Tensor, outputs: int, inputs: int) -> SparseLayout:
         positions: The flat indices of the kept weights, in rising order: ``mask.flatten().nonzero()[:, 0]``.
         outputs: The number of rows of the matrix.
         inputs: The number of columns. For a convolution, the input channels times the kernel's height and width.
-
-    Returns:
-        The :class:`~regrow.pure.SparseLayout`. It is checked when it is first used.
 
     Example:
         >>> from regrow.pure import sparse_layout, sparse_linear

@@ -22,12 +22,6 @@ def sparse_linear(
         bias: One value for each output, if any.
         transposed: Compute ``x @ weight + bias``, for a weight that is stored as ``(inputs, outputs)``.
 
-    Returns:
-        The output, ``(..., outputs)``.
-
-    Raises:
-        ValueError: If the shapes disagree, the dtype or device is not supported, or the layout is corrupt.
-
     Example:
         >>> from regrow.pure import sparse_layout, sparse_linear
         >>> layout = sparse_layout(torch.tensor([1, 3]), outputs=2, inputs=3)  # [[0, 10, 0], [100, 0, 0]]

@@ -13,7 +13,8 @@ from ..torch_private import is_dispatch_mode_active, is_forward_mode, is_transfo
 from . import portable
 from .choice import PLAIN_TYPES, uses_compiled
 from .layout import SparseLayout, check_layout
-from .results import count_outputs, empty_gradients, empty_output
+from .results import Wanted, count_outputs, empty_gradients, empty_output
+from .window import Window
 
 
 def is_supported(weight: Tensor) -> bool:
@@ -71,16 +72,9 @@ def _compiled() -> ModuleType:
     return importlib.import_module(".compiled.layers", __package__)
 
 
-def _fake_forward(
-    x: Tensor,
-    values: Tensor,
-    bias: Tensor | None,
-    layout: Sequence[Tensor],
-    transposed: bool = False,
-    window: Sequence[int] | None = None,
-) -> Tensor:
+def _fake_forward(x: Tensor, values: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
     _refuse_onnx()
-    return empty_output(x, layout, transposed, window)
+    return empty_output(x, *others)
 
 
 def _refuse_onnx() -> None:
@@ -95,7 +89,7 @@ def _forward(
     bias: Tensor | None,
     layout: Sequence[Tensor],
     transposed: bool = False,
-    window: Sequence[int] | None = None,
+    window: Window = None,
 ) -> Tensor:
     kernels, layout = _kernels(layout)
     return kernels.forward(x, values, bias, layout, transposed, window)
@@ -106,13 +100,7 @@ def _fake_backward(grad: Tensor, x: Tensor, values: Tensor, *others: Any) -> lis
 
 
 def _backward(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    layout: Sequence[Tensor],
-    transposed: bool,
-    window: Sequence[int] | None,
-    wanted: Sequence[bool],
+    grad: Tensor, x: Tensor, values: Tensor, layout: Sequence[Tensor], transposed: bool, window: Window, wanted: Wanted
 ) -> list[Tensor]:
     kernels, layout = _kernels(layout)
     if grad.numel() == 0:

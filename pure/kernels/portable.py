@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .layout import CORRUPT, SparseLayout, is_in_range, layout_positions
-from .results import empty_gradients, empty_output
-from .window import axes_of
+from .results import Wanted, empty_gradients, empty_output
+from .window import Window, axes_of
 
 _BATCH_TILE = 128
 _CACHE = 1 << 19  # bytes of activations that stay in a core's cache beside the streaming weights
@@ -17,7 +17,7 @@ _UNFOLDED = 1 << 20  # how many entries of unfolded windows exist at a time, unl
 
 
 def forward(
-    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Sequence[int] | None
+    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Window
 ) -> Tensor:
     """The product of the batch ``x``."""
     matrix = _matrix(values.detach(), layout, transposed)
@@ -36,15 +36,9 @@ def forward(
 
 
 def backward(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    layout: SparseLayout,
-    transposed: bool,
-    window: Sequence[int] | None,
-    wanted: Sequence[bool],
+    grad: Tensor, x: Tensor, values: Tensor, layout: SparseLayout, transposed: bool, window: Window, wanted: Wanted
 ) -> list[Tensor]:
-    """The gradients of ``x``, of ``values`` and of the bias. One that is not ``wanted`` has no entries."""
+    """The gradients of ``x``, of ``values`` and of the bias."""
     grad, x, values = grad.detach(), x.detach(), values.detach()
     if not is_in_range(layout.row_starts, layout.columns, len(layout.column_starts) - 1):
         raise ValueError(CORRUPT)  # of the operations here, the sampled product alone does not check its indices
@@ -69,7 +63,7 @@ def backward(
 
 
 def dense_product(
-    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Sequence[int] | None
+    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Window
 ) -> Tensor:
     """The forward pass through the dense weight, of which torch knows every derivative."""
     outputs, inputs = len(layout.row_starts) - 1, len(layout.column_starts) - 1

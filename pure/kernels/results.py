@@ -1,12 +1,16 @@
 """The shapes and memory formats of a sparse product's results, on which all its forms must agree."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from ..torch_private import suggest_memory_format
-from .window import axes_of
+from .window import Window, axes_of
+
+Wanted: TypeAlias = Sequence[bool]
+"""Whether the gradients of ``x``, of ``values`` and of the bias are wanted. One that is not has no entries."""
 
 
 def count_outputs(layout: Sequence[Tensor], transposed: bool) -> int:
@@ -15,7 +19,7 @@ def count_outputs(layout: Sequence[Tensor], transposed: bool) -> int:
     return (column_starts if transposed else row_starts).numel() - 1
 
 
-def empty_output(x: Tensor, layout: Sequence[Tensor], transposed: bool, window: Sequence[int] | None) -> Tensor:
+def empty_output(x: Tensor, layout: Sequence[Tensor], transposed: bool = False, window: Window = None) -> Tensor:
     """Memory for the product of the batch ``x``."""
     outputs = count_outputs(layout, transposed)
     if window is None:
@@ -24,8 +28,8 @@ def empty_output(x: Tensor, layout: Sequence[Tensor], transposed: bool, window: 
     return _empty(x, (x.shape[0], outputs, height.output_size(x.shape[2]), width.output_size(x.shape[3])))
 
 
-def empty_gradients(grad: Tensor, x: Tensor, values: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
-    """Memory for the gradients of ``x``, of ``values`` and of the bias. One that is not wanted has no entries."""
+def empty_gradients(grad: Tensor, x: Tensor, values: Tensor, wanted: Wanted) -> list[Tensor]:
+    """Memory for the gradients of ``x``, of ``values`` and of the bias."""
     shapes = (x.shape, values.shape, grad.shape[1:2])
     return [_empty(x, shape if needed else (0,)) for shape, needed in zip(shapes, wanted, strict=True)]
 

@@ -1,7 +1,10 @@
 """The window that a convolution slides over its images."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+Window: TypeAlias = Sequence[int] | None
+"""As an operator takes it: both axes as ten numbers, the height's first. A linear layer has ``None``."""
 
 
 class Axis(NamedTuple):
@@ -19,5 +22,4 @@ class Axis(NamedTuple):
 
 
 def axes_of(window: Sequence[int]) -> tuple[Axis, Axis]:
-    """An operator takes both axes as one list of ten numbers, the height's first."""
     return Axis(*window[:5]), Axis(*window[5:])

@@ -22,7 +22,7 @@ def prune_admm(
 ) -> tuple[Tensor, Tensor]:
     """Prune one layer by ADMM: choose the mask gradually, and fit the kept weights so that the outputs change least.
 
-    See :func:`~regrow.pure.prune_sparsegpt` for the arguments and the result.
+    See :func:`~regrow.pure.prune_sparsegpt` for the arguments, the result and an example.
 
     The inputs are scaled so that ``diag H`` is 1, and 0.1 is added to that diagonal. Starting from ``V = W`` and
     ``U = 0``, the alternating direction method of multipliers then takes twenty rounds of::
@@ -35,13 +35,6 @@ def prune_admm(
     ``1 - (1 - round / 15)³``. A round prunes only weights that the pattern would also prune at the full sparsity. The
     result is ``mask * (V + U)``, scaled back. Weights that are zero are pruned first, and stay zero.
     :func:`~regrow.stateful.prune` applies this to a whole model.
-
-    Example:
-        The two inputs are always equal, so the kept weight takes over most of the pruned one:
-
-        >>> from regrow.pure import input_statistics, prune_admm
-        >>> prune_admm(torch.tensor([[0.1, 2.0]]), input_statistics(torch.ones(1, 2)), 0.5)[0].round(decimals=2)
-        tensor([[0.0000, 2.0900]])
 
     References:
         Boža, `Fast and Effective Weight Update for Pruned Large Language Models <https://arxiv.org/abs/2401.02938>`__,

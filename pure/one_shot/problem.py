@@ -10,23 +10,14 @@ from ..masks.selection.best import keep_best
 
 
 class Problem(NamedTuple):
-    """A weight in any layout as a stack of matrices, and its pattern as plain numbers.
+    """A weight in any layout as a stack of matrices, and its pattern as plain numbers."""
 
-    Attributes:
-        matrices: the weight as ``(groups, outputs, inputs)``, in float32 or wider.
-        statistics: each group's. A solver gets them scaled so that the mean of the diagonal is 1, or all zero.
-        kept: how many units each competition of the pattern keeps.
-        positions: those in ``matrices``, as ``(competitions, units, weights of a unit)``; ``None`` if unstructured.
-        kernel: how many consecutive columns belong to one input channel.
-        run: the M of N:M, or 0 under another pattern.
-    """
-
-    matrices: Tensor
-    statistics: Tensor
-    kept: Tensor
-    positions: Tensor | None
-    kernel: int
-    run: int
+    matrices: Tensor  # the weight as (groups, outputs, inputs), in float32 or wider
+    statistics: Tensor  # each group's, scaled so that the mean of the diagonal is 1, or all zero
+    kept: Tensor  # how many units each competition of the pattern keeps
+    positions: Tensor | None  # those in matrices, as (competitions, units, weights of a unit); None if unstructured
+    kernel: int  # how many consecutive columns belong to one input channel
+    run: int  # the M of N:M, or 0 under another pattern
 
     @property
     def diagonal(self) -> Tensor:
@@ -52,7 +43,6 @@ class Problem(NamedTuple):
 
 
 def identity_like(matrices: Tensor) -> Tensor:
-    """The identity, for a stack of square matrices."""
     return torch.diag(torch.ones(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device))
 
 

@@ -40,10 +40,6 @@ def prune_sparsegpt(
     Returns:
         The pruned weight, and its bool mask.
 
-    Raises:
-        ValueError: If ``statistics`` does not fit the weight or is not finite, or ``sparsity`` is missing or
-            contradicts the pattern.
-
     Example:
         The two inputs are always equal, so the kept weight takes over the pruned one:
 

@@ -42,22 +42,16 @@ def input_statistics(inputs: Tensor, groups: int = 1, diagonal: bool = False) ->
 
 
 def convolution_inputs(
-    inputs: Tensor,
-    kernel_size: Sequence[int],
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
+    inputs: Tensor, kernel_size: Sequence[int], stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1
 ) -> Tensor:
     """Cut a convolution's input into the patches that it multiplies by its flattened weight.
 
-    This works in any number of dimensions. Pass the result to :func:`~regrow.pure.input_statistics`.
+    This works in any number of dimensions, with ``stride``, ``padding`` and ``dilation`` as in ``conv2d``. Pass the
+    result to :func:`~regrow.pure.input_statistics`.
 
     Args:
         inputs: The convolution's input, ``(batch, channels, *size)``. The batch dimension may be left out.
         kernel_size: The kernel's size in each dimension.
-        stride: As in ``torch.nn.functional.conv2d``.
-        padding: As in ``conv2d``: numbers, ``"same"`` or ``"valid"``.
-        dilation: As in ``conv2d``.
 
     Returns:
         The patches, ``(batch, *output size, channels * prod(kernel_size))``.

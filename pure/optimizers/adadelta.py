@@ -10,10 +10,9 @@ _MOMENTS = ("square_avg", "acc_delta")
 
 
 def adadelta_init(param: Tensor) -> State:
-    """Make the state that Adadelta starts from, for one parameter. See :func:`~regrow.pure.adadelta_update`.
+    """Make Adadelta's state. See :func:`~regrow.pure.adadelta_update`.
 
-    Returns:
-        Zeros under ``"square_avg"`` and ``"acc_delta"``, and a ``"step"`` of 0.
+    It has zeros under ``"square_avg"`` and ``"acc_delta"``.
     """
     return zeros(param, *_MOMENTS)
 
@@ -29,29 +28,15 @@ def adadelta_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adadelta. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Adadelta. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     Adadelta sizes each entry's step by its earlier steps. With ``v`` and ``u`` moving averages of the squared gradients
-    and of the squared steps::
+    and of the squared steps, ``rho`` their decay rate, and ``eps`` setting the size of the first steps::
 
         v = rho * v + (1 - rho) * g²
         Δ = √(u + eps) / √(v + eps) * g
         u = rho * u + (1 - rho) * Δ²
         p -= lr * Δ
-
-    Args:
-        lr: The learning rate.
-        rho: The decay rate of both averages.
-        eps: Added under both square roots. It sets the size of the first steps.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import adadelta_init, adadelta_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = adadelta_update(param, grad, adadelta_init(param), lr=1.0)
-        >>> param
-        tensor([0.9968, 1.0032])
 
     References:
         Zeiler, `ADADELTA: An Adaptive Learning Rate Method <https://arxiv.org/abs/1212.5701>`__, 2012.

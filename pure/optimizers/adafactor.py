@@ -17,11 +17,9 @@ def _factor_shape(param: Tensor, dim: int) -> list[int]:
 
 
 def adafactor_init(param: Tensor) -> State:
-    """Make the state that Adafactor starts from, for one parameter. See :func:`~regrow.pure.adafactor_update`.
+    """Make Adafactor's state. See :func:`~regrow.pure.adafactor_update`.
 
-    Returns:
-        Zeros under ``"row_var"`` and ``"col_var"``, and a ``"step"`` of 0. A tensor of fewer than two dimensions has
-        ``"variance"`` in place of those two.
+    It has zeros under ``"row_var"`` and ``"col_var"``, or for fewer than two dimensions under ``"variance"``.
     """
     check_real("Adafactor", param)
     if param.dim() < 2:
@@ -84,17 +82,16 @@ def adafactor_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adafactor. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Adafactor. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     Adafactor saves memory: for a matrix, it keeps moving averages of ``g²`` only for each row and each column, ``R``
-    and ``C``. A tensor of more dimensions is factored over its last two, and a vector keeps its whole average ``v``::
+    and ``C``. A tensor of more dimensions is factored over its last two, and a vector keeps its whole average ``v``.
+    With ``rms`` the root mean square::
 
         v = R * C / max(mean(R), eps[0])
         u = g / max(√v, eps[0])
         rate = min(lr, 1 / √step) * max(rms(p), eps[1])
         p = (1 - lr * weight_decay) * p - rate * u / max(1, rms(u) / d)
-
-    Under a mask, the means and the root mean squares ``rms`` count pruned entries as zeros.
 
     Args:
         lr: The largest step, relative to the parameter's root mean square.
@@ -103,17 +100,6 @@ def adafactor_update(
             least root mean square that a parameter counts as having.
         d: The root mean square to which the step's direction is clipped. At least 1.
         weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Raises:
-        RuntimeError: If a parameter is complex.
-
-    Example:
-        >>> from regrow.pure import adafactor_init, adafactor_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = adafactor_update(param, grad, adafactor_init(param), lr=0.1)
-        >>> param
-        tensor([0.9000, 1.1000])
 
     References:
         Shazeer and Stern, `Adafactor: Adaptive Learning Rates with Sublinear Memory Cost

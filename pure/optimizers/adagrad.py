@@ -8,13 +8,9 @@ from .terms import add_ratio, add_square, advance, descent, plus, root, zeros
 
 
 def adagrad_init(param: Tensor, initial_accumulator_value: Scalar = 0.0) -> State:
-    """Make the state that Adagrad starts from, for one parameter. See :func:`~regrow.pure.adagrad_update`.
+    """Make Adagrad's state. See :func:`~regrow.pure.adagrad_update`.
 
-    Args:
-        initial_accumulator_value: The value that each sum of squared gradients starts from.
-
-    Returns:
-        ``"sum"``, filled with ``initial_accumulator_value``, and a ``"step"`` of 0.
+    The ``"sum"`` of squared gradients starts from ``initial_accumulator_value``.
     """
     state = zeros(param, "sum")
     return {**state, "sum": plus(state["sum"], initial_accumulator_value)}
@@ -31,26 +27,13 @@ def adagrad_update(
     eps: Scalar = 1e-6,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adagrad. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Adagrad. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
-    Each entry's rate falls with the sum ``s`` of its squared gradients::
+    Each entry's rate falls with the sum ``s`` of its squared gradients, and with the count of steps by ``lr_decay``.
+    ``eps`` keeps the denominator from zero::
 
         s += g²
         p -= lr / (1 + (step - 1) * lr_decay) * g / (√s + eps)
-
-    Args:
-        lr: The learning rate.
-        lr_decay: How fast the learning rate falls with the count of steps.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
-        eps: Added to the denominator, to keep it from zero.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import adagrad_init, adagrad_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = adagrad_update(param, grad, adagrad_init(param), lr=0.1)
-        >>> param
-        tensor([0.9000, 1.1000])
 
     References:
         Duchi et al., `Adaptive Subgradient Methods for Online Learning and Stochastic Optimization

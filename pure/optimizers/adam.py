@@ -5,32 +5,26 @@ from torch import Tensor
 
 from ..scalars import Scalar, number
 from .rule import Rule, State
-from .terms import (
-    add_ratio,
-    advance,
-    average,
-    average_square,
-    decayed,
-    plus,
-    root,
-    times,
-    with_weight_decay,
-    zeros,
-)
+from .terms import add_ratio, advance, average, average_square, decayed, plus, root, times, with_weight_decay, zeros
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _moments(amsgrad: bool) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if amsgrad else ("exp_avg", "exp_avg_sq")
+    return (*MOMENTS, "max_exp_avg_sq") if amsgrad else MOMENTS
 
 
 def adam_init(param: Tensor, amsgrad: bool = False) -> State:
-    """Make the state that Adam starts from, for one parameter. See :func:`~regrow.pure.adam_update`.
+    """Make Adam's state: zeros under ``"exp_avg"`` and ``"exp_avg_sq"``. See :func:`~regrow.pure.adam_update`.
 
-    Returns:
-        Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0. With ``amsgrad``, also
-        ``"max_exp_avg_sq"``.
+    With ``amsgrad``, the state also has ``"max_exp_avg_sq"``.
     """
     return zeros(param, *_moments(amsgrad))
+
+
+def adam_averages(state: State, grad: Tensor, betas: tuple[Scalar, Scalar]) -> tuple[Tensor, Tensor]:
+    """The next moving averages of the gradient and of its square."""
+    return average(state["exp_avg"], grad, betas[0]), average_square(state["exp_avg_sq"], grad, betas[1])
 
 
 def adam_direction(
@@ -39,8 +33,8 @@ def adam_direction(
     """Update the moments. Return ``(d, c, state)``, such that ``m̂ / (√v̂ + eps)`` is ``c * exp_avg / d``."""
     state = advance(state, grad, *_moments(amsgrad))
     step = number(state["step"])
-    state["exp_avg"] = average(state["exp_avg"], grad, betas[0])
-    second = state["exp_avg_sq"] = average_square(state["exp_avg_sq"], grad, betas[1])
+    state["exp_avg"], state["exp_avg_sq"] = adam_averages(state, grad, betas)
+    second = state["exp_avg_sq"]
     if amsgrad:
         second = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], second)
     unbias = (1 - betas[1] ** step) ** 0.5
@@ -62,7 +56,7 @@ def adam_update(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adam. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Adam. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     With ``m̂`` and ``v̂`` the moving averages ``m`` and ``v``, corrected for their start at zero::
 
@@ -71,20 +65,10 @@ def adam_update(
         p -= lr * m̂ / (√v̂ + eps)
 
     Args:
-        lr: The learning rate.
         betas: The decay rates of the averages of the gradient and of its square.
         eps: Added to the denominator, to keep it from zero.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         amsgrad: Whether to divide by the largest average of the squared gradient so far (AMSGrad).
-        maximize: Whether to climb the gradient instead of descending it.
-        decoupled_weight_decay: Whether ``weight_decay`` shrinks the parameter directly instead, as in AdamW.
-
-    Example:
-        >>> from regrow.pure import adam_init, adam_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = adam_update(param, grad, adam_init(param), lr=0.1)
-        >>> param
-        tensor([0.9000, 1.1000])
+        decoupled_weight_decay: Whether ``weight_decay`` shrinks the parameter directly, as in AdamW.
 
     References:
         Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`__, ICLR 2015.
@@ -95,11 +79,7 @@ def adam_update(
 
 
 def adamw_init(param: Tensor, amsgrad: bool = False) -> State:
-    """Make the state that AdamW starts from, for one parameter. See :func:`~regrow.pure.adamw_update`.
-
-    Returns:
-        The same state as :func:`~regrow.pure.adam_init`.
-    """
+    """Make AdamW's state, which is that of :func:`~regrow.pure.adam_init`. See :func:`~regrow.pure.adamw_update`."""
     return adam_init(param, amsgrad)
 
 
@@ -115,27 +95,12 @@ def adamw_update(
     amsgrad: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of AdamW. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of AdamW. See :func:`~regrow.pure.adam_update` for the arguments and the result.
 
-    This is :func:`~regrow.pure.adam_update` with the weight decay kept out of the moving averages::
+    This is Adam with the weight decay kept out of the moving averages::
 
         p *= 1 - lr * weight_decay
         p -= lr * m̂ / (√v̂ + eps)
-
-    Args:
-        lr: The learning rate.
-        betas: The decay rates of the averages of the gradient and of its square.
-        eps: Added to the denominator, to keep it from zero.
-        weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
-        amsgrad: Whether to divide by the largest average of the squared gradient so far (AMSGrad).
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import adamw_init, adamw_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = adamw_update(param, grad, adamw_init(param), lr=0.1, weight_decay=0.5)
-        >>> param
-        tensor([0.8500, 1.0500])
 
     References:
         Loshchilov and Hutter, `Decoupled Weight Decay Regularization <https://arxiv.org/abs/1711.05101>`__, ICLR 2019.

@@ -11,11 +11,7 @@ _MOMENTS = ("exp_avg", "exp_inf")
 
 
 def adamax_init(param: Tensor) -> State:
-    """Make the state that Adamax starts from, for one parameter. See :func:`~regrow.pure.adamax_update`.
-
-    Returns:
-        Zeros under ``"exp_avg"`` and ``"exp_inf"``, and a ``"step"`` of 0.
-    """
+    """Make Adamax's state: zeros under ``"exp_avg"`` and ``"exp_inf"``. See :func:`~regrow.pure.adamax_update`."""
     return zeros(param, *_MOMENTS)
 
 
@@ -30,27 +26,13 @@ def adamax_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Adamax. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Adamax. See :func:`~regrow.pure.adam_update` for the arguments and the result.
 
     Adamax is Adam with a decaying maximum ``u`` of the gradient's size as its denominator::
 
         m = β₁m + (1 - β₁)g
         u = max(β₂u, |g| + eps)
         p -= lr / (1 - β₁ ** step) * m / u
-
-    Args:
-        lr: The learning rate.
-        betas: The decay rates of the gradient's average and of its maximum.
-        eps: Added to the denominator, to keep it from zero.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import adamax_init, adamax_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = adamax_update(param, grad, adamax_init(param), lr=0.1)
-        >>> param
-        tensor([0.9000, 1.1000])
 
     References:
         Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`__, ICLR 2015.

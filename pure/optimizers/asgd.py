@@ -8,13 +8,9 @@ from .terms import add_scaled, advance, decayed, descent, in_dtype_of, scalar_st
 
 
 def asgd_init(param: Tensor, lr: Scalar = 1e-2) -> State:
-    """Make the state that ASGD starts from, for one parameter. See :func:`~regrow.pure.asgd_update`.
+    """Make ASGD's state: zeros under ``"ax"``. See :func:`~regrow.pure.asgd_update`.
 
-    Args:
-        lr: The learning rate. The first update uses its own ``lr`` in place of this one.
-
-    Returns:
-        Zeros under ``"ax"``, and a ``"step"`` of 0. ``"eta"`` is ``lr``, and ``"mu"`` is 1.
+    ``"eta"`` is ``lr``, until the first update replaces it with its own, and ``"mu"`` is 1.
     """
     return {**zeros(param, "ax"), "eta": scalar_state(lr), "mu": scalar_state(1.0)}
 
@@ -31,7 +27,7 @@ def asgd_update(
     weight_decay: Scalar = 0.0,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of ASGD. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of ASGD. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     Averaged SGD has a falling rate ``eta``, and keeps an average of the parameter in ``state["ax"]``::
 
@@ -43,19 +39,9 @@ def asgd_update(
     At the first step ``eta`` is ``lr``. Later, a change of ``lr`` takes effect one step late.
 
     Args:
-        lr: The learning rate.
         lambd: The decay term, which shrinks both the parameter and the rate.
         alpha: The power by which the rate falls.
         t0: The step at which averaging starts. Until then the average is the parameter itself.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import asgd_init, asgd_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = asgd_update(param, grad, asgd_init(param), lr=0.1)
-        >>> param
-        tensor([0.7000, 1.4000])
 
     References:
         Polyak and Juditsky, `Acceleration of Stochastic Approximation by Averaging

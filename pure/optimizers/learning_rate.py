@@ -26,12 +26,7 @@ def power_of(scale_lr: object) -> float:
 
 
 def lr_factor(kept: Scalar, size: int, power: float) -> Scalar:
-    """``density ** -power``, for a layer that keeps ``kept`` of ``size`` weights. With none kept, it is 1.
-
-    >>> from regrow.pure.optimizers.learning_rate import lr_factor
-    >>> lr_factor(25, 100, 0.5)
-    2.0
-    """
+    """``density ** -power``, for a layer that keeps ``kept`` of ``size`` weights. With none kept, it is 1."""
     size = max(size, 1)
     density = (kept + (kept == 0) * size) / size  # with no branch, since kept may be a traced tensor
     return density**-power

@@ -28,11 +28,7 @@ def check_muon_options(ns_steps: int, adjust_lr_fn: str | None) -> None:
 
 
 def muon_init(param: Tensor) -> State:
-    """Make the state that Muon starts from, for one parameter. See :func:`~regrow.pure.muon_update`.
-
-    Returns:
-        Zeros under ``"momentum_buffer"``. As in ``torch.optim.Muon``, there is no count of steps.
-    """
+    """Make Muon's state: zeros under ``"momentum_buffer"``, and no ``"step"``. See :func:`~regrow.pure.muon_update`."""
     _check_is_real_matrix(param)
     return {"momentum_buffer": torch.zeros_like(param)}
 
@@ -63,7 +59,7 @@ def muon_update(
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
 ) -> tuple[Tensor, State]:
-    """Take one step of Muon. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Muon. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     Muon is for the weight matrices of hidden layers. It steps along the momentum, orthogonalized by Newton-Schulz
     iterations so that all singular values are near 1::
@@ -72,11 +68,9 @@ def muon_update(
         u = orthogonalize((1 - momentum) * g + momentum * b if nesterov else b)
         p = (1 - lr * weight_decay) * p - lr * factor * u
 
-    The iterations run in bfloat16, as torch's do. Under ``torch.compile`` or ``vmap`` they round in other places, so
-    ``u`` then agrees with the eager result only to a few percent.
+    The iterations run in bfloat16, as torch's do. A parameter that is not a real matrix is refused.
 
     Args:
-        lr: The learning rate.
         weight_decay: Each step multiplies the parameter by ``1 - lr * weight_decay``.
         momentum: The decay rate of the momentum buffer.
         nesterov: Whether to use Nesterov momentum.
@@ -85,10 +79,6 @@ def muon_update(
         ns_steps: How many iterations to make: a Python ``int`` below 100.
         adjust_lr_fn: Chooses the factor on the rate. It is ``√max(1, rows / columns)`` for ``None`` or ``"original"``,
             and ``0.2 * √max(rows, columns)`` for ``"match_rms_adamw"``.
-
-    Raises:
-        ValueError: If a parameter is not a matrix.
-        RuntimeError: If a parameter is complex.
 
     Example:
         >>> from regrow.pure import muon_init, muon_update

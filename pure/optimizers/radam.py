@@ -4,29 +4,14 @@ import torch
 from torch import Tensor
 
 from ..scalars import Scalar, either, number
+from .adam import MOMENTS, adam_averages
 from .rule import Rule, State
-from .terms import (
-    add_ratio,
-    add_scaled,
-    advance,
-    average,
-    average_square,
-    plus,
-    root,
-    with_weight_decay,
-    zeros,
-)
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+from .terms import add_ratio, add_scaled, advance, plus, root, with_weight_decay, zeros
 
 
 def radam_init(param: Tensor) -> State:
-    """Make the state that RAdam starts from, for one parameter. See :func:`~regrow.pure.radam_update`.
-
-    Returns:
-        Zeros under ``"exp_avg"`` and ``"exp_avg_sq"``, and a ``"step"`` of 0.
-    """
-    return zeros(param, *_MOMENTS)
+    """Make RAdam's state, which is that of :func:`~regrow.pure.adam_init`. See :func:`~regrow.pure.radam_update`."""
+    return zeros(param, *MOMENTS)
 
 
 def _rectification(beta: Scalar, step: Scalar) -> tuple[bool | Tensor, Scalar]:
@@ -52,39 +37,23 @@ def radam_update(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of RAdam. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of RAdam. See :func:`~regrow.pure.adam_update` for the arguments and the result.
 
     RAdam is Adam with a built-in warm-up: it trusts ``v̂`` only as far as that is an average of enough steps. With
-    ``m̂`` and ``v̂`` as in :func:`~regrow.pure.adam_update`, and ``t`` the count of steps::
+    ``m̂`` and ``v̂`` as in Adam, and ``t`` the count of steps::
 
         R = 2 / (1 - β₂) - 1
         ρ = R - 2t * β₂ᵗ / (1 - β₂ᵗ)
         r = √((ρ - 4)(ρ - 2)R / ((R - 4)(R - 2)ρ))
         p -= lr * (r * m̂ * √(1 - β₂ᵗ) / (√v + eps) if ρ > 5 else m̂)
 
-    Args:
-        lr: The learning rate.
-        betas: The decay rates of the averages of the gradient and of its square.
-        eps: Added to the denominator, to keep it from zero.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
-        decoupled_weight_decay: Whether ``weight_decay`` shrinks the parameter directly instead, as in AdamW.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import radam_init, radam_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = radam_update(param, grad, radam_init(param), lr=0.1)
-        >>> param
-        tensor([0.7000, 1.4000])
-
     References:
         Liu et al., `On the Variance of the Adaptive Learning Rate and Beyond <https://arxiv.org/abs/1908.03265>`__,
         ICLR 2020.
     """
-    state = advance(state, param, *_MOMENTS)
+    state = advance(state, param, *MOMENTS)
     param, grad = with_weight_decay(param, grad, lr, weight_decay, decoupled_weight_decay, maximize)
-    state["exp_avg"] = average(state["exp_avg"], grad, betas[0])
-    state["exp_avg_sq"] = average_square(state["exp_avg_sq"], grad, betas[1])
+    state["exp_avg"], state["exp_avg_sq"] = adam_averages(state, grad, betas)
     step = number(state["step"])
     adaptive, factor = _rectification(betas[1], step)
     rate = lr * factor / (1 - betas[0] ** step)
@@ -96,5 +65,5 @@ def radam_update(
     return add_ratio(param, state["exp_avg"], denominator, -rate), state
 
 
-RADAM = Rule(radam_init, radam_update, sparsified=_MOMENTS)
+RADAM = Rule(radam_init, radam_update, sparsified=MOMENTS)
 """RAdam as a :class:`~regrow.pure.Rule`. See :func:`~regrow.pure.radam_update`."""

@@ -29,14 +29,9 @@ def _averages(momentum: Scalar | None, centered: bool) -> tuple[str, ...]:
 
 
 def rmsprop_init(param: Tensor, momentum: Scalar | None = None, centered: bool = False) -> State:
-    """Make the state that RMSprop starts from, for one parameter. See :func:`~regrow.pure.rmsprop_update`.
+    """Make RMSprop's state: zeros under ``"square_avg"``. See :func:`~regrow.pure.rmsprop_update`.
 
-    Args:
-        momentum: The momentum that the updates will use. With the number 0, the state has no buffer.
-
-    Returns:
-        Zeros under ``"square_avg"`` and ``"momentum_buffer"``, and a ``"step"`` of 0. With ``centered``, also
-        ``"grad_avg"``.
+    It also has ``"momentum_buffer"``, unless ``momentum`` is the number 0, and with ``centered``, ``"grad_avg"``.
     """
     return zeros(param, *_averages(momentum, centered))
 
@@ -54,7 +49,7 @@ def rmsprop_update(
     centered: bool = False,
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of RMSprop. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of RMSprop. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     With ``v`` a moving average of the squared gradient, and ``b`` the momentum buffer::
 
@@ -63,20 +58,10 @@ def rmsprop_update(
         p -= lr * b
 
     Args:
-        lr: The learning rate.
         alpha: The decay rate of the moving averages.
         eps: Added to the denominator, to keep it from zero.
-        weight_decay: An L2 penalty: this multiple of the parameter is added to the gradient.
         momentum: The decay rate of the momentum buffer. Zero turns momentum off.
         centered: Whether to divide by the gradient's standard deviation, in place of its root mean square.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import rmsprop_init, rmsprop_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = rmsprop_update(param, grad, rmsprop_init(param), lr=0.01)
-        >>> param
-        tensor([0.9000, 1.1000])
 
     References:
         Hinton, `Overview of mini-batch gradient descent

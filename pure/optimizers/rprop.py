@@ -9,13 +9,9 @@ from .terms import advance, descent, in_dtype_of, zeros
 
 
 def rprop_init(param: Tensor, lr: Scalar = 1e-2) -> State:
-    """Make the state that Rprop starts from, for one parameter. See :func:`~regrow.pure.rprop_update`.
+    """Make Rprop's state: zeros under ``"prev"``. See :func:`~regrow.pure.rprop_update`.
 
-    Args:
-        lr: The first step size. The first update uses its own ``lr`` in place of this one.
-
-    Returns:
-        Zeros under ``"prev"``, and a ``"step"`` of 0. ``"step_size"`` is filled with ``lr``.
+    ``"step_size"`` is filled with ``lr``, until the first update replaces it with its own.
     """
     state = zeros(param, "prev", "step_size")
     return {**state, "step_size": state["step_size"] + in_dtype_of(param, lr)}
@@ -31,7 +27,7 @@ def rprop_update(
     step_sizes: tuple[Scalar, Scalar] = (1e-6, 50.0),
     maximize: bool = False,
 ) -> tuple[Tensor, State]:
-    """Take one step of Rprop. See :func:`~regrow.pure.sgd_update` for the first three arguments and the result.
+    """Take one step of Rprop. See :func:`~regrow.pure.sgd_update` for the shared arguments and the result.
 
     Rprop is for full-batch training. It reads only the gradient's sign, and adapts a step size ``s`` for each entry::
 
@@ -40,20 +36,10 @@ def rprop_update(
         prev = 0 if g * prev < 0 else g
         p -= s * sign(prev)
 
-    A pruned weight keeps its step size, so that it can move once it is regrown.
-
     Args:
         lr: The first step size. It has no effect after the first step.
         etas: The factors by which a step size shrinks and grows: one in (0, 1), and one above 1.
         step_sizes: The least and the greatest step size.
-        maximize: Whether to climb the gradient instead of descending it.
-
-    Example:
-        >>> from regrow.pure import rprop_init, rprop_update
-        >>> param, grad = torch.ones(2), torch.tensor([3.0, -4.0])
-        >>> param, state = rprop_update(param, grad, rprop_init(param), lr=0.1)
-        >>> param
-        tensor([0.9000, 1.1000])
 
     References:
         Riedmiller and Braun, `A Direct Adaptive Method for Faster Backpropagation Learning: The RPROP Algorithm

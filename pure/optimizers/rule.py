@@ -60,25 +60,11 @@ class Rule:
     factor: Callable[[State], State] | None = None
 
     def for_init(self, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Pick the hyperparameters that ``init`` takes.
-
-        Args:
-            hyperparameters: All hyperparameters, by name.
-
-        Returns:
-            The keyword arguments for ``init``.
-        """
+        """Pick those of ``hyperparameters`` that ``init`` takes."""
         return {key: value for key, value in hyperparameters.items() if key in self.init_options}
 
     def for_update(self, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Pick the hyperparameters that ``update`` takes.
-
-        Args:
-            hyperparameters: All hyperparameters, by name.
-
-        Returns:
-            The keyword arguments for ``update``.
-        """
+        """Pick those of ``hyperparameters`` that ``update`` takes."""
         return {key: value for key, value in hyperparameters.items() if key not in self.init_only}
 
 

@@ -9,13 +9,10 @@ from .terms import add_scaled, advance, descent, times, zeros
 
 
 def sgd_init(param: Tensor, momentum: Scalar | None = None) -> State:
-    """Make the state that SGD starts from, for one parameter. See :func:`~regrow.pure.sgd_update`.
+    """Make SGD's first state for one parameter. See :func:`~regrow.pure.sgd_update`.
 
-    Args:
-        momentum: The momentum that the updates will use. With the number 0, the state has no buffer.
-
-    Returns:
-        Zeros under ``"momentum_buffer"``, and a ``"step"`` of 0.
+    It has zeros under ``"momentum_buffer"``, unless ``momentum`` is the number 0. Like the first state of every rule
+    but Muon, it also has a ``"step"`` of 0.
     """
     return zeros(param) if is_zero(momentum) else zeros(param, "momentum_buffer")
 
@@ -40,6 +37,9 @@ def sgd_update(
         p -= lr * (g + momentum * b if nesterov else b)
 
     As in ``torch.optim.SGD``, ``dampening`` applies neither to the first step nor to a step without momentum.
+
+    The other optimizers' update functions are called in the same way. Unless they say otherwise, ``lr``,
+    ``weight_decay`` and ``maximize`` mean there what they mean here.
 
     Args:
         param: The tensor to step. It is not changed.

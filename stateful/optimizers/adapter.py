@@ -36,12 +36,10 @@ class RuleOptimizer(Optimizer):
         **defaults: The rule's hyperparameters. A parameter group may override each of them.
 
     Example:
-        >>> from regrow.pure import Rule
+        >>> from regrow.pure import LION
         >>> from regrow.stateful import RuleOptimizer
-        >>> def sign_update(param, grad, state, *, lr):
-        ...     return param - lr * grad.sign(), state
         >>> param = torch.nn.Parameter(torch.ones(2))
-        >>> optimizer = RuleOptimizer([param], Rule(lambda param: {}, sign_update, sparsified=()), lr=0.1)
+        >>> optimizer = RuleOptimizer([param], LION, lr=0.1)
         >>> param.grad = torch.tensor([3.0, -4.0])
         >>> optimizer.step()
         >>> param.detach()
@@ -63,13 +61,10 @@ class RuleOptimizer(Optimizer):
         self._placements: dict[int, tuple[torch.dtype, torch.device]] = {}
 
     def check_group(self, group: Mapping[str, Any]) -> None:
-        """Raise a ``ValueError`` for hyperparameters that make no sense.
+        """Raise a ``ValueError`` if the hyperparameters in ``group`` make no sense.
 
         It is called for the defaults and for each group that is added or loaded. This class accepts everything;
         override the method to check your rule's hyperparameters.
-
-        Args:
-            group: The hyperparameters, by name.
         """
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -119,17 +114,6 @@ class RuleOptimizer(Optimizer):
         return [name for name in self.rule.sparsified if name in held]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient.
-
-        Args:
-            closure: A function that computes the loss and its gradients, as in ``torch.optim``.
-
-        Returns:
-            What ``closure`` returned, or ``None`` without one.
-
-        Raises:
-            RuntimeError: If a gradient has a sparse layout. No parameter changes then.
-        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -195,11 +179,7 @@ class RuleOptimizer(Optimizer):
         return whole
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, laid out as in ``torch.optim``.
-
-        Returns:
-            A dict of ``"state"`` and ``"param_groups"``. Packed moments are written out in their parameter's shape.
-        """
+        """Return the state as ``torch.optim`` lays it out, with packed moments spread to their parameter's shape."""
         live = self.state
         self.state = self._unpacked_state()
         try:
@@ -208,13 +188,9 @@ class RuleOptimizer(Optimizer):
             self.state = live
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a saved state, and fill in what it lacks.
+        """Load a copy of a ``state_dict`` of this class or its namesake in ``torch.optim``, and fill in what it lacks.
 
-        Args:
-            state_dict: What ``state_dict()`` returned, of this class or of the ``torch.optim`` class of the same name.
-
-        Raises:
-            ValueError: If it is for other groups, other shapes or another kind of optimizer. Nothing changes then.
+        One for other groups, other shapes or another kind of optimizer raises a ``ValueError``, and nothing changes.
         """
         check_is_mapping(state_dict)
         scalars: dict[Tensor, State] = {}

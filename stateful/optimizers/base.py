@@ -59,22 +59,11 @@ class Optimizer(torch.optim.Optimizer, ABC):
 
     @abstractmethod
     def state_names_to_sparsify(self) -> list[str]:
-        """Name the state that must be zero wherever a weight is pruned.
-
-        Returns:
-            Keys of a parameter's state.
-        """
+        """Return the keys of the state that must be zero wherever a weight is pruned."""
 
     @abstractmethod
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters.
-
-        Args:
-            closure: A function that computes the loss and its gradients, as in ``torch.optim``.
-
-        Returns:
-            What ``closure`` returned, or ``None`` without one.
-        """
+        """Update the parameters. As in ``torch.optim``, return the loss that ``closure`` computes, if there is one."""
 
     def _fill_state(self) -> None:
         """Create the state that is missing. What exists stays, even if ``preinitialize`` writes over it."""
@@ -83,16 +72,11 @@ class Optimizer(torch.optim.Optimizer, ABC):
         for param, state in existing.items():
             self.state[param].update(state)
         if self.enable_global_step:
-            for group in self.param_groups:
-                for param in group["params"]:
-                    self.state[param].setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
+            for param in params_of(self):
+                self.state[param].setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a parameter group, and create its state.
-
-        Args:
-            param_group: A dict of ``"params"`` and of the hyperparameters that differ from the defaults.
-        """
+        """Add ``param_group`` as in ``torch.optim``, and create its state."""
         super().add_param_group(param_group)
         if not self._constructed:
             return
@@ -104,35 +88,17 @@ class Optimizer(torch.optim.Optimizer, ABC):
             raise
 
     def increment_global_step(self, p: Tensor) -> Tensor:
-        """Add one to a parameter's count of steps.
-
-        Args:
-            p: The parameter.
-
-        Returns:
-            Its ``"step"``, after the addition.
-
-        Raises:
-            RuntimeError: If the optimizer was made without ``enable_global_step``.
-        """
+        """Add one to the ``"step"`` of the parameter ``p``, and return it. This needs ``enable_global_step``."""
         if not self.enable_global_step:
             raise RuntimeError("increment_global_step needs an optimizer made with enable_global_step=True.")
         return self.state[p]["step"].add_(1)
 
     def visit_state(self, fn: Callable[[Any], Any]) -> None:
-        """Call a function on each value of the state.
-
-        Args:
-            fn: Takes a value, and returns its replacement, or ``None`` to leave it.
-        """
+        """Call ``fn`` on each value of the state, and replace the value with the result, unless that is ``None``."""
         visit_values(self.state, fn)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a saved state, and create any state that it lacks.
-
-        Args:
-            state_dict: What ``state_dict()`` returned.
-        """
+        """Load a copy of ``state_dict``, and create any state that it lacks."""
         # As hooks, so that the user's own see the dict as it was given, and then the complete state.
         with (
             self.register_load_state_dict_pre_hook(lambda _, given: {**given, "state": cloned(given["state"])}),

@@ -10,10 +10,7 @@ from .hyperparameters import CheckedOptimizer, each, hyperparameters_in, or_else
 
 
 class SGD(CheckedOptimizer):
-    """SGD, as in ``torch.optim``. See :func:`~regrow.pure.sgd_update` for the formula and the arguments.
-
-    Its state also counts steps, which torch's does not.
-    """
+    """SGD, as in ``torch.optim``. See :func:`~regrow.pure.sgd_update` for the formula and the arguments."""
 
     def __init__(
         self,
@@ -246,10 +243,7 @@ class Rprop(CheckedOptimizer):
 
 
 class Adafactor(CheckedOptimizer):
-    """Adafactor, as in ``torch.optim``. See :func:`~regrow.pure.adafactor_update` for the formula and the arguments.
-
-    It cannot keep packed state.
-    """
+    """Adafactor, as in ``torch.optim``. See :func:`~regrow.pure.adafactor_update` for the formula and the arguments."""
 
     _checks: ClassVar = {
         "beta2_decay": within(high=0),
@@ -272,11 +266,7 @@ class Adafactor(CheckedOptimizer):
 
 
 class Muon(CheckedOptimizer):
-    """Muon, as in ``torch.optim``. See :func:`~regrow.pure.muon_update` for the formula and the arguments.
-
-    It takes matrices only, so biases, convolutions and sparse layers need another optimizer. It cannot keep packed
-    state.
-    """
+    """Muon, as in ``torch.optim``. See :func:`~regrow.pure.muon_update` for the formula and the arguments."""
 
     _checks: ClassVar = {"ns_coefficients": each(within(), within(), within()), "ns_steps": None, "adjust_lr_fn": None}
 

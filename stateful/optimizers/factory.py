@@ -50,12 +50,6 @@ def make_optimizer(params: Any, config: str | Mapping[str, Any]) -> torch.optim.
         params: The parameters, or dicts that define parameter groups, as in ``torch.optim``.
         config: A name, or a dict of ``"type"``, which is the name, and that class's arguments.
 
-    Returns:
-        The optimizer.
-
-    Raises:
-        ValueError: If the name or a key is unknown, or a value is of the wrong type or out of range.
-
     Example:
         >>> from regrow.stateful import make_optimizer
         >>> params = list(torch.nn.Linear(4, 4).parameters())

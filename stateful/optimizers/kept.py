@@ -28,16 +28,11 @@ def unpack(values: Tensor, positions: Tensor | None, shape: torch.Size) -> Tenso
 
 
 class KeptEntries:
-    """The entries that an optimizer steps, by the id of each parameter. A sparsity wrapper fills this in.
-
-    Attributes:
-        masks: for a masked parameter, its owner's mask.
-        packed_at: for a parameter with packed moments, the flat positions that those stand for.
-    """
+    """The entries that an optimizer steps, by the id of each parameter. A sparsity wrapper fills this in."""
 
     def __init__(self) -> None:
-        self.masks: dict[int, Tensor | None] = {}
-        self.packed_at: dict[int, Tensor] = {}
+        self.masks: dict[int, Tensor | None] = {}  # for a masked parameter, its owner's mask
+        self.packed_at: dict[int, Tensor] = {}  # for packed moments, the flat positions that they stand for
 
     def prepare_packing(
         self, param: Tensor, state: MutableMapping[str, Tensor], moments: Collection[str], mask: Tensor | None

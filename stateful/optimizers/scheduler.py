@@ -25,9 +25,6 @@ class HyperParameterScheduler(LRScheduler):
         groups: The indices of the parameter groups to set. By default, all of them.
         last_epoch: The step before the first, as in ``torch.optim.lr_scheduler``.
 
-    Raises:
-        ValueError: If a group has no number under ``key``.
-
     Example:
         >>> from regrow.stateful import AdamW, HyperParameterScheduler
         >>> optimizer = AdamW(torch.nn.Linear(4, 4).parameters())
@@ -85,27 +82,15 @@ class HyperParameterScheduler(LRScheduler):
         self._write()
 
     def get_last_value(self) -> float:
-        """Return the value in force.
-
-        Returns:
-            The value that was last set in the parameter groups.
-        """
+        """Return the value that was last set in the parameter groups."""
         return self._last_value
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a resumed run needs.
-
-        Returns:
-            The step and the schedule's state. The schedule itself is not saved.
-        """
+        """Return the step and the schedule's state. The schedule itself is not saved."""
         return {"last_epoch": self.last_epoch, "_step_count": self._step_count, "schedule": self.schedule.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a saved step, and set that step's value in the parameter groups.
-
-        Args:
-            state_dict: What ``state_dict()`` returned, with the same schedule.
-        """
+        """Go on from a ``state_dict`` of the same schedule, and set its step's value in the parameter groups."""
         steps = [check_integer(f"The saved {key}", state_dict.get(key)) for key in ("last_epoch", "_step_count")]
         self.schedule.load_state_dict(state_dict.get("schedule", {}))
         self.last_epoch, self._step_count = steps

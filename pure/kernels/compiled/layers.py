@@ -6,7 +6,6 @@ whatever follows from sizes alone is worked out once.
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from .. import portable
 from ..layout import CORRUPT, SparseLayout
-from ..results import empty_gradients, empty_output
-from ..window import Axis, axes_of
+from ..results import Wanted, empty_gradients, empty_output
+from ..window import Axis, Window, axes_of
 from . import few_rows
 from .arrays import array_of
 from .order import Cuts, Reading, empty_order, fill_order, make_cuts
@@ -32,7 +31,7 @@ _NO_WINDOW = (Axis(1, 1, 1, 0, 0),) * 2
 
 
 def forward(
-    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Sequence[int] | None
+    x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Window
 ) -> Tensor:
     """The product of the batch ``x``."""
     out = empty_output(x, layout, transposed, window)
@@ -55,15 +54,9 @@ def forward(
 
 
 def backward(
-    grad: Tensor,
-    x: Tensor,
-    values: Tensor,
-    layout: SparseLayout,
-    transposed: bool,
-    window: Sequence[int] | None,
-    wanted: Sequence[bool],
+    grad: Tensor, x: Tensor, values: Tensor, layout: SparseLayout, transposed: bool, window: Window, wanted: Wanted
 ) -> list[Tensor]:
-    """The gradients of ``x``, of ``values`` and of the bias. One that is not ``wanted`` has no entries."""
+    """The gradients of ``x``, of ``values`` and of the bias."""
     weights = array_of(values)
     plan = _plan(True, x, grad, len(weights), transposed, window)
     if plan is None:
@@ -88,9 +81,7 @@ class _Plan(NamedTuple):
     target_tiles: int
 
 
-def _plan(
-    backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Sequence[int] | None
-) -> _Plan | None:
+def _plan(backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Window) -> _Plan | None:
     sizes = (x.shape, out.shape[1], kept, x.element_size())
     return _make_plan(backward, *sizes, transposed, window and tuple(window), torch.get_num_threads())
 

@@ -20,48 +20,30 @@ _PART = 512  # channels
 
 
 class Reading(NamedTuple):
-    """What the rows and columns of the matrix are in one pass.
-
-    Attributes:
-        row_offsets, column_offsets: a weight reads the source tile at the sum of these.
-        column_planes: the target plane of each column. It is empty if the rows are the targets.
-    """
+    """What the rows and columns of the matrix are in one pass. A weight reads the source tile at its offsets' sum."""
 
     row_offsets: Indices
     column_offsets: Indices
-    column_planes: Indices
+    column_planes: Indices  # the target plane of each column; empty if the rows are the targets
 
 
 class Cuts(NamedTuple):
-    """How the work is cut up. That follows from sizes alone.
+    """How the work is cut up. That follows from sizes alone."""
 
-    Attributes:
-        parts: the first channel of each part, and the end.
-        segments: for each part and block, the segment of the part's first plane. Those of its other planes follow.
-        planes: how many target planes there are.
-    """
-
-    parts: Indices
-    segments: Indices
-    planes: int
+    parts: Indices  # the first channel of each part, and the end
+    segments: Indices  # for each part and block, the segment of the part's first plane; those of its others follow
+    planes: int  # how many target planes there are
     threads: int
 
 
 class Order(NamedTuple):
-    """The weights by segment. Each has a slot, and a segment's slots are padded to a multiple of four.
+    """The weights by segment. Each has a slot, and a segment's slots are padded to a multiple of four."""
 
-    Attributes:
-        starts, stops: the slots of each segment.
-        slots: the slot of each entry of ``values``.
-        offsets, weights: the same memory, as integers and as floats. ``offsets[2 * slot]`` is where a weight reads the
-            source tile, and ``weights[2 * slot + 1]`` its value.
-    """
-
-    starts: Any
-    stops: Any
-    slots: Any
-    offsets: Any
-    weights: Any
+    starts: Any  # the first slot of each segment
+    stops: Any  # the slot after its last
+    slots: Any  # the slot of each entry of the values
+    offsets: Any  # offsets[2 * slot] is where a weight reads the source tile
+    weights: Any  # the same memory, as floats: weights[2 * slot + 1] is the weight's value
 
 
 def make_cuts(reading: Reading, channels: int, phases: int, kept: int, threads: int) -> Cuts:
@@ -77,7 +59,6 @@ def make_cuts(reading: Reading, channels: int, phases: int, kept: int, threads: 
 
 
 def empty_order(cuts: Cuts, values: Any) -> Order:
-    """Allocate the arrays that :func:`fill_order` fills."""
     segments = cuts.planes * cuts.segments.shape[1]
     weights = np.empty(2 * (len(values) + 3 * segments), values.dtype)
     indices = np.empty(2 * segments + len(values), np.uint32)

@@ -45,7 +45,6 @@ class Scratch(NamedTuple):
 def run_pass(
     work: Pass, source: Placement, target: Placement, cuts: Cuts, order: Order, memory: Scratch, width: Any
 ) -> None:
-    """Fill what ``work`` asks for."""
     sources, targets, xs, sums = memory
     scratch = Scratch(sources[aligned(sources)], targets[aligned(targets)], xs[aligned(xs)], sums)
     for first in range(0, source.batch, source.per_tile):

@@ -26,15 +26,10 @@ def arange(count: int) -> Indices:
 
 
 class Planes(NamedTuple):
-    """How one tensor lies in a tile. A channel has ``phases`` planes of ``size`` entries.
+    """How one tensor lies in a tile. A channel has ``phases`` planes of ``size`` entries."""
 
-    Attributes:
-        places: where in its channel each pixel of the first image lies.
-        chunks: where in a plane the chunks start that cover all pixels. They do not overlap.
-    """
-
-    places: Indices
-    chunks: Indices
+    places: Indices  # where in its channel each pixel of the first image lies
+    chunks: Indices  # where in a plane the chunks start that cover all pixels, without overlap
     phases: int
     size: int
 

@@ -34,17 +34,11 @@ _ALL = 1 << 62
 
 
 class Memory(NamedTuple):
-    """Where each of some tensors lies.
+    """Where each of some tensors lies."""
 
-    Attributes:
-        addresses: 0 for one that a kernel cannot take.
-        sizes: the counts of entries.
-        strides: ``None`` for a contiguous one, whose strides are arbitrary along a dimension of size one.
-    """
-
-    addresses: list[int]
-    sizes: list[int]
-    strides: list[tuple[int, ...] | None]
+    addresses: list[int]  # 0 for a tensor that a kernel cannot take
+    sizes: list[int]  # the counts of entries
+    strides: list[tuple[int, ...] | None]  # None if contiguous, since strides are then arbitrary along a size of one
 
     def where_like(self, other: "Memory") -> list[int]:
         """The addresses, with 0 for each tensor whose entries do not lie as those of its counterpart."""
@@ -57,13 +51,6 @@ class Memory(NamedTuple):
         """The memory of the tensors at ``indices``, which may repeat."""
         columns: list[list[Any]] = [list(map(column.__getitem__, indices)) for column in self]
         return Memory(*columns)
-
-
-class Table(NamedTuple):
-    """A table as ``columns[column, row]``, and the indices of the rows that were ``left`` out of it."""
-
-    columns: np.ndarray
-    left: list[int]
 
 
 def address_of(tensor: Tensor, dtype: torch.dtype) -> int:
@@ -110,13 +97,15 @@ def _is_permuted(shape: torch.Size, strides: tuple[int, ...]) -> bool:
     return True
 
 
-def make_table(sizes: Sequence[int], addresses: Sequence[Sequence[int]], *others: Sequence[int]) -> Table:
-    """Put the columns side by side, and leave out the rows that lack one of their ``addresses``."""
+def make_table(
+    sizes: Sequence[int], addresses: Sequence[Sequence[int]], *others: Sequence[int]
+) -> tuple[np.ndarray, list[int]]:
+    """Return ``table[column, row]``, and the indices of the rows left out for lack of one of their ``addresses``."""
     columns = np.array([sizes, *addresses, *others], dtype=np.int64)
     if all(map(all, addresses)):
-        return Table(columns, [])
+        return columns, []
     whole = columns[FIRST : FIRST + len(addresses)].all(axis=0)
-    return Table(np.ascontiguousarray(columns[:, whole]), np.flatnonzero(~whole).tolist())
+    return np.ascontiguousarray(columns[:, whole]), np.flatnonzero(~whole).tolist()
 
 
 def grain_for(columns: np.ndarray, itemsize: int) -> int:

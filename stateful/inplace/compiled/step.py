@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -32,12 +32,8 @@ _POSITIONS, _KEPT = -2, -1  # for packed moments
 _GATHERED = 32  # kept entries at a time: so few that memory is fetched while the loop computes
 _AHEAD = 64  # kept entries that are prefetched
 
-
-class Step(NamedTuple):
-    """``run`` steps all parameters in place, except those at the indices ``left``, which the kernel cannot take."""
-
-    run: Callable[[], None]
-    left: list[int]
+Step: TypeAlias = tuple[Callable[[], None], list[int]]
+"""The call that steps the parameters in place, and the indices of those that the kernel cannot take."""
 
 
 def prepare_step(loop: Loop, operands: Sequence[Sequence[Tensor]], masks: Sequence[Tensor] | None) -> Step:
@@ -50,7 +46,7 @@ def prepare_step(loop: Loop, operands: Sequence[Sequence[Tensor]], masks: Sequen
     else:
         table, left = make_table(params.sizes, [*addresses, memory_of(masks, torch.bool).where_like(params)])
     launch = partial(_step, table, grain_for(table, dtype.itemsize), *loop, dtype.itemsize)
-    return Step(partial(_run, launch, operands, masks), left)
+    return partial(_run, launch, operands, masks), left
 
 
 def prepare_packed_step(loop: Loop, operands: Sequence[Sequence[Tensor]], positions: Sequence[Tensor]) -> Step:
@@ -67,7 +63,7 @@ def prepare_packed_step(loop: Loop, operands: Sequence[Sequence[Tensor]], positi
             "resized since sparsify, make the optimizer and call sparsify again."
         )
     launch = partial(_step_packed, table, grain_for(table, dtype.itemsize), *loop, INTEGERS[dtype.itemsize])
-    return Step(partial(_run, launch, operands, positions), left)
+    return partial(_run, launch, operands, positions), left
 
 
 def _run(launch: Callable[[], None], operands: Sequence[Sequence[Tensor]], kept_alive: object) -> None:

@@ -28,9 +28,9 @@ class CompiledBackend(StepBackend):
             return self._fallback.prepare(bucket)
         calls, left = [], []
         for indices in _by_storage(bucket.jobs):
-            step = _prepare(loop, bucket.jobs.only(indices), bucket.moments)  # it leaves out whatever does not fit
-            calls.append(step.run)
-            left += [indices[index] for index in step.left]
+            call, left_out = _prepare(loop, bucket.jobs.only(indices), bucket.moments)
+            calls.append(call)
+            left += [indices[index] for index in left_out]
         if left:
             calls += self._fallback.prepare(bucket.only(sorted(left)))
         return [*calls, bucket.store_scalars]

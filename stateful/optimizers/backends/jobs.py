@@ -35,7 +35,6 @@ class Jobs(NamedTuple):
     packed_at: list[Tensor | None]
 
     def each(self) -> list[Job]:
-        """The jobs as separate objects."""
         return list(map(Job, *self))
 
     def only(self, indices: Sequence[int]) -> "Jobs":
