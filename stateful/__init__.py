@@ -37,15 +37,7 @@ from .pruning.sensitivity import sensitivity
 from .pruning.sensitivity_table import Sensitivity
 from .pruning.shrinking import load_shrunk, shrink
 from .schedules import make_hyperparam_schedule, make_update_schedule
-from .sparsity import (
-    GMP,
-    SET,
-    RigL,
-    SparsityOptimizer,
-    SparsityWrapperOptimizer,
-    Static,
-    sparsify,
-)
+from .sparsity import GMP, SET, RigL, SparsityOptimizer, SparsityWrapperOptimizer, Static, sparsify
 from .sparsity.churn import ChurnMeter
 from .sparsity.functional_state import from_functional_state, to_functional_state
 

@@ -1,8 +1,7 @@
 """Gather the input statistics of a model's weights, block by block."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +18,6 @@ from ..host.warning import warn
 from ..model.info import ParameterInfo
 from ..model.inputs import Inputs
 from ..model.products import Product
-from .blocks import find_blocks
 from .replay import Block, Observer, Pass, Replay
 
 _FEWEST_SAMPLES = 64  # with fewer, the solvers can do worse than magnitude, in narrow and in wide layers alike
@@ -27,14 +25,6 @@ _WHAT_A_BATCH_IS = (
     "A batch holds the model's inputs without targets: a tensor, a tuple of arguments, or a dict of keyword arguments. "
     "A dict whose keys do not fit forward is passed as one argument."
 )
-
-
-@dataclass
-class InputStatistics:
-    """The statistics of what a weight was multiplied by, and over how many samples."""
-
-    statistics: Tensor
-    samples: int
 
 
 class _Traced(NamedTuple):
@@ -46,51 +36,37 @@ class _Traced(NamedTuple):
     samples: int
 
 
-_Trace: TypeAlias = list[_Traced]
-"""The products of one batch, in order."""
+_Trace: TypeAlias = list[_Traced]  # the products of one batch, in order
+_Solve: TypeAlias = Callable[[ParameterInfo, Tensor | None], None]  # takes a weight, and its inputs' statistics
 
 
 class Calibration:
-    """A model with its batches. Making it runs as few of them as show how the weights are used, and changes nothing.
-
-    Attributes:
-        samples: for each of the ``calibrated`` weights that a product multiplies by, the samples seen so far.
-        unreached: those of the ``calibrated`` and the ``watched`` weights that no batch uses.
-    """
+    """A model with its batches. Making it runs as few of them as show how the weights are used, and changes nothing."""
 
     def __init__(
         self, model: nn.Module, calibration: Any, calibrated: list[ParameterInfo], watched: list[ParameterInfo]
     ) -> None:
         self._model = model
-        self._blocks = find_blocks(model, [info.param for info in calibrated])
         self._replay = Replay(model, calibrated)
-        self.samples: Counter[ParameterInfo] = Counter()
-        self.unreached = [*calibrated, *watched]
+        self.samples: Counter[ParameterInfo] = Counter()  # so far, of each calibrated weight that is multiplied by
+        self.unreached = [*calibrated, *watched]  # the weights that no batch uses
         given = _read_batches(model, calibration)
-        with self._replay.attached(self._blocks):
+        with self._replay.attached():
             self._batches = [part for inputs in given for part in self._without_padding(inputs)]
             if not self._batches:
                 raise ValueError("calibration has no batches, or only padding. Give some inputs of the model.")
             self._trace = self._survey()
             self._check_replay()
 
-    def run(
-        self,
-        diagonal_only: Mapping[ParameterInfo, bool],
-        solve: Callable[[ParameterInfo, InputStatistics | None], None],
-    ) -> None:
+    def run(self, diagonal_only: Mapping[ParameterInfo, bool], solve: _Solve) -> None:
         """Call ``solve`` once for each weight in ``diagonal_only``, as soon as its statistics are complete.
 
         Later blocks are fed by the weights as ``solve`` leaves them. A weight that several blocks use waits for the
         last of them. One that no batch multiplies by comes at the end, with ``None``.
         """
-        gatherer = _Gatherer(self._replay, self._blocks, self._trace, diagonal_only)
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
-        with self._replay.attached(self._blocks):
-            for info, statistics in gatherer.statistics(self._batches):
-                solve(info, statistics)
-                del statistics
-                torch.clear_autocast_cache()
+        with self._replay.attached():
+            _Gatherer(self._replay, self._trace, diagonal_only, solve).run(self._batches)
 
     def _without_padding(self, inputs: Inputs) -> list[Pass]:
         """The parts of a batch without padding. If the model does not run on those, the batch with its padding."""
@@ -183,25 +159,21 @@ class _Gatherer:
     """Takes all batches from block to block. ``trace`` shows their order, and how often one batch uses each weight."""
 
     def __init__(
-        self,
-        replay: Replay,
-        blocks: Mapping[nn.Module, set[Tensor]],
-        trace: _Trace,
-        diagonal_only: Mapping[ParameterInfo, bool],
+        self, replay: Replay, trace: _Trace, diagonal_only: Mapping[ParameterInfo, bool], solve: _Solve
     ) -> None:
         self._replay = replay
         self._diagonal_only = diagonal_only
+        self._solve = solve
         self._order: dict[Block, int] = {}
-        self._weights: dict[Block, set[Tensor]] = {block: set(held) for block, held in blocks.items()}
+        self._weights: dict[Block, set[Tensor]] = {block: set(held) for block, held in replay.blocks.items()}
         for product in trace:
             self._order.setdefault(product.block, len(self._order))
             self._weights.setdefault(product.block, set()).add(product.info.param)
         self._uses_left = Counter(product.info for product in trace)
         self._pending = {info.param: info for info in diagonal_only}
-        self._gathered: dict[ParameterInfo, InputStatistics] = {}
+        self._gathered: dict[ParameterInfo, Tensor] = {}
 
-    def statistics(self, batches: list[Pass]) -> Iterator[tuple[ParameterInfo, InputStatistics | None]]:
-        """Each weight with its statistics. The batches go on only when the next weight is asked for."""
+    def run(self, batches: list[Pass]) -> None:
         waiting = batches
         has_passed_shared = has_restarted = False
         while self._pending:
@@ -215,7 +187,7 @@ class _Gatherer:
             self._gather(waiting)
             for info in list(self._gathered):
                 if not self._uses_left[info]:
-                    yield self._finish(info)
+                    self._finish(info)
             # The batches pass a shared weight while it is still dense. Once it is solved they start again, but only
             # once, so that the time stays linear in the depth.
             if self._gathered:
@@ -225,7 +197,7 @@ class _Gatherer:
                 waiting = batches
                 has_restarted = True
         for info in list(self._pending.values()):
-            yield self._finish(info)
+            self._finish(info)
 
     def _has_pending(self, block: Block) -> bool:
         if isinstance(block, tuple):
@@ -240,8 +212,8 @@ class _Gatherer:
             self._replay.observe_next(batch, partial(self._add, batch, uses))
             most_uses |= uses
         self._uses_left -= most_uses
-        for info, gathered in self._gathered.items():
-            _check_finite(info, gathered.statistics)
+        for info, statistics in self._gathered.items():
+            _check_finite(info, statistics)
 
     def _add(self, batch: Pass, uses: Counter[ParameterInfo], block: Block, product: Product) -> None:
         info = product.info
@@ -250,13 +222,14 @@ class _Gatherer:
         uses[info] += 1
         statistics, samples = _measure(product, batch, partial(input_statistics, diagonal=self._diagonal_only[info]))
         if info in self._gathered:
-            self._gathered[info].statistics += statistics
-            self._gathered[info].samples += samples
+            self._gathered[info] += statistics
         elif samples:
-            self._gathered[info] = InputStatistics(statistics, samples)
+            self._gathered[info] = statistics
 
-    def _finish(self, info: ParameterInfo) -> tuple[ParameterInfo, InputStatistics | None]:
-        return self._pending.pop(info.param), self._gathered.pop(info, None)
+    def _finish(self, info: ParameterInfo) -> None:
+        del self._pending[info.param]
+        self._solve(info, self._gathered.pop(info, None))
+        torch.clear_autocast_cache()
 
 
 def _measure(product: Product, batch: Pass, statistics: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, int]:

@@ -29,20 +29,15 @@ from ..sparsity.weights import SparseWeight
 
 @dataclass(frozen=True)
 class Conversion:
-    """Which layers :func:`~regrow.stateful.to_sparse_layers` converted, and why not the others. It prints as a list.
+    """Which layers were converted to sparse layers, and why not the others. It prints as a list.
+
+    See :func:`~regrow.stateful.to_sparse_layers`, which returns it.
 
     Attributes:
         converted: The names of the weights that are in sparse layers.
         masked: For each other selected weight, by name, the reason why it stays in its dense layer.
         convolutions: Those of ``converted`` that are in a :class:`~regrow.stateful.SparseConv2d`. The others are in a
             :class:`~regrow.stateful.SparseLinear`.
-
-    Example:
-        >>> from regrow.stateful import to_sparse_layers
-        >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 3), torch.nn.Flatten(), torch.nn.Linear(16, 8))
-        >>> print(to_sparse_layers(model, 0.75, force=True))
-        2.weight: SparseLinear
-        0.weight: stays masked: a Conv2d converts only with an example
     """
 
     converted: tuple[str, ...]
@@ -119,7 +114,8 @@ def to_sparse_layers(
     Masks alone do not speed up the forward and backward passes; :class:`~regrow.stateful.SparseLinear` and
     :class:`~regrow.stateful.SparseConv2d` do, in float32 and float64 on the CPU. To train the model, call this before
     you make the optimizer, and give :func:`~regrow.stateful.sparsify` the same config.
-    :doc:`/guides/speed-and-memory` says which layers convert.
+    :doc:`/guides/speed-and-memory` says which layers convert, and the returned :class:`~regrow.stateful.Conversion`
+    what became of each. A config that does not fit raises a ``ValueError``, and leaves the model unchanged.
 
     Args:
         model: The module to prune and convert, in place.
@@ -130,12 +126,6 @@ def to_sparse_layers(
             see the size of each layer's input. Without it only ``nn.Linear`` layers convert.
         batch_size: Without an example, how many rows a layer is taken to see at a time.
         force: Whether to convert even where the dense layer is estimated to be faster.
-
-    Returns:
-        A :class:`~regrow.stateful.Conversion`, which says what became of each selected weight.
-
-    Raises:
-        ValueError: If the config is wrong or does not fit the model. The model is then unchanged.
 
     Example:
         >>> from regrow.stateful import sparsify, to_sparse_layers
@@ -160,7 +150,7 @@ def to_sparse_layers(
 
     # An algorithm that needs masked layers must start from the whole weights, and not from layers that come pruned.
     pruned = [group for group in groups if group.config.algorithm is None or not group.config.why_not_compressed()]
-    masks = first_masks(pruned, replicas, seed).masks
+    masks, _ = first_masks(pruned, replicas, seed)
     reasons = {}
     for group in groups:
         for weight in group.weights:

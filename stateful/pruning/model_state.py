@@ -12,10 +12,7 @@ from ..inplace.writes import commit
 
 
 class ModelState:
-    """A snapshot of the modules' attributes and buffers, and of the containers and caches among them.
-
-    Parameters are left out.
-    """
+    """A snapshot of the modules' attributes and buffers, and of the containers and caches among them. No parameters."""
 
     def __init__(self, model: nn.Module) -> None:
         self._containers: list[tuple[Any, Any]] = []

@@ -27,11 +27,10 @@ from ..model.info import ParameterInfo
 from ..model.maskable import refuse_sparse_layers
 from ..model.transformers.language_models import catalog_for_pruning
 from ..sparsity.first_masks import first_masks, pruning_writes
-from ..sparsity.group import Group
 from ..sparsity.selection import Selection, make_groups, select_by_configs
 from ..sparsity.weights import has_weights_outside, make_weight
 from .backup import Backup
-from .calibration import Calibration, InputStatistics
+from .calibration import Calibration
 
 
 def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, progress: bool = True) -> Any:
@@ -64,9 +63,7 @@ def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, prog
         :func:`~regrow.stateful.sparsify` to fine-tune while the pruned weights stay zero.
 
     Raises:
-        ValueError: If the config is invalid or does not fit the model, if its method needs calibration and there is
-            none or too little, or if a weight to calibrate or its inputs are not finite.
-        TypeError: If ``calibration`` is not made of batches.
+        ValueError: If calibration is needed and there is none or too little, or a weight or its inputs are not finite.
 
     Example:
         >>> from torch import nn
@@ -78,17 +75,9 @@ def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, prog
         >>> optimizer = sparsify(model, torch.optim.AdamW(model.parameters()), config)  # for fine-tuning
 
     References:
-        Magnitude: Han et al., `Learning both Weights and Connections for Efficient Neural Networks
-        <https://arxiv.org/abs/1506.02626>`__, NeurIPS 2015.
-
-        Wanda: Sun et al., `A Simple and Effective Pruning Approach for Large Language Models
-        <https://arxiv.org/abs/2306.11695>`__, 2023.
-
-        SparseGPT: Frantar and Alistarh, `SparseGPT: Massive Language Models Can Be Accurately Pruned in One-Shot
-        <https://arxiv.org/abs/2301.00774>`__, ICML 2023.
-
-        ADMM: Boža, `Fast and Effective Weight Update for Pruned Large Language Models
-        <https://arxiv.org/abs/2401.02938>`__, TMLR 2024.
+        Han et al., `Learning both Weights and Connections for Efficient Neural Networks
+        <https://arxiv.org/abs/1506.02626>`__, NeurIPS 2015, prune by magnitude. :func:`~regrow.pure.prune_wanda`,
+        :func:`~regrow.pure.prune_sparsegpt` and :func:`~regrow.pure.prune_admm` cite the other methods.
     """
     progress = check_flag("progress", progress)
     pruning = Pruning(model, config, calibration)
@@ -130,56 +119,52 @@ class Pruning:
         self._replicas = Replicas(shared_setting(self._configs, "process_group", False if any(solvers) else None))
         self._seed = as_seed(shared_setting(self._configs, "seed", 0))
         groups = make_groups(Selection(catalog, [(entry.config, entry.infos) for entry in entries]), self._replicas)
-        self._groups = dict(zip(groups, entries, strict=True))
-        self._by_magnitude = [group for group in groups if self._groups[group].solver is None]
-        self._solved = {
-            weight.info: group for group in groups if self._groups[group].solver for weight in group.weights
-        }
+        self._entries = dict(zip(groups, entries, strict=True))
+        self._by_magnitude = [group for group, entry in self._entries.items() if entry.solver is None]
+        self._solvers: dict[ParameterInfo, Solver] = {}
+        self._patterns: dict[ParameterInfo, OnAxes] = {}
+        for entry in entries:
+            if entry.solver is not None:
+                self._solvers.update(dict.fromkeys(entry.infos, entry.solver))
+                self._patterns.update({info: OnAxes(entry.config.pattern, info.axes) for info in entry.infos})
         # Until a solver replaces them, the magnitude masks say how many weights each layer keeps, under any budget.
         solved_groups = [group for group in groups if group not in self._by_magnitude]
-        masks = first_masks(solved_groups, self._replicas, self._seed).masks
+        masks, _ = first_masks(solved_groups, self._replicas, self._seed)
         self._masks = {weight.name: mask for weight, mask in masks.items()}
 
     @torch.no_grad()
     def run(self, progress: bool, before_change: Callable[[ParameterInfo], object] = lambda info: None) -> Any:
         """Prune, and return the config that keeps the masks."""
-        masks = first_masks(self._by_magnitude, self._replicas, self._seed).masks
+        masks, _ = first_masks(self._by_magnitude, self._replicas, self._seed)
         for weight in masks:
             before_change(weight.info)
         commit(pruning_writes(self._by_magnitude, masks))
         self._masks.update({weight.name: weight.mask for group in self._by_magnitude for weight in group.weights})
-        if self._solved:
+        if self._solvers:
             self._solve_all(progress, before_change)
-        is_gradual = any(group.config.algorithm or not is_constant(group.config.sparsity) for group in self._groups)
+        is_gradual = any(group.config.algorithm or not is_constant(group.config.sparsity) for group in self._entries)
         if is_gradual and all(mask.all() for mask in self._masks.values()):
             raise ValueError(
                 "prune would remove nothing: it uses the sparsity at step 0, where this config is dense. Give prune a "
                 "constant sparsity, or give this config to sparsify to prune gradually during training."
             )
-        kept = [self._config_that_keeps(group) for group in self._groups]
-        return kept[0] if len(self._configs) == 1 else kept
-
-    def _config_that_keeps(self, group: Group) -> dict[str, Any]:
-        masks = {weight.name: self._masks[weight.name] for weight in group.weights}
-        return config_that_keeps(self._groups[group].given, masks)
-
-    def _solver_of(self, info: ParameterInfo) -> Solver:
-        solver = self._groups[self._solved[info]].solver
-        assert solver is not None
-        return solver
+        configs = []
+        for group, entry in self._entries.items():
+            configs.append(config_that_keeps(entry.given, {one.name: self._masks[one.name] for one in group.weights}))
+        return configs[0] if len(self._configs) == 1 else configs
 
     def _solve_all(self, progress: bool, before_change: Callable[[ParameterInfo], object]) -> None:
         assert self._calibration is not None
-        losing = [info for info in self._solved if has_weights_outside(info.param, self._masks[info.name])]
+        losing = [info for info in self._solvers if has_weights_outside(info.param, self._masks[info.name])]
         uncalibrated = []
 
-        def solve(info: ParameterInfo, inputs: InputStatistics | None) -> None:
-            if inputs is None:
+        def solve(info: ParameterInfo, statistics: Tensor | None) -> None:
+            if statistics is None:
                 uncalibrated.append(info.name)
                 mask = self._masks[info.name]
                 values = apply_mask(info.param, mask)
             else:
-                values, mask = self._solution(info, inputs.statistics)
+                values, mask = self._solution(info, statistics)
             before_change(info)
             commit([partial(info.param.copy_, values), info.make_safe_to_prune])
             self._masks[info.name] = mask
@@ -189,7 +174,7 @@ class Pruning:
             diagonal_only = {}
             for info in losing:
                 if info in self._calibration.samples:
-                    diagonal_only[info] = self._solver_of(info).diagonal
+                    diagonal_only[info] = self._solvers[info].diagonal
                 else:  # pruned first, so that the calibrated layers adapt to it
                     solve(info, None)
             self._calibration.run(diagonal_only, solve)
@@ -203,8 +188,7 @@ class Pruning:
     def _solution(self, info: ParameterInfo, statistics: Tensor) -> tuple[Tensor, Tensor]:
         """The solver's weight and mask. They are checked, since the solver may be the user's own."""
         sparsity = 1 - count_true(self._masks[info.name]) / info.shape.numel()
-        pattern = OnAxes(self._solved[info].config.pattern, info.axes)
-        values, mask = self._solver_of(info).prune_layer(info.param.detach(), statistics, sparsity, pattern)
+        values, mask = self._solvers[info].prune_layer(info.param.detach(), statistics, sparsity, self._patterns[info])
         check_mask_shape(mask, info.name, info.shape, "the solver's result")
         mask = as_mask(mask, info.name, "the solver's result")
         return apply_mask(values, mask), mask

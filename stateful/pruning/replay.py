@@ -7,7 +7,7 @@ blocks runs again, so masks, positions and caches are made by the model itself.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,21 +28,18 @@ Block: TypeAlias = Hashable
 """A module, or for a product that is made outside all blocks, the tuple of its weights' infos."""
 Observer: TypeAlias = Callable[[Block, Product], None]
 
+_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MOST_WEIGHTS = 16  # a decoder layer with cross-attention has ten
+
 
 @dataclass
 class Pass:
-    """One batch on its way through the model.
-
-    Attributes:
-        padding: the padding that is still in the batch, since the model does not run without it.
-        passed: the calls of blocks that lie behind it, in order, with their results if those are reused.
-        next: the block that it waits before; ``None`` at the start and at the end.
-    """
+    """One batch on its way through the model."""
 
     inputs: Inputs
-    padding: Padding | None = None
-    passed: list[tuple[Block, SavedCall | None]] = field(default_factory=list)
-    next: Block | None = None
+    padding: Padding | None = None  # that is still in the batch, since the model does not run without it
+    passed: list[tuple[Block, SavedCall | None]] = field(default_factory=list)  # with their results, if reused
+    next: Block | None = None  # the block that it waits before; None at the start and at the end
 
     def from_start(self) -> "Pass":
         return Pass(self.inputs, self.padding)
@@ -62,17 +59,14 @@ class _Stop(BaseException):
 
 
 class Replay(ProductFinder):
-    """Runs parts of ``model``, within :meth:`attached`, and shows their products with the weights ``infos``.
-
-    Attributes:
-        reuses_outputs: if false, the blocks that a batch has passed run again, which is right for any model, but slow.
-    """
+    """Runs parts of ``model``, within :meth:`attached`, and shows their products with the weights ``infos``."""
 
     _state: ModelState
 
-    def __init__(self, model: nn.Module, infos: Iterable[ParameterInfo]) -> None:
+    def __init__(self, model: nn.Module, infos: list[ParameterInfo]) -> None:
         super().__init__(infos)
-        self.reuses_outputs = True
+        self.blocks = _find_blocks(model, {info.param for info in infos})
+        self.reuses_outputs = True  # or else a batch's passed blocks run again: right for any model, but slow
         self._model = model
         self._device = next(model.parameters()).device
         self._on_block: Callable[[_BlockCall], Any] | None = None
@@ -83,9 +77,9 @@ class Replay(ProductFinder):
         self._read_outputs: list[Tensor] = []
 
     @contextlib.contextmanager
-    def attached(self, blocks: Iterable[nn.Module]) -> Iterator[None]:
-        """Take over the calls of ``blocks``. Each call of the model starts from the state that it has now."""
-        with evaluating(self._model), uncompiled(), intercepting_calls(blocks, self._intercept):
+    def attached(self) -> Iterator[None]:
+        """Take over the calls of the blocks. Each call of the model starts from the state that it has now."""
+        with evaluating(self._model), uncompiled(), intercepting_calls(self.blocks, self._intercept):
             self._state = ModelState(self._model)
             try:
                 yield
@@ -207,3 +201,25 @@ class Replay(ProductFinder):
         if self._running is None:  # code between blocks will run again, so the outputs that it reads must stay saved
             self._read_outputs += [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._outputs]
         return func(*args, **kwargs)
+
+
+def _find_blocks(model: nn.Module, weights: set[Tensor]) -> dict[nn.Module, set[Tensor]]:
+    """Return the blocks, each with those of ``weights`` that it holds. Some hold none, such as an embedding.
+
+    A block is an item of a list of modules, or a module beside such lists. One that holds too many weights is divided.
+    """
+
+    def held(module: nn.Module) -> set[Tensor]:
+        return weights.intersection(module.parameters())
+
+    def blocks_in(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            has_list = any(isinstance(one, _LISTS) and held(one) for one in child.modules())
+            is_item = isinstance(parent, _LISTS) and not isinstance(child, _LISTS)
+            is_too_large = len(held(child)) > _MOST_WEIGHTS
+            if (has_list and not is_item) or is_too_large:
+                yield from blocks_in(child)
+            else:
+                yield child
+
+    return {block: held(block) for block in blocks_in(model)}

@@ -33,7 +33,6 @@ class SavedCall:
         self._is_one_dropped_tensor = False
 
     def record(self, output: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """Save what the call has done."""
         arguments = _by_key(args, kwargs)
         changed = {}
         for key, before in self._contents_before.items():

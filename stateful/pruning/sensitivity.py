@@ -41,8 +41,9 @@ def sensitivity(
     """Measure how much pruning each layer of a trained model tolerates.
 
     For each layer and each sparsity, this prunes that layer alone by magnitude, calls ``evaluate``, and restores the
-    layer. Use the result to give fragile layers a lower sparsity than robust ones; see :doc:`/guides/sensitivity`.
-    The weights are unchanged afterwards, also after an error or Ctrl-C.
+    layer, also after an error or Ctrl-C. It returns a :class:`~regrow.stateful.Sensitivity`, a table by which to give
+    fragile layers a lower sparsity than robust ones; see :doc:`/guides/sensitivity`, which cites the paper. Sparse
+    layers are refused.
 
     Args:
         model: The trained model.
@@ -56,15 +57,6 @@ def sensitivity(
             that :func:`~regrow.stateful.prune` would prune, so not a language model's head.
         exclude: The weights to leave out, in the same form.
 
-    Returns:
-        A :class:`~regrow.stateful.Sensitivity`: a table to print or plot, which also suggests a sparsity for each
-        layer.
-
-    Raises:
-        TypeError: If ``evaluate`` is not a function, or does not return one number.
-        ValueError: If a sparsity is outside [0, 1], the pattern does not fit a layer, a filter matches nothing, or a
-            selected layer is a sparse layer.
-
     Example:
         >>> from regrow.stateful import sensitivity
         >>> model = torch.nn.Linear(4, 1, bias=False)
@@ -72,10 +64,6 @@ def sensitivity(
         >>> table = sensitivity(model, lambda model: model(torch.ones(4)), [0.25, 0.5])
         >>> table.baseline, table.values
         (10.0, {'weight': (9.0, 7.0)})
-
-    References:
-        Han et al., `Learning both Weights and Connections for Efficient Neural Networks
-        <https://arxiv.org/abs/1506.02626>`__, NeurIPS 2015.
     """
     check_is_module(model)
     if not callable(evaluate):
@@ -86,13 +74,12 @@ def sensitivity(
     if sparsities is None:
         sparsities = pattern.sparsity or _SPARSITIES
     levels = _checked_sparsities(sparsities)
-    configs = [
-        parsed_of(
-            SparsityConfig(level, pattern=pattern, param_filter=param_filter, exclude=exclude, init_method="topk")
-        )
-        for level in levels
-    ]
-    weights = _selected_weights(model, configs[0])
+    config_at = partial(SparsityConfig, pattern=pattern, param_filter=param_filter, exclude=exclude, init_method="topk")
+    configs = [parsed_of(config_at(level)) for level in levels]
+    selection = select_by_configs(catalog_for_pruning(model), configs[:1])
+    for _, infos in selection.groups:
+        refuse_sparse_layers(infos)
+    weights = make_groups(selection, Replicas())[0].weights  # refuses, before any evaluation, what would fail later
     measure = partial(_measure, model, evaluate, weights[0].param)
     baseline = check_number("What evaluate returns for the unpruned model", measure())
     values = {weight.name: _measure_pruned(weight, configs, measure) for weight in weights}
@@ -101,19 +88,12 @@ def sensitivity(
 
 
 def _checked_sparsities(given: Any) -> tuple[float, ...]:
-    several = isinstance(given, Iterable) and not isinstance(given, str) and getattr(given, "ndim", 1) > 0
-    levels = {float(check_number("Each of sparsities", one, 0, 1)) for one in (given if several else [given])}
+    if not isinstance(given, Iterable) or isinstance(given, str) or getattr(given, "ndim", 1) == 0:
+        given = [given]
+    levels = {float(check_number("Each of sparsities", one, 0, 1)) for one in given}
     if not levels:
         raise ValueError("sparsities is empty, but must hold numbers in [0, 1].")
     return tuple(sorted(levels))
-
-
-def _selected_weights(model: nn.Module, config: ParsedConfig) -> list[SparseWeight]:
-    """The weights that ``prune`` would prune. Whatever would fail at one of them is refused before any evaluation."""
-    selection = select_by_configs(catalog_for_pruning(model), [config])
-    for _, infos in selection.groups:
-        refuse_sparse_layers(infos)
-    return make_groups(selection, Replicas())[0].weights
 
 
 def _measure(model: nn.Module, evaluate: Callable[[nn.Module], Any], param: Tensor) -> float:

@@ -44,23 +44,16 @@ class Sensitivity:
     interpolates: bool = True
 
     def distribution(self, sparsity: float | None = None, *, tolerance: float | None = None) -> dict[str, float]:
-        """Choose a sparsity for each layer, from either an overall ``sparsity`` or a ``tolerance``.
+        """Return a sparsity for each weight's name, to use as the ``"distribution"`` of a config. Give one argument.
 
         A layer's *harm* at a sparsity is the largest distance of its value from the baseline, in either direction, at
         that sparsity or a lower one.
 
         Args:
             sparsity: The sparsity that all measured weights should have together. Layers are pruned further wherever
-                that adds the least harm per weight removed.
+                that adds the least harm per weight removed. The measured sparsities must be high enough to reach it.
             tolerance: The most harm that one layer may do, on the scale of ``evaluate``. Each layer gets the highest
                 measured sparsity within it, or else 0.
-
-        Returns:
-            A sparsity for each weight's name, to use as the ``"distribution"`` of a config.
-
-        Raises:
-            TypeError: If both arguments are given, or neither.
-            ValueError: If the measured sparsities are too low to reach ``sparsity``.
         """
         if (sparsity is None) == (tolerance is None):
             raise TypeError("Give either a sparsity or a tolerance: distribution(0.7) or distribution(tolerance=0.1).")
@@ -70,13 +63,9 @@ class Sensitivity:
         return sparsities_for_total(self._harms(), self.sparsities, self.sizes, total, self.interpolates)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the table as a heat map, darker where pruning does more harm. This needs the ``train`` extra.
+        """Return a matplotlib heat map, darker where pruning does more harm. This needs the ``train`` extra.
 
-        Args:
-            path: A file to save the picture to, in the format of its suffix. By default nothing is saved.
-
-        Returns:
-            The matplotlib figure.
+        Given a ``path``, it also saves the picture, in the format of the suffix.
         """
         require("Sensitivity.plot", "matplotlib")
         import matplotlib

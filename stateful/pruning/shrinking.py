@@ -31,7 +31,8 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     ``shrink`` then removes each unit for which both the weights that produce it and those that read it are all zero.
     The copy is an ordinary module of the same class, and needs no sparse kernel. For a model of Transformers, the new
     sizes are also written to the copy's ``config``, if that can express them. Start with
-    :doc:`/tutorials/smaller-and-faster`; :doc:`/guides/shrinking` has the details.
+    :doc:`/tutorials/smaller-and-faster`; :doc:`/guides/shrinking` has the details, and :class:`~regrow.pure.Units` the
+    paper. A :class:`~regrow.pure.SparsityWarning` says if no unit is pruned, or if a pruned one cannot be removed.
 
     Args:
         model: The pruned model, which is not changed. The wrappers of ``torch.compile`` and DDP are left out of the
@@ -39,25 +40,22 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
         example: An input of the model, a tuple of its arguments, or a dict of its keyword arguments. It is run to find
             which layers depend on each other, and to check the copy. A dummy of zeros will do.
 
-    Returns:
-        The smaller model. Load its ``state_dict`` with :func:`~regrow.stateful.load_shrunk`. A
-        :class:`~regrow.pure.SparsityWarning` says if no unit is pruned, or if a pruned one cannot be removed.
-
     Raises:
         RuntimeError: If the copy's outputs on ``example`` differ from the model's by more than rounding explains.
         ValueError: If the model does not run on ``example``, cannot be deep-copied, or is sharded or TorchScript.
 
     Example:
         >>> from torch import nn
-        >>> from regrow.stateful import prune, shrink
-        >>> model, x = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(1, 4)
+        >>> from regrow.stateful import load_shrunk, prune, shrink
+        >>> def make_model():
+        ...     return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+        >>> model, x = make_model(), torch.randn(1, 4)
         >>> config = prune(model, {"sparsity": 0.75, "pattern": "units", "example": x, "method": "magnitude"})
-        >>> shrink(model, x)[0]
+        >>> small = shrink(model, x)
+        >>> small[0]
         Linear(in_features=4, out_features=4, bias=True)
-
-    References:
-        Fang et al., `DepGraph: Towards Any Structural Pruning <https://arxiv.org/abs/2301.12900>`__, CVPR 2023,
-        describe the groups of weights that must be removed together.
+        >>> load_shrunk(make_model(), small.state_dict())[2]
+        Linear(in_features=4, out_features=2, bias=True)
     """
     check_is_module(model)
     model = unwrapped(model)
@@ -98,36 +96,19 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
 
 
 def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = None) -> nn.Module:
-    """Load the weights of a shrunk model into a model of the original size.
+    """Load the weights of a shrunk model into a model of the original size, and return that.
 
     Your code builds the original sizes, so ``load_state_dict`` refuses what :func:`~regrow.stateful.shrink` has made.
     This function first resizes the model's layers in place to the saved shapes, and then loads the weights. Resized
     parameters are new objects, so create the optimizer afterwards. A model of Transformers gets its own copy of its
-    ``config``, with the new sizes.
+    ``config``, with the new sizes. Names or shapes that do not fit raise a ``ValueError``, and leave the model
+    unchanged. See :func:`~regrow.stateful.shrink` for an example.
 
     Args:
         model: A model built like the one that was shrunk. Its own weights do not matter.
         state_dict: The ``state_dict`` of the shrunk model. A tied weight needs only one of its names.
         example: An input as for :func:`~regrow.stateful.shrink`, which is run to check that the resized layers fit
             each other. By default one is made up from the model's first layer.
-
-    Returns:
-        ``model`` itself, resized and loaded.
-
-    Raises:
-        ValueError: If the names or shapes in ``state_dict`` do not fit the model or each other. The model is then
-            unchanged.
-
-    Example:
-        >>> from torch import nn
-        >>> from regrow.stateful import load_shrunk, prune, shrink
-        >>> def make_model():
-        ...     return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
-        >>> model, x = make_model(), torch.randn(1, 4)
-        >>> config = prune(model, {"sparsity": 0.75, "pattern": "units", "example": x, "method": "magnitude"})
-        >>> saved = shrink(model, x).state_dict()
-        >>> load_shrunk(make_model(), saved)[2]
-        Linear(in_features=4, out_features=2, bias=True)
     """
     check_is_module(model)
     state_dict, saved = _checked_state(model, state_dict)

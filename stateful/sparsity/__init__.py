@@ -5,12 +5,4 @@ from .entry import sparsify
 from .optimizer import SparsityOptimizer
 from .wrapper import SparsityWrapperOptimizer
 
-__all__ = [
-    "GMP",
-    "SET",
-    "RigL",
-    "SparsityOptimizer",
-    "SparsityWrapperOptimizer",
-    "Static",
-    "sparsify",
-]
+__all__ = ["GMP", "SET", "RigL", "SparsityOptimizer", "SparsityWrapperOptimizer", "Static", "sparsify"]

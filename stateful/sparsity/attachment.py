@@ -18,7 +18,7 @@ from ..model.membership import MembershipCheck
 from ..optimizers.base import params_of
 from .inner import make_inner
 from .learning_rate import ScaledRates, check_can_scale, nested_optimizers
-from .optimizer import SparsityOptimizer, add_matching, advance_as_step, catalog_of, run_of
+from .optimizer import SparsityOptimizer, add_matching, advance_as_step, run_of
 from .other_optimizers import watch
 from .weights import SparseWeight
 
@@ -150,7 +150,7 @@ class Attachment:
         idle = [weight.info for key, weight in self._weights.items() if key not in self._reached_by_backward]
         self._reached_by_backward.clear()
         self._trained_elsewhere.clear()
-        self._check_membership(catalog_of(self.sparsity), idle)
+        self._check_membership(self.run.catalog, idle)
 
     @torch.compiler.disable
     def _only_fills_state(self) -> bool:
@@ -208,7 +208,6 @@ class Attachment:
 
     @torch.compiler.disable
     def expect_backward(self) -> None:
-        """Get the weights ready for the backward passes of the coming step."""
         wants_dense_grad = self.run.wants_dense_grad
         for key in self._hook_removers.keys() - self._trained_elsewhere:
             self._weights[key].expect_backward(wants_dense_grad)

@@ -12,14 +12,9 @@ from .wrapper import SparsityWrapperOptimizer
 class ChurnMeter:
     """Measure mask churn: the share of each layer's kept weights that were grown since the last reading.
 
+    ``optimizer`` is what :func:`~regrow.stateful.sparsify` returned, or a :class:`~regrow.stateful.SparsityOptimizer`.
     The meter holds one copy of the masks, or of a sparse layer's positions, and adds nothing to a step. It has no state
     to save: when you resume a run, make it after ``load_state_dict``.
-
-    Args:
-        optimizer: What :func:`~regrow.stateful.sparsify` returned, or a :class:`~regrow.stateful.SparsityOptimizer`.
-
-    Raises:
-        TypeError: If ``optimizer`` holds no masks.
 
     Example:
         >>> from regrow.stateful import ChurnMeter, sparsify
@@ -41,22 +36,20 @@ class ChurnMeter:
         sparsity = optimizer.sparsity_optimizer if isinstance(optimizer, SparsityWrapperOptimizer) else optimizer
         if not isinstance(sparsity, SparsityOptimizer):
             raise TypeError(f"optimizer is {a_type(optimizer)}, which holds no masks: pass what sparsify returned.")
-        self._sparsity, self._updates = sparsity, sparsity.updates
+        self._sparsity = sparsity
+        self._updates = sparsity.updates
         self._kept = self._copy_kept()
 
     def read(self) -> dict[str, float]:
-        """Compare the masks with those of the last reading, or at first with those that the meter started with.
+        """Return the :func:`~regrow.pure.mask_churn` of each sparse weight since the last reading, by name.
 
-        Call it after every step to see each update, or less often to see the net change of several. Under FSDP2 every
-        rank must call it.
-
-        Returns:
-            :func:`~regrow.pure.mask_churn` of each sparse weight, by name. The dict is empty, and costs nothing, if
-            there has been no mask update in between.
+        Call it after every step to see each update, or less often to see the net change of several. With no update in
+        between, the dict is empty and costs nothing. Under FSDP2 every rank must call it.
         """
         if self._sparsity.updates == self._updates:
             return {}
-        before, self._kept, self._updates = self._kept, self._copy_kept(), self._sparsity.updates
+        before, self._kept = self._kept, self._copy_kept()
+        self._updates = self._sparsity.updates
         return {name: _churn(before[name], kept) for name, kept in self._kept.items() if name in before}
 
     def _copy_kept(self) -> dict[str, Tensor]:

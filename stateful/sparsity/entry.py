@@ -1,6 +1,6 @@
 """``sparsify``: both optimizers from one config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from ..model.catalog import Catalog, ParameterInfo
 from ..optimizers.base import params_of
 from .algorithms import GMP, SET, RigL, Static
 from .attachment import check_can_attach
+from .group import given_mask
 from .optimizer import SparsityOptimizer
 from .selection import SETTINGS, Selection, select_by_configs
 from .wrapper import SparsityWrapperOptimizer, attachment_of, inner_of
@@ -29,9 +30,10 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: ConfigL
     Each layer keeps its largest weights, and one that is pruned already never gets denser. With a few batches of
     data, :func:`~regrow.stateful.prune` loses less of a trained model: pass on the config that it returns.
 
-    Use the result wherever you used ``optimizer``; the training loop does not change. Pruned weights are real zeros in
-    ``model``, and the masks are saved in the result's ``state_dict``. Only parameters that ``optimizer`` holds become
-    sparse: by default the weights of linear, convolutional, recurrent and attention layers.
+    Use the result, a :class:`~regrow.stateful.SparsityWrapperOptimizer`, wherever you used ``optimizer``; the training
+    loop does not change. Pruned weights are real zeros in ``model``, and the masks are saved in the result's
+    ``state_dict``. Only parameters that ``optimizer`` holds become sparse: by default the weights of linear,
+    convolutional, recurrent and attention layers.
 
     Args:
         model: The module to prune, in place.
@@ -41,13 +43,9 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: ConfigL
             weights to prune once and for all. Or a list of configs, in which a parameter belongs to the first one that
             selects it.
 
-    Returns:
-        A :class:`~regrow.stateful.SparsityWrapperOptimizer` around ``optimizer``.
-
     Raises:
         ValueError: If the config is wrong or does not fit the model, or if its updates cannot follow the schedule of
             its sparsity. The model is then unchanged.
-        TypeError: If ``model`` is not a module, or ``optimizer`` is not an optimizer.
 
     Example:
         >>> from regrow.stateful import sparsify
@@ -128,9 +126,7 @@ def _check_selects_inside(config: ParsedConfig, inside: list[ParameterInfo], out
 
 def _is_pruned_already(info: ParameterInfo, config: ParsedConfig) -> bool:
     """Whether the weight is zero wherever its given mask says so, as after ``prune``, or no mask is asked for."""
-    masks = config.init_method
-    given = [masks[name] for name in info.names if isinstance(masks, Mapping) and name in masks]
-    return masks == "from_zeros" or info.stays_within(given[0] if given else None)
+    return config.init_method == "from_zeros" or info.stays_within(given_mask(config, info))
 
 
 def _check_stays_sparse(inner: torch.optim.Optimizer, selection: Selection) -> None:

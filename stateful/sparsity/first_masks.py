@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,16 +19,11 @@ from .inner import Inner, writes_for
 from .weights import Gradient, SparseWeight
 
 
-class FirstMasks(NamedTuple):
-    """The first mask of each weight that has none yet, and by name the sparsities that a budget meant them to have."""
-
-    masks: dict[SparseWeight, Tensor]
-    targets: dict[str, float]
-
-
 @torch.no_grad()
-def first_masks(groups: Sequence[Group], replicas: Replicas, seed: int, step: int = 0) -> FirstMasks:
-    """Work out the same first masks on every rank. Each weight learns its limit, but nothing is pruned."""
+def first_masks(
+    groups: Sequence[Group], replicas: Replicas, seed: int, step: int = 0
+) -> tuple[dict[SparseWeight, Tensor], dict[str, float]]:
+    """The first masks, alike on all ranks, and the budgets' sparsities. Weights learn their limits; none is pruned."""
     masks: dict[str, Tensor] = {}
     targets: dict[str, float] = {}
     for group in groups:
@@ -49,7 +43,7 @@ def first_masks(groups: Sequence[Group], replicas: Replicas, seed: int, step: in
     weights = {weight.name: weight for group in groups for weight in group.weights}
     for name in replicas.differing(masks):
         masks[name] = placed_like(replicas.from_rank0(masks[name]), weights[name].param)
-    return FirstMasks({weights[name]: mask for name, mask in masks.items()}, targets)
+    return {weights[name]: mask for name, mask in masks.items()}, targets
 
 
 def _set_limits(group: Group, limits: Mapping[str, Tensor], replicas: Replicas) -> None:

@@ -18,6 +18,7 @@ from ...pure.masks.checks import check_patterns_fit
 from ...pure.schedules.values import fraction_at
 from ..inplace.tensors import placed_like
 from ..inplace.writes import Write
+from ..model.catalog import ParameterInfo
 from ..schedules import make_hyperparam_schedule
 from .inner import Inner
 from .weights import Gradient, SparseWeight
@@ -26,21 +27,16 @@ NEEDS_A_MODEL = "The pattern 'units' needs a whole model: give it to sparsify or
 
 
 class Group:
-    """Weights that share a config. It works out their masks by ``plan``, and changes none of them.
-
-    Attributes:
-        settings: the group's dict in ``param_groups``, which the user may edit.
-        updates: the number of mask updates so far.
-        overdue: whether an update was due and has not been made, so that the next step makes it.
-    """
+    """Weights that share a config. It works out their masks by ``plan``, and changes none of them."""
 
     def __init__(
         self, config: ParsedConfig, weights: list[SparseWeight], settings: dict[str, Any] | None = None
     ) -> None:
+        # The group's dict in param_groups, which the user may edit.
         self.settings = {"params": [weight.param for weight in weights]} if settings is None else settings
         self.weights = weights
-        self.updates = 0
-        self.overdue = False
+        self.updates = 0  # of the masks, so far
+        self.overdue = False  # an update was due and has not been made, so the next step makes it
         self._take(config)
 
     def _take(self, config: ParsedConfig) -> None:
@@ -102,20 +98,12 @@ class Group:
         return writes
 
     def first_masks(self, layers: list[plan.Layer], step: int) -> dict[str, Tensor]:
-        """Work out the masks to start with."""
         config = self.config
         method = config.init_method
         if isinstance(method, Mapping):
-            method = self._by_first_name(method)
+            given = {weight.name: given_mask(config, weight.info) for weight in self.weights}
+            method = {name: mask for name, mask in given.items() if mask is not None}
         return config.planner.first_masks(layers, method, config.algorithm, config.budget_at(step), config.score)
-
-    def _by_first_name(self, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A tied weight's mask may be given under any of its names."""
-        found = {}
-        for weight in self.weights:
-            if given := [name for name in weight.info.names if name in masks]:
-                found[weight.name] = masks[given[0]]
-        return found
 
     def next_masks(
         self, gradients: Mapping[SparseWeight, Gradient], seed: int, step: int, inners: Sequence[Inner]
@@ -130,6 +118,12 @@ class Group:
         return config.planner.next_masks_and_targets(
             layers, config.algorithm, config.budget_at(step), drop_fraction, frozen
         )
+
+
+def given_mask(config: ParsedConfig, info: ParameterInfo) -> Tensor | None:
+    """The mask that ``config`` gives a weight, under any of its names if it is tied."""
+    masks = config.init_method if isinstance(config.init_method, Mapping) else {}
+    return next((masks[name] for name in info.names if name in masks), None)
 
 
 def with_own_schedules(config: ParsedConfig) -> ParsedConfig:

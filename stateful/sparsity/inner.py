@@ -224,12 +224,13 @@ class RuleInner(Inner):
             )
 
     def track(self, weights: Sequence[SparseWeight], packed: Collection[SparseWeight]) -> None:
-        held = self._own_params = set(params_of(self.optimizer))
-        inside = dict.fromkeys(weight for weight in weights if weight.param in held and weight.step_mask() is not None)
-        super().track([weight for weight in weights if weight.param not in held], ())
+        self._own_params = set(params_of(self.optimizer))
+        inside = [weight for weight in weights if weight.param in self._own_params and weight.step_mask() is not None]
+        super().track([weight for weight in weights if weight.param not in self._own_params], ())
         for weight in [weight for weight in self._packed if weight not in packed]:
             commit(self._prepare_packing(weight, None))
-        self._masked_inside, self._packed = inside, dict.fromkeys(weight for weight in inside if weight in packed)
+        self._masked_inside = dict.fromkeys(inside)
+        self._packed = dict.fromkeys(weight for weight in inside if weight in packed)
         kept_entries_of(self.optimizer).masks = {id(weight.param): weight.param_mask() for weight in inside}
         self._pack_whole_moments()
 

@@ -43,7 +43,7 @@ def check_can_scale(optimizer: torch.optim.Optimizer) -> None:
             raise _refusal(one, "has one learning rate for all parameters")
         if not all(isinstance(group.get("lr"), Real | Tensor) for group in one.param_groups):
             raise _refusal(one, "has no 'lr' in its parameter groups")
-        if one.param_groups is not one.param_groups:
+        if one.param_groups is not one.param_groups:  # a property, whose list cannot be changed in place
             raise _refusal(one, "makes its param_groups anew each time that they are read")
 
 
@@ -56,9 +56,9 @@ class ScaledRates:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        # What the factors were worked out from: each weight's power and size and its mask's version, and the masks.
-        self._counted: tuple[list[Any], list[Tensor | None]] = [], []
         self._factors: dict[int, float] = {}
+        self._counted_masks: list[Tensor | None] = []  # from which the factors were worked out
+        self._stamp: list[Any] = []  # each weight's power at that time, and its mask's version or its own size
 
     @torch.compiler.disable(recursive=False)
     def step(self, groups: list[Group], plain_step: Callable[..., Any], /, **kwargs: Any) -> Any:
@@ -88,10 +88,11 @@ class ScaledRates:
             (weight, power, weight.param.numel() if mask is None else version_of(mask))
             for (weight, power), mask in zip(powers.items(), masks, strict=True)
         ]
-        if stamp != self._counted[0] or not all(map(operator.is_, masks, self._counted[1])):
+        if stamp != self._stamp or not all(map(operator.is_, masks, self._counted_masks)):
             if powers:
                 check_can_scale(self._optimizer)
-            self._factors, self._counted = _factors_of(powers), (stamp, masks)
+            self._factors = _factors_of(powers)
+            self._counted_masks, self._stamp = masks, stamp
         if not self._factors:
             return []
         return [_Split(one, self._factors) for one in nested_optimizers(self._optimizer) or [self._optimizer]]
@@ -124,9 +125,9 @@ class _Split:
             self._enter()
             return
         self._handles.append(self.optimizer.register_step_pre_hook(self._enter))
-        self._handles.append(post := self.optimizer.register_step_post_hook(self._leave))
-        hooks: Any = post.hooks_dict_ref()
-        hooks.move_to_end(post.id, last=False)
+        self._handles.append(self.optimizer.register_step_post_hook(self._leave))
+        hooks: Any = self._handles[-1].hooks_dict_ref()
+        hooks.move_to_end(self._handles[-1].id, last=False)
 
     def end(self) -> None:
         """Leave nothing behind, wherever the step has stopped."""
@@ -174,7 +175,7 @@ class _Parts:
         self.group = group
         self.parts = [group]
         self._before: list[ParamGroup] = []
-        if members.keys() - {1.0}:
+        if any(factor != 1 for factor in members):
             self.parts = [self._part(factor, indices) for factor, indices in members.items()]
             # A tensor, such as a count of steps, may be changed in place, which must happen to the group's only once.
             tensors = [key for key, value in group.items() if isinstance(value, Tensor) and key != "lr"]

@@ -19,12 +19,11 @@ from ..inplace.tensors import whole
 from ..inplace.visit import cloned
 from ..inplace.writes import Write, commit
 from ..layers.sparse_entries import read_shape
-from ..model.catalog import Catalog
 from ..optimizers.moment_forms import WeightForm, with_moments_converted
 from .group import Group
 from .inner import writes_for
 from .run import Run
-from .saved import VERSION
+from .saved import VERSION, SavedGroup, SavedWeight
 from .weights import Change, SparseWeight, make_weight
 from .weights.base import States
 
@@ -32,8 +31,10 @@ _SEEDS = (torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max)
 
 
 def _unpaired(saved: Any, default: Any) -> tuple[Any, Any]:
-    """A saved value, and what ``with_limits_and_overdue`` has paired with it, or else ``default``."""
-    return (saved[0], saved[1]) if isinstance(saved, tuple | list) and len(saved) == 2 else (saved, default)
+    """A saved value, and what ``as_state_dict`` has paired with it, or else ``default``."""
+    if isinstance(saved, tuple | list) and len(saved) == 2:
+        return saved[0], saved[1]
+    return saved, default
 
 
 @dataclass
@@ -43,13 +44,10 @@ class Loaded:
     run: Run
     step: int
     seed: int
-    kept: dict[SparseWeight, Tensor]
+    weights: dict[SparseWeight, SavedWeight]
     changes: dict[SparseWeight, Change]
-    targets: dict[SparseWeight, float]
-    limits: dict[SparseWeight, int | None]
-    groups: list[Mapping[str, Any]]
+    groups: list[SavedGroup]
     joining: list[list[SparseWeight]]
-    algorithm_state: dict[SparseWeight, Mapping[str, Tensor]]
 
     def put_in_force(self, states: States) -> None:
         """Take the masks into ``states``, and mask the optimizers' state by them. No weight changes."""
@@ -59,10 +57,10 @@ class Loaded:
         # A load of the run's own state, as Accelerate makes, says nothing of what the other ranks hold.
         ranks_agree = run.ranks_agree or (self.step, self.seed) != (run.count, run.seed)
         writes: list[Write] = [partial(vars(run).update, count=self.step, seed=self.seed, ranks_agree=ranks_agree)]
-        writes += [partial(setattr, weight, "target", target) for weight, target in self.targets.items()]
-        writes += [partial(setattr, weight, "most_kept", most) for weight, most in self.limits.items()]
-        writes += [partial(_load_group, group, saved) for group, saved in zip(run.groups, self.groups, strict=True)]
-        writes += [weight.prepare_state(own) for weight, own in self.algorithm_state.items()]
+        for weight, saved in self.weights.items():
+            writes.append(partial(vars(weight).update, target=saved.target, most_kept=saved.most_kept))
+            writes.append(weight.prepare_state(saved.state))
+        writes += [partial(_load_group, *pair) for pair in zip(run.groups, self.groups, strict=True)]
         commit([*writes, *writes_for(self.changes, run.inners), run.check.after_loading_masks, run.start_afresh])
 
     def _join(self, states: States) -> None:
@@ -76,20 +74,19 @@ class Loaded:
         self.run.weights = [weight for group in self.run.groups for weight in group.weights]
 
 
-def _load_group(group: Group, saved: Mapping[str, Any]) -> None:
-    group.updates, group.overdue = saved["updates"], saved["overdue"]
-    for key, schedule in group.config.schedules().items():
-        if saved.get(key):
-            schedule.load_state_dict(cloned(saved[key]))
+def _load_group(group: Group, saved: SavedGroup) -> None:
+    group.updates = saved.updates
+    group.overdue = saved.overdue
+    for key, state in saved.schedules.items():
+        group.config.schedules()[key].load_state_dict(cloned(state))
 
 
-def _read_group(saved: Mapping[str, Any], group: Group) -> Mapping[str, Any]:
-    """A group's saved state, checked, with ``"updates"`` and ``"overdue"`` apart."""
+def _read_group(saved: Mapping[str, Any], group: Group) -> SavedGroup:
     updates, overdue = _unpaired(saved.get("updates", 0), False)
-    for key, schedule in group.config.schedules().items():
-        if saved.get(key):
-            copy.deepcopy(schedule).load_state_dict(cloned(saved[key]))
-    return {**saved, "updates": check_integer("The saved count of updates", updates), "overdue": bool(overdue)}
+    schedules = {key: saved[key] for key in group.config.schedules() if saved.get(key)}
+    for key, state in schedules.items():  # a trial, which refuses damaged state
+        copy.deepcopy(group.config.schedules()[key]).load_state_dict(cloned(state))
+    return SavedGroup(check_integer("The saved count of updates", updates), bool(overdue), schedules)
 
 
 def _read_kept(masks: Mapping[str, Any], state: Mapping[str, Any], weight: SparseWeight) -> Tensor:
@@ -125,12 +122,10 @@ def _read_algorithm_state(state: Mapping[str, Any], weight: SparseWeight) -> Map
     return {key: saved[key] for key in weight.state}
 
 
-def _joining(run: Run, saved_names: Collection[str], catalog: Catalog) -> list[list[SparseWeight]]:
+def _joining(run: Run, saved_names: Collection[str]) -> list[list[SparseWeight]]:
     """For each group, the parameters that have a saved mask, although today's default leaves them dense."""
-    sparse = {weight.name for weight in run.weights}
-    unknown = {
-        info.name: info for info in catalog.infos.values() if info.name in saved_names and info.name not in sparse
-    }
+    names = set(saved_names) - {weight.name for weight in run.weights}
+    unknown = {info.name: info for info in run.catalog.infos.values() if info.name in names}
     joining = []
     for group in run.groups:
         infos = sparse_in_earlier_releases(unknown.values(), group.config)
@@ -141,9 +136,7 @@ def _joining(run: Run, saved_names: Collection[str], catalog: Catalog) -> list[l
 def _check_layout(state: Any) -> None:
     # A distributed checkpoint drops a dict that is empty.
     if not isinstance(state, Mapping) or not isinstance(state.get("masks", state.get("positions")), Mapping):
-        raise ValueError(
-            "The sparsity state lacks 'masks'. Load what state_dict() of the same kind of optimizer returned."
-        )
+        raise ValueError("The sparsity state lacks 'masks'. Load the state_dict() of the same kind of optimizer.")
     version = check_integer("The sparsity state's version", state.get("version"), 1)
     if version > VERSION:
         raise ValueError(
@@ -171,45 +164,42 @@ def _check_patterns(configs: Mapping[SparseWeight, ParsedConfig], kept: Mapping[
             )
 
 
-def read_state(run: Run, state: Any, catalog: Catalog) -> Loaded:
+def read_state(run: Run, state: Any) -> Loaded:
     """Check a saved state against ``run``, changing neither."""
     _check_layout(state)
     step = check_integer("The saved step", state.get("step"))
     seed = check_integer("The saved seed", state.get("seed"), *_SEEDS)
 
     stored = {**state.get("masks", {}), **state.get("positions", {})}
-    joining = _joining(run, stored, catalog)
+    joining = _joining(run, stored)
     configs = {}
     for group, more in zip(run.groups, joining, strict=True):
         configs.update(dict.fromkeys(group.weights + more, group.config))
     masks = {weight: _read_kept(stored, state, weight) for weight in configs}
-    weights = {weight.name: weight for weight in configs}
-    kept = {}
-    for name in stored:
-        if name not in weights:
-            raise ValueError(f"The state_dict has a mask for {name!r}, which this optimizer does not make sparse.")
-        kept[weights[name]] = weights[name].in_own_form(masks[weights[name]])
+    by_name = {weight.name: weight for weight in configs}
+    if unknown := [name for name in stored if name not in by_name]:
+        raise ValueError(f"The state_dict has a mask for {unknown[0]!r}, which this optimizer does not make sparse.")
     _check_patterns(configs, masks)
-    changes = {weight: weight.prepare_load(own) for weight, own in kept.items()}
 
-    saved_groups = state.get("groups", {})
-    groups = [_read_group(saved_groups.get(str(index), {}), group) for index, group in enumerate(run.groups)]
-    targets: dict[SparseWeight, float] = {}
-    limits: dict[SparseWeight, int | None] = {}
-    for weight in changes:
-        target, most = _unpaired(state.get("targets", {}).get(weight.name, weight.target), None)
-        targets[weight] = float(target)
-        limits[weight] = None if most is None else check_integer(f"The saved limit of {weight.name!r}", most)
-    algorithm_state = {weight: _read_algorithm_state(state, weight) for weight in changes if weight.state}
-    return Loaded(run, step, seed, kept, changes, targets, limits, groups, joining, algorithm_state)
+    weights = {}
+    for name in stored:
+        weight = by_name[name]
+        target, most = _unpaired(state.get("targets", {}).get(name, weight.target), None)
+        if most is not None:
+            most = check_integer(f"The saved limit of {name!r}", most)
+        own_state = _read_algorithm_state(state, weight) if weight.state else {}
+        weights[weight] = SavedWeight(weight.in_own_form(masks[weight]), float(target), most, own_state)
+    changes = {weight: weight.prepare_load(saved.kept) for weight, saved in weights.items()}
+    groups = [_read_group(state.get("groups", {}).get(str(index), {}), group) for index, group in enumerate(run.groups)]
+    return Loaded(run, step, seed, weights, changes, groups, joining)
 
 
 def inner_state_for(run: Run, optimizer: torch.optim.Optimizer, inner_state: Any, loaded: Loaded | None) -> Any:
     """The inner optimizer's saved state, with the moments of each weight in the form that the weight has now."""
-    kept = {} if loaded is None else loaded.kept
+    saved = {} if loaded is None else loaded.weights
 
     def positions(weight: SparseWeight) -> Tensor:
-        return as_positions(whole(kept[weight] if weight in kept else weight.kept()))
+        return as_positions(whole(saved[weight].kept if weight in saved else weight.kept()))
 
     forms = {weight.param: WeightForm(weight.shape, partial(positions, weight)) for weight in run.weights}
     return with_moments_converted(optimizer, inner_state, forms)

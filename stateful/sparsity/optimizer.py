@@ -31,7 +31,6 @@ from .loading import read_state
 from .other_optimizers import HoldsMasks
 from .run import Run
 from .selection import SETTINGS, Selection, make_groups, select_by_param_groups
-from .start import start_groups
 from .update import Gradients
 
 
@@ -40,23 +39,12 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     Making one prunes the weights. It does not train them: pair it with the optimizer that does, in a
     :class:`~regrow.stateful.SparsityWrapperOptimizer`. :func:`~regrow.stateful.sparsify` builds both from one config,
-    and is all that most programs need.
+    and is all that most programs need. See :class:`~regrow.pure.SparsityConfig` for ``sparsity``, the arguments after
+    it and the other ``settings``. A wrong one raises a ``ValueError``, and leaves the weights unchanged.
 
     Args:
         params: A module, named parameters, parameters, or a list of groups with settings of their own.
             Pass the module where you can, since only it shows what each parameter is for.
-        sparsity: The share of the weights to prune: a number, or a schedule. ``None`` keeps each layer's count, if
-            ``init_method`` gives the masks.
-        algorithm: An :class:`~regrow.pure.Algorithm`, or the name of a built-in one. ``None`` never changes the masks.
-        update: At which steps the masks change, such as ``{"freq": 100}``.
-        drop_fraction: The share of the kept weights that an update drops before it grows: a number, or a schedule.
-        seed: The seed of every random mask. By default one is drawn from torch's global generator.
-        process_group: The ranks that train this one model: all by default, or ``False`` for this rank alone.
-        **settings: The other keys of a config, such as ``init_method``, ``distribution``, ``pattern`` and
-            ``param_filter``. :class:`~regrow.pure.SparsityConfig` lists them.
-
-    Raises:
-        ValueError: If a setting is wrong, or selects no parameter. The weights are then unchanged.
 
     Example:
         Without the wrapper, step both optimizers yourself:
@@ -92,10 +80,10 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         defaults = {key: getattr(pure.SparsityConfig, key) for key in SETTINGS}
         self._set_up({"defaults": {**defaults, **settings}, "state": {}, "param_groups": []})
         replicas = Replicas(process_group)
-        self._run = Run(replicas, replicas.gather(as_seed(seed))[0])
-        self._catalog = Catalog(model=params if isinstance(params, nn.Module) else None)
+        catalog = Catalog(model=params if isinstance(params, nn.Module) else None)
+        self._run = Run(catalog, replicas, replicas.gather(as_seed(seed))[0])
         if not isinstance(params, Selection):
-            params = select_by_param_groups(self._catalog, _as_param_groups(params), self.defaults)
+            params = select_by_param_groups(catalog, _as_param_groups(params), self.defaults)
         self._add(params)
 
     def _set_up(self, state: dict[str, Any]) -> None:
@@ -108,16 +96,14 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         writes: list[Write] = [partial(weight.join, self.state) for group in groups for weight in group.weights]
         settings = [*self.param_groups, *(group.settings for group in groups)]
         writes.append(partial(self.param_groups.__setitem__, slice(None), settings))
-        writes.append(partial(setattr, self, "_catalog", selection.catalog))
-        start_groups(self._run, groups, writes)
+        self._run.add_groups(groups, selection.catalog, writes)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Make more parameters sparse, at the sparsity that the schedule has at the present step.
 
-        Args:
-            param_group: A dict of ``"params"``, and any settings that differ from the constructor's.
+        ``param_group`` is a dict of ``"params"``, and any settings that differ from the constructor's.
         """
-        self._add(select_by_param_groups(self._catalog, [param_group], self.defaults))
+        self._add(select_by_param_groups(self._run.catalog, [param_group], self.defaults))
 
     @property
     def updates(self) -> int:
@@ -125,12 +111,9 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         return sum(group.updates for group in self._run.groups)
 
     def manage_optimizer_state_sparsity(self, optimizer: torch.optim.Optimizer, names: Iterable[str] | None) -> None:
-        """Keep another optimizer's state zero where the weights are pruned. The wrapper does this by itself.
+        """Keep the state of ``optimizer`` zero where the weights are pruned. The wrapper does this by itself.
 
-        Args:
-            optimizer: The optimizer that trains the weights.
-            names: The keys of its state to mask, such as ``["exp_avg", "exp_avg_sq"]``. ``None`` stands for all its
-                moments.
+        ``names`` are the keys to mask, such as ``["exp_avg", "exp_avg_sq"]``, or ``None`` for all its moments.
         """
         inner = self._run.manage(make_inner(optimizer, names))
         for weight in self._run.weights:
@@ -139,13 +122,7 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Zero the pruned weights, count the step, and update the masks if it is time.
 
-        Call it after the step of the optimizer that trains, unless a wrapper does so for you.
-
-        Args:
-            closure: A function that computes the loss and the gradients, as in ``torch.optim``.
-
-        Returns:
-            The closure's loss, or ``None`` without a closure.
+        Without a wrapper, call it after the optimizer that trains. ``closure`` is as in ``torch.optim``.
         """
         loss = None
         if closure is not None:
@@ -155,21 +132,14 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         return loss
 
     def masks(self) -> dict[str, Tensor]:
-        """Return copies of the masks.
-
-        Returns:
-            A bool tensor for each sparse weight, by name, which is true where the weight is kept. A sharded weight's
-            mask is sharded too.
-        """
+        """Return copies of the masks, by name: true where a weight is kept, and sharded if the weight is."""
         return {weight.name: weight.mask.clone() for weight in self._run.weights}
 
     @torch.no_grad()
     def apply_masks(self, model: nn.Module | Mapping[str, Any] | None = None) -> None:
         """Zero the pruned weights again, as after loading other weights or averaging them.
 
-        Args:
-            model: What to prune, in place: a copy of the model, an ``AveragedModel`` or a ``state_dict``. By default
-                the model itself.
+        Given ``model``, a copy of the model, an ``AveragedModel`` or a ``state_dict``, it prunes that in place instead.
         """
         if model is None:
             commit([self._run.enforce, self._run.check.after_applying_masks])
@@ -177,29 +147,23 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
             prune_copy(model, {weight.name: (weight.shape, weight.kept()) for weight in self._run.weights})
 
     def report(self, example: Any = None) -> Report:
-        """Measure the sparsity, bytes and multiply-adds of each layer, and in total.
+        """Measure the sparsity, bytes and multiply-adds of each layer, as a :class:`~regrow.stateful.Report`.
 
-        Args:
-            example: An input of the model, a tuple of its arguments or a dict of its keywords, which shows how often
-                each weight is used. Without it a matrix counts as used once, and a convolution's multiply-adds are
-                unknown.
-
-        Returns:
-            A :class:`~regrow.stateful.Report`, which prints as a table.
+        ``example`` is an input of the model, a tuple of its arguments or a dict of its keywords, and shows how often
+        each weight is used. Without it a matrix counts as used once, and a convolution's multiply-adds are unknown.
         """
         run = self._run
         stored = [tensor for weight in run.weights for tensor in weight.stored_tensors()]
         stored += [tensor for inner in run.inners for tensor in inner.stored_tensors()]
-        report = measure(self._catalog, run.weights, example, sum(local(tensor).nbytes for tensor in stored))
+        report = measure(run.catalog, run.weights, example, sum(local(tensor).nbytes for tensor in stored))
         if units := [group.config.units for group in run.groups if group.config.units is not None]:
             report.units, report.staying = count_units(units, {weight.name: weight.kept() for weight in run.weights})
         return report
 
     def visit_state(self, fn: Callable[[Any], Any]) -> None:
-        """Call a function on each mask, and on the state of the algorithm and the schedules.
+        """Call ``fn`` on each mask, and on each value in the state of the algorithm and the schedules.
 
-        Args:
-            fn: Is called with each value. Unless it returns ``None``, its result replaces the value.
+        Unless it returns ``None``, its result replaces the value.
         """
         visit_values(self.state, fn)
         for weight in self._run.weights:
@@ -209,34 +173,26 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
                 schedule.visit_state(fn)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that a resumed run needs of this optimizer.
-
-        Returns:
-            A copy of the masks, the count of steps, the seed and the algorithm's state; see :doc:`/reference/formats`.
-        """
+        """Return a copy of all that a resumed run needs of this optimizer; see :doc:`/reference/formats`."""
         return saved.save(self._run)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load masks and the rest of a saved state. No weight changes, so load the model's weights too.
 
-        Args:
-            state_dict: What :meth:`state_dict` returned.
-
-        Raises:
-            ValueError: If it is damaged, or does not fit the weights. Nothing is loaded then.
+        A ``state_dict`` that is damaged or does not fit the weights raises a ``ValueError``, and nothing is loaded.
         """
-        read_state(self._run, state_dict, self._catalog).put_in_force(self.state)
+        read_state(self._run, state_dict).put_in_force(self.state)
 
     def __getstate__(self) -> dict[str, Any]:
-        parameters = [info.plain() for info in self._catalog.infos.values()]
+        parameters = [info.plain() for info in self._run.catalog.infos.values()]
         return {**super().__getstate__(), "parameters": parameters, "run": saved.for_pickle(self._run)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(upgrade_sparsity(state))
-        self._catalog = Catalog(ParameterInfo(**upgrade_parameter(fields)) for fields in state.pop("parameters"))
+        catalog = Catalog(ParameterInfo(**upgrade_parameter(fields)) for fields in state.pop("parameters"))
         run = state.pop("run")
         self._set_up(state)
-        self._run = saved.from_pickle(run, self, self._catalog)
+        self._run = saved.from_pickle(run, self, catalog)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike a pickle, a copy stays in the same process group."""
@@ -260,18 +216,12 @@ def _as_param_groups(params: Any) -> list[Any]:
 
 
 def run_of(sparsity: SparsityOptimizer) -> Run:
-    """The run that ``sparsity`` holds."""
     return sparsity._run
-
-
-def catalog_of(sparsity: SparsityOptimizer) -> Catalog:
-    """The parameters that ``sparsity`` knows."""
-    return sparsity._catalog
 
 
 def add_matching(sparsity: SparsityOptimizer, params: list[Tensor], configs: Sequence[ParsedConfig]) -> None:
     """Make those of ``params`` sparse that one of ``configs`` selects. The model may have gained them since."""
-    known = sparsity._catalog
+    known = sparsity._run.catalog
     in_model = [] if known.model is None else describe(known.model)
     catalog = Catalog([*in_model, *known.infos.values()], known.model)
     catalog.add([param for param in params if param not in catalog.infos])
@@ -280,7 +230,7 @@ def add_matching(sparsity: SparsityOptimizer, params: list[Tensor], configs: Seq
     groups = [(config, infos) for config, infos in zip(configs, shares, strict=True) if infos]
     if groups:
         sparsity._add(Selection(catalog, groups))
-    sparsity._catalog = catalog
+    sparsity._run.catalog = catalog
 
 
 @torch.compiler.disable

@@ -4,7 +4,7 @@ A gradient hook cannot tell for which optimizer the gradient is, so one global s
 """
 
 import functools
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,15 +18,8 @@ class HoldsMasks:
     """Marks regrow's own sparsity optimizers and wrappers, whose steps are not announced."""
 
 
-class Watcher(Protocol):
-    """Held weakly."""
-
-    def before_other_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """``optimizer``, which holds one of the watched parameters, is about to step."""
-
-
-def watch(role: registry.Role, param: Tensor, watcher: Watcher) -> Any:
-    """Tell ``watcher`` of steps on ``param`` until it releases the claim. Return the watcher that it replaces."""
+def watch(role: registry.Role, param: Tensor, watcher: object) -> Any:
+    """Call ``watcher.before_other_step(optimizer)`` before steps on ``param``. Return the watcher that it replaces."""
     with registry.LOCK:
         _install_hook()
         return registry.claim(role, param, watcher)

@@ -1,11 +1,14 @@
 """At the first step after construction or a load, check that the weights belong to the masks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...pure import Unstructured
+from ...pure.config import ParsedConfig
 from ...pure.masks.budgets.pruned_layers import why_refills
 from ...pure.masks.selection.kernel import count_true
 from ...pure.torch_private import version_of
@@ -13,6 +16,8 @@ from ..host import registry
 from ..host.hooks import add_load_hook
 from ..host.replicas import Replicas
 from ..inplace.tensors import local, placed_like
+from ..inplace.writes import Write
+from .group import Group
 from .other_optimizers import watch
 from .weights import SparseWeight, has_weights_outside
 
@@ -22,26 +27,16 @@ _MISMATCH = (
 )
 
 
-class _Snapshot(NamedTuple):
-    """Enough of a weight to notice a later write to it: its count of nonzeros and their sum, and its version."""
-
-    summary: tuple[int, float]
-    version: int
-
-
 class ResumeCheck:
     """Catches weights that are not zero where the masks prune, and weights that were pruned before their masks came.
 
     The second happens in Lightning's order: it loads the weights, calls ``sparsify``, then loads the optimizer. If the
     checkpoint is denser than step 0, the first masks have by then removed weights that the loaded masks keep.
-
-    Attributes:
-        pending: whether all ranks check at the next step, as they do after new groups or a load of the masks.
-        model_was_loaded: whether this rank's model has loaded weights since the last step.
     """
 
     def __init__(self, replicas: Replicas) -> None:
-        self.pending = self.model_was_loaded = False
+        self.pending = False  # whether all ranks check at the next step, as after new groups or a load of the masks
+        self.model_was_loaded = False  # on this rank, since the last step
         self._replicas = replicas
         self._weights: Sequence[SparseWeight] = ()
         self._mismatched_weights: list[str] | None = None
@@ -49,7 +44,8 @@ class ResumeCheck:
 
     def _forget_first_masks(self) -> None:
         self._first_counts: dict[str, int] = {}  # of the first masks that removed a weight, in this rank's shard
-        self._after_pruning: dict[SparseWeight, _Snapshot] = {}
+        self._summaries: dict[SparseWeight, tuple[int, float]] = {}  # like the versions, as pruning left the weights
+        self._versions: dict[SparseWeight, int] = {}
         self._denser_weights: list[str] = []
         self._guarded: Sequence[SparseWeight] = ()  # whose first masks must not fill in the zeros of a pruned layer
         self._refills: list[str | None] = []
@@ -64,20 +60,37 @@ class ResumeCheck:
             if (module := weight.info.module) is not None:
                 add_load_hook(module, _note_load)
 
-    def after_pruning(
+    def before_pruning(self, groups: list[Group], masks: Mapping[SparseWeight, Tensor]) -> Write:
+        """Refuse first masks that keep the zeros of a pruned layer. Return the write to make once they have pruned."""
+        counts = {}
+        for weight, mask in masks.items():
+            mask = placed_like(mask, weight.param)
+            if weight.param.requires_grad and has_weights_outside(weight.param, mask):
+                counts[weight.name] = count_true(local(mask))
+        guarded = [weight for group in groups if _must_not_refill(group.config) for weight in group.weights]
+        guarded = [weight for weight in guarded if weight in masks]
+        # A mask that removes nothing may be about to be replaced by a checkpoint's, so the first step judges it.
+        removing = {name for names in self._replicas.gather(list(counts)) for name in names}
+        judged = [weight for weight in guarded if weight.name in removing]
+        refills = [why_refills(weight.name, local(weight.param), local(masks[weight])) for weight in judged]
+        if message := self._replicas.first_on_any_rank(refills):
+            raise ValueError(message)
+        return partial(self._note_pruning, list(masks), counts, guarded)
+
+    def _note_pruning(
         self, weights: Sequence[SparseWeight], first_counts: dict[str, int], guarded: Sequence[SparseWeight]
     ) -> None:
-        """Note the weights as the first masks have left them. ``first_counts`` is from :func:`counts_that_remove`."""
         self._forget_first_masks()
-        self._first_counts, self._guarded = first_counts, guarded
+        self._first_counts = first_counts
+        self._guarded = guarded
         if first_counts:
-            self._after_pruning = {one: _Snapshot(_summary(one.param), version_of(one.param)) for one in weights}
+            self._summaries = {weight: _summary(weight.param) for weight in weights}
+            self._versions = {weight: version_of(weight.param) for weight in weights}
 
     def after_loading_masks(self) -> None:
-        """The masks have been replaced by saved ones."""
         self._guarded = ()
         self._refills = []
-        kept = {weight.name: count_true(local(weight.mask)) for weight in self._after_pruning}
+        kept = {weight.name: count_true(local(weight.mask)) for weight in self._summaries}
         self._denser_weights = [name for name, first in self._first_counts.items() if kept.get(name, 0) > first]
 
     def after_applying_masks(self) -> None:
@@ -114,7 +127,7 @@ class ResumeCheck:
             raise RuntimeError(message)
         self._forget_first_masks()
         for weight in self._weights:
-            weight.expect(None)
+            weight.expected = None
         self.pending = self.model_was_loaded = False
 
     def _look_at_weights(self) -> None:
@@ -123,17 +136,15 @@ class ResumeCheck:
 
     def _weights_were_loaded(self) -> bool:
         """Whether the weights have been written to since the first masks pruned them."""
-        noted = self._after_pruning
-        if any(_summary(weight.param) != noted[weight].summary for weight in noted):
+        if any(_summary(weight.param) != summary for weight, summary in self._summaries.items()):
             return True
         # A write of the same values is a load too, as of a run that has not yet left the zeros of sparsity 1. Among
         # several ranks it is more likely DDP's broadcast, unless those zeros are all that there is.
-        if self._replicas.several and any(snapshot.summary != (0, 0) for snapshot in noted.values()):
+        if self._replicas.several and any(summary != (0, 0) for summary in self._summaries.values()):
             return False
-        return any(version_of(weight.param) != noted[weight].version for weight in noted)
+        return any(version_of(weight.param) != version for weight, version in self._versions.items())
 
-    def plain_state(self) -> dict[str, Any]:
-        """What a pickle holds."""
+    def for_pickle(self) -> dict[str, Any]:
         loaded = self._weights_were_loaded()
         return {
             "pending": self.pending,
@@ -142,13 +153,13 @@ class ResumeCheck:
             "denser": [] if loaded else self._denser_weights,
         }
 
-    def restore(self, weights: Sequence[SparseWeight], state: Mapping[str, Any]) -> None:
-        """Undo :meth:`plain_state`."""
+    def from_pickle(self, weights: Sequence[SparseWeight], state: Mapping[str, Any]) -> None:
         self.require(weights)
         self.pending = state["pending"]
         if self.pending:
-            self.after_pruning(weights, state["first_counts"], ())
-            self._mismatched_weights, self._denser_weights = state["mismatched"], state["denser"]
+            self._note_pruning(weights, state["first_counts"], ())
+            self._mismatched_weights = state["mismatched"]
+            self._denser_weights = state["denser"]
 
 
 def _note_load(module: nn.Module, *_: Any) -> None:
@@ -157,16 +168,14 @@ def _note_load(module: nn.Module, *_: Any) -> None:
         check.model_was_loaded = True
 
 
-def counts_that_remove(masks: Mapping[SparseWeight, Tensor]) -> dict[str, int]:
-    """Before pruning: what each first mask keeps on this rank, if it removes a trainable weight that is not zero."""
-    counts = {}
-    for weight, mask in masks.items():
-        mask = placed_like(mask, weight.param)
-        if weight.param.requires_grad and has_weights_outside(weight.param, mask):
-            counts[weight.name] = count_true(local(mask))
-    return counts
+def _must_not_refill(config: ParsedConfig) -> bool:
+    """Whether the first masks must not keep zeros. Masks that the user gives without a pattern may."""
+    has_pattern = config.units is not None or config.pattern != Unstructured()
+    is_given = isinstance(config.init_method, Mapping) or callable(config.init_method)
+    return config.keep_zeros and (has_pattern or not is_given)
 
 
 def _summary(param: Tensor) -> tuple[int, float]:
+    """Enough of a weight to notice a later write to it: its count of nonzeros, and their sum."""
     values = local(param).detach()
     return int(values.count_nonzero()), float(values.sum().real)

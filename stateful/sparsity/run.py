@@ -9,8 +9,10 @@ import torch
 from ...pure import plan
 from ..host.graph_capture import refuse_graph_capture
 from ..host.replicas import Replicas
-from ..inplace.writes import commit
+from ..inplace.writes import Write, commit
+from ..model.catalog import Catalog
 from ..model.membership import check_still_in_module
+from .first_masks import first_masks, pruning_writes
 from .group import Group
 from .inner import Inner, writes_for
 from .resume import ResumeCheck
@@ -19,37 +21,42 @@ from .weights import SparseWeight
 
 
 class _Upcoming(NamedTuple):
-    """What the step after ``steps_taken`` will do: the groups that it updates, and whose dense gradients it reads.
-
-    ``latent`` has the weights whose pruned entries it steps too, each with its decay.
-    """
+    """What the step after ``steps_taken`` will do."""
 
     steps_taken: int
-    groups: list[Group]
-    dense: set[SparseWeight]
-    latent: dict[SparseWeight, float]
+    groups: list[Group]  # that it updates
+    dense: set[SparseWeight]  # whose dense gradients it reads
+    latent: dict[SparseWeight, float]  # whose pruned entries it steps too, each with its decay
 
 
 class Run:
-    """What a ``SparsityOptimizer`` holds.
+    """What a ``SparsityOptimizer`` holds."""
 
-    Attributes:
-        count: the steps taken.
-        inners: the optimizers whose moments follow the masks.
-        ranks_agree: whether all ranks are known to have the same masks, seed and count.
-    """
-
-    def __init__(self, replicas: Replicas, seed: int, count: int = 0) -> None:
+    def __init__(self, catalog: Catalog, replicas: Replicas, seed: int, count: int = 0) -> None:
+        self.catalog = catalog
         self.replicas = replicas
         self.seed = seed
-        self.count = count
+        self.count = count  # of the steps taken
         self.groups: list[Group] = []
         self.weights: list[SparseWeight] = []
-        self.inners: list[Inner] = []
+        self.inners: list[Inner] = []  # the optimizers whose moments follow the masks
         self.check = ResumeCheck(replicas)
-        self.ranks_agree = False
+        self.ranks_agree = False  # whether all ranks are known to have the same masks, seed and count
         self._upcoming: _Upcoming | None = None
         self._ending_a_step = False  # a subclass's own step calls step_alone from there
+
+    @torch.no_grad()
+    def add_groups(self, groups: list[Group], catalog: Catalog, more_writes: list[Write]) -> None:
+        """Prune ``groups`` and add them. Nothing changes until all first masks are known to be good."""
+        masks, targets = first_masks(groups, self.replicas, self.seed, self.count)
+        note_pruning = self.check.before_pruning(groups, masks)
+        weights = [weight for group in groups for weight in group.weights]
+        writes = pruning_writes(groups, masks, self.inners)
+        writes += [partial(weight.set_first_target, targets.get(weight.name)) for weight in weights]
+        ranks_agree = self.replicas.several and (self.ranks_agree or not self.groups)
+        writes.append(partial(vars(self).update, groups=self.groups + groups, weights=self.weights + weights))
+        writes.append(partial(vars(self).update, catalog=catalog, ranks_agree=ranks_agree))
+        commit([*writes, note_pruning, self.start_afresh, *more_writes])
 
     @torch.compiler.disable(recursive=False)
     def step(
@@ -94,19 +101,16 @@ class Run:
     def step_alone(self) -> None:
         """The step of a sparsity optimizer that the user calls by hand, after that of the optimizer that trains."""
         if not self._ending_a_step:
-            self._refuse_what_needs_the_wrapper()
+            if names := [weight.name for weight in self._look_ahead().latent]:
+                raise RuntimeError(f"{names[0]!r} has latent weights, which need the wrapper: use sparsify.")
+            if any(group.config.scale_lr for group in self.groups):
+                raise RuntimeError("scale_lr changes the optimizer's own step, which needs the wrapper: use sparsify.")
         self._check(optimizer_has_stepped=True)
         gradients = self._read_gradients(None)
         if self._ending_a_step:  # the wrapper's step has moved the algorithms' state on already
             gradients = gradients._replace(writes=())
         commit([self.enforce, *gradients.writes])
         self.advance(gradients)
-
-    def _refuse_what_needs_the_wrapper(self) -> None:
-        if names := [weight.name for weight in self._look_ahead().latent]:
-            raise RuntimeError(f"{names[0]!r} has latent weights, which need the wrapper: use sparsify.")
-        if any(group.config.scale_lr for group in self.groups):
-            raise RuntimeError("scale_lr changes the optimizer's own step, which needs the wrapper: use sparsify.")
 
     @torch.compiler.disable
     def _begin(self, inner: Inner) -> None:
@@ -138,8 +142,7 @@ class Run:
     @torch.compiler.disable
     def _unmask_latent_weights(self, decay: bool) -> None:
         for weight, share in self._look_ahead().latent.items():
-            weight.decay_pruned(share if decay else 0)
-            weight.before_step()
+            weight.before_step(share if decay else 0)
 
     @torch.compiler.disable
     def _mask_latent_weights(self) -> None:
@@ -191,7 +194,6 @@ class Run:
         return inner
 
     def inner_for(self, optimizer: torch.optim.Optimizer) -> Inner:
-        """What :meth:`manage` returned for ``optimizer``."""
         return next(inner for inner in self.inners if inner.optimizer is optimizer)
 
     def stop_managing(self, optimizer: torch.optim.Optimizer) -> None:

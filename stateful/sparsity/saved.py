@@ -1,7 +1,7 @@
 """A run as it is stored, in a ``state_dict`` or a pickle. Both hold only plain values, and are a promise to users."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,59 +15,72 @@ from .inner import make_inner
 from .run import Run
 from .weights import make_weight
 
-MASKS_VERSION = 1
-POSITIONS_VERSION = 2  # each version is written only where a weight needs it
-STATE_VERSION = 3  # adds the algorithm's state
-VERSION = 4  # adds the limits of weights that came pruned, and overdue updates
+# A state_dict gets the lowest version that can hold it. Version 1 has masks, 2 adds positions, 3 the algorithm's state,
+# and 4 the limits of weights that came pruned, and overdue updates.
+VERSION = 4
+
+
+class SavedWeight(NamedTuple):
+    kept: Tensor  # a mask, or the positions of the kept weights
+    target: float
+    most_kept: int | None
+    state: Mapping[str, Tensor]
+    shape: torch.Size | None = None  # stored beside positions
+
+
+class SavedGroup(NamedTuple):
+    updates: int
+    overdue: bool
+    schedules: Mapping[str, Any]  # the state of each, by its key in the config
 
 
 def save(run: Run) -> dict[str, Any]:
-    """Return a copy of all that a resumed run needs. Distributed checkpoints want string keys, and no lists."""
-
-    def group_state(group: Group) -> dict[str, Any]:
-        schedules = group.config.schedules()
-        return {"updates": group.updates, **{key: cloned(schedule.state_dict()) for key, schedule in schedules.items()}}
-
-    state = {
-        "version": MASKS_VERSION,
-        "step": torch.tensor(run.count, dtype=torch.int64, device="cpu"),
-        "seed": torch.tensor(run.seed, dtype=torch.int64, device="cpu"),
-        "masks": {weight.name: weight.for_checkpoint() for weight in run.weights if not weight.saves_positions},
-        "targets": {weight.name: weight.target for weight in run.weights},
-        "groups": {str(index): group_state(group) for index, group in enumerate(run.groups)},
-    }
-    if by_positions := [weight for weight in run.weights if weight.saves_positions]:
-        positions = {weight.name: weight.for_checkpoint() for weight in by_positions}
-        shapes = {weight.name: torch.tensor(weight.shape, device="cpu") for weight in by_positions}
-        state.update(version=POSITIONS_VERSION, positions=positions, shapes=shapes)
-    state = with_algorithm_state(state, {weight.name: weight.state for weight in run.weights})
-    limits = {weight.name: weight.most_kept for weight in run.weights if weight.most_kept is not None}
-    return with_limits_and_overdue(state, limits, [group.overdue for group in run.groups])
+    """Return a copy of all that a resumed run needs."""
+    weights = {}
+    for one in run.weights:
+        shape = one.shape if one.saves_positions else None
+        weights[one.name] = SavedWeight(one.for_checkpoint(), one.target, one.most_kept, one.state, shape)
+    groups = []
+    for group in run.groups:
+        schedules = {key: schedule.state_dict() for key, schedule in group.config.schedules().items()}
+        groups.append(SavedGroup(group.updates, group.overdue, schedules))
+    return as_state_dict(run.count, run.seed, weights, groups)
 
 
-def with_algorithm_state(state: dict[str, Any], by_name: Mapping[str, dict[str, Tensor]]) -> dict[str, Any]:
-    """``state``, with a copy of what the algorithms keep for each weight, if they keep anything."""
-    kept = {name: cloned(own) for name, own in by_name.items() if own}
-    return {**state, "version": STATE_VERSION, "state": kept} if kept else state
+def as_state_dict(step: int, seed: int, weights: Mapping[str, SavedWeight], groups: list[SavedGroup]) -> dict[str, Any]:
+    """Lay a run out for a distributed checkpoint, which wants string keys and no lists.
 
-
-def with_limits_and_overdue(state: dict[str, Any], limits: Mapping[str, int], overdue: list[bool]) -> dict[str, Any]:
-    """``state``, with each limit paired with its weight's target, and ``True`` with an overdue group's count.
-
-    They have no keys of their own, because a distributed checkpoint loads only the keys that a new run saves.
+    Such a checkpoint loads only the keys that a new run saves. So a limit is paired with its weight's target, and an
+    overdue group's count of updates with ``True``.
     """
-    if not limits and not any(overdue):
-        return state
-    targets = {**state["targets"], **{name: (state["targets"][name], most) for name, most in limits.items()}}
-    groups = dict(state["groups"])
-    for (index, group), is_overdue in zip(state["groups"].items(), overdue, strict=True):
-        if is_overdue:
-            groups[index] = {**group, "updates": (group["updates"], True)}
-    return {**state, "version": VERSION, "targets": targets, "groups": groups}
+    state: dict[str, Any] = {"version": 1, "masks": {}, "targets": {}, "groups": {}}
+    state["step"] = torch.tensor(step, dtype=torch.int64, device="cpu")
+    state["seed"] = torch.tensor(seed, dtype=torch.int64, device="cpu")
+    for name, saved in weights.items():
+        if saved.shape is not None:
+            state.setdefault("positions", {})[name] = saved.kept
+            state.setdefault("shapes", {})[name] = torch.tensor(saved.shape, device="cpu")
+            state["version"] = max(state["version"], 2)
+        else:
+            state["masks"][name] = saved.kept
+        if saved.state:
+            state.setdefault("state", {})[name] = cloned(dict(saved.state))
+            state["version"] = max(state["version"], 3)
+        state["targets"][name] = saved.target if saved.most_kept is None else (saved.target, saved.most_kept)
+    for index, group in enumerate(groups):
+        updates = (group.updates, True) if group.overdue else group.updates
+        state["groups"][str(index)] = {"updates": updates, **cloned(group.schedules)}
+    if any(saved.most_kept is not None for saved in weights.values()) or any(group.overdue for group in groups):
+        state["version"] = 4
+    return state
 
 
 def for_pickle(run: Run) -> dict[str, Any]:
     """What a pickle holds of ``run``, besides the optimizer's ``state`` and ``param_groups``."""
+    weights = {
+        one.name: {"target": one.target, "most_kept": one.most_kept, "loaded_mask": one.expected, "state": one.state}
+        for one in run.weights
+    }
     return {
         "seed": run.seed,
         "step": run.count,
@@ -75,23 +88,15 @@ def for_pickle(run: Run) -> dict[str, Any]:
         "ranks_agree": run.ranks_agree,
         "updates": [group.updates for group in run.groups],
         "overdue": [index for index, group in enumerate(run.groups) if group.overdue],
-        "weights": {
-            one.name: {
-                "target": one.target,
-                "most_kept": one.most_kept,
-                "loaded_mask": one.expected,
-                "state": one.state,
-            }
-            for one in run.weights
-        },
+        "weights": weights,
         "managed": [(inner.optimizer, inner.names) for inner in run.inners],
-        "check": run.check.plain_state(),
+        "check": run.check.for_pickle(),
     }
 
 
 def from_pickle(state: Mapping[str, Any], holder: torch.optim.Optimizer, catalog: Catalog) -> Run:
     """Undo :func:`for_pickle`, for the sparsity optimizer ``holder``."""
-    run = Run(Replicas(state["process_group"]), state["seed"], state["step"])
+    run = Run(catalog, Replicas(state["process_group"]), state["seed"], state["step"])
     run.ranks_agree = state["ranks_agree"]
     for settings, updates in zip(holder.param_groups, state["updates"], strict=True):
         config = parse(settings)
@@ -108,5 +113,5 @@ def from_pickle(state: Mapping[str, Any], holder: torch.optim.Optimizer, catalog
         weight.state = dict(own.get("state", {}))
         weight.expect(own["loaded_mask"])
     run.inners = [make_inner(optimizer, names) for optimizer, names in state["managed"]]
-    run.check.restore(run.weights, state["check"])
+    run.check.from_pickle(run.weights, state["check"])
     return run

@@ -1,6 +1,7 @@
 """From configs and a model's parameters to groups of sparse weights. Nothing is pruned here."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...pure.algorithms.state import initial_algorithm_state
@@ -10,16 +11,17 @@ from ...pure.config.names import as_algorithm
 from ...pure.config.parsed import GROUP_KEYS
 from ...pure.config.sparsity_config import own_keys
 from ...pure.masks.checks import check_globs_match
-from ...pure.parameters.selection import assign, check_names, nothing_selected, select
+from ...pure.masks.structure.units import UnitGroup
+from ...pure.parameters.selection import assign, check_names, filtered, nothing_selected, select
 from ..host.replicas import Replicas
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.maskable import check_maskable, check_not_quantized
+from ..model.report import NOT_SELECTED, staying_lines
+from ..model.units.finding import find_units
 from .group import Group
-from .units import with_whole_units
 from .weights import SparseWeight, make_weight
 
-SETTINGS = [key for key in GROUP_KEYS if key != "units"]
-"""The keys that a parameter group may set."""
+SETTINGS = [key for key in GROUP_KEYS if key != "units"]  # the keys that a parameter group may set
 
 
 class Selection(NamedTuple):
@@ -68,8 +70,10 @@ def _config_of(group: Any, defaults: Mapping[str, Any]) -> ParsedConfig:
     own = {key: value for key, value in group.items() if key not in ("params", "units")}
     check_keys("The sparsity config", own, SETTINGS)
     settings = {**{key: defaults[key] for key in SETTINGS if key in defaults}, **own}
-    for key in {"update", "drop_fraction"}.difference(own, own_keys(as_algorithm(settings.get("algorithm")))):
-        settings.pop(key, None)
+    used = own_keys(as_algorithm(settings.get("algorithm")))
+    for key in ("update", "drop_fraction"):
+        if key not in own and key not in used:
+            settings.pop(key, None)
     return parsed_of(SparsityConfig(**settings))
 
 
@@ -79,7 +83,7 @@ def make_groups(selection: Selection, replicas: Replicas, earlier: Sequence[Spar
     groups = []
     for config, infos in selection.groups:
         if config.units is not None:
-            config, infos = with_whole_units(selection.catalog, config, infos, may_be_empty=bool(earlier))
+            config, infos = _with_whole_units(selection.catalog, config, infos, may_be_empty=bool(earlier))
         weights = [make_weight(info, algorithm=config.algorithm) for info in infos]
         for weight in weights:
             if weight.name in names:
@@ -95,3 +99,38 @@ def make_groups(selection: Selection, replicas: Replicas, earlier: Sequence[Spar
         for group in groups:
             check_globs_match(group.config.distribution, [weight.name for one in groups for weight in one.weights])
     return groups
+
+
+def _with_whole_units(
+    catalog: Catalog, config: ParsedConfig, chosen: list[ParameterInfo], may_be_empty: bool
+) -> tuple[ParsedConfig, list[ParameterInfo]]:
+    """The config with its groups of units, and every parameter that those have entries in.
+
+    A group is taken if all weights that put out its units are ``chosen``. An embedding, which no config selects by
+    default, need only not be excluded.
+    """
+    assert config.units is not None
+    if catalog.model is None:
+        raise ValueError("The pattern 'units' needs to run the example: pass the model, not its parameters.")
+    if config.example is None:
+        raise ValueError("The pattern 'units' needs example: the model's input, a tuple of them or a dict of keywords.")
+    unusual = [info for info in catalog.infos.values() if not info.by_default and config.param_filter is None]
+    names = {info.name for info in chosen}
+    allowed = names | {info.name for info in filtered(unusual, replace(config, param_filter="*"))}
+
+    def why_not(group: UnitGroup) -> str | None:
+        if names.isdisjoint(group.producers()):
+            return NOT_SELECTED
+        if left_out := [name for name in group.producers() if name not in allowed]:
+            return f"they go with those of {left_out[0]!r}, which the config does not select"
+        return None
+
+    # A config with masks, as prune returns it, also leaves out the groups that have failed their trial before.
+    has_masks = isinstance(config.init_method, Mapping)
+    groups, staying = find_units(catalog.model, config.example, why_not, tries_all=has_masks)
+    if not groups and not may_be_empty:
+        reasons = staying_lines({name: why for name, why in staying.items() if name in names} or staying)
+        raise ValueError("\n".join(["No layer that the config selects has units that can be removed.", *reasons]))
+    members = {one.name for group in groups for one in group.slices}
+    units = replace(config.units, groups=tuple(groups), staying=tuple(staying.items()))
+    return replace(config, units=units, example=None), [one for one in catalog.infos.values() if one.name in members]

@@ -16,20 +16,16 @@ class ParameterState(MutableMapping[str, Any]):
     def _merged(self) -> dict[str, Any]:
         return {**self._inner.state.get(self._param, {}), **self._sparsity.state.get(self._param, {})}
 
-    def _owner(self, key: str) -> dict[str, Any]:
-        own = self._sparsity.state.get(self._param, {})
-        return own if key in own else self._inner.state[self._param]
-
     def __getitem__(self, key: str) -> Any:
         return self._merged()[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        owner = self._owner(key)
-        if owner is self._sparsity.state.get(self._param) and not (
-            isinstance(value, Tensor) and (value.dtype, value.shape) == (torch.bool, self._param.shape)
-        ):
+        if key not in self._sparsity.state.get(self._param, {}):
+            self._inner.state[self._param][key] = value
+        elif isinstance(value, Tensor) and value.dtype == torch.bool and value.shape == self._param.shape:
+            self._sparsity.state[self._param][key] = value
+        else:
             raise ValueError(f"A mask must be a bool tensor of its weight's shape, {tuple(self._param.shape)}.")
-        owner[key] = value
 
     def __delitem__(self, key: str) -> None:
         if key in self._sparsity.state.get(self._param, {}):
@@ -60,10 +56,10 @@ class StateView(MutableMapping[Tensor, Any]):
         return ParameterState(self._inner, self._sparsity, param)
 
     def __setitem__(self, param: Tensor, state: Mapping[str, Any]) -> None:
-        new, view = dict(state), self[param]
-        view.update(new)
+        new = dict(state)  # it may be a view of this very state
+        self[param].update(new)
         for key in self._inner.state.get(param, {}).keys() - new.keys():
-            del view[key]
+            del self[param][key]
 
     def __delitem__(self, param: Tensor) -> None:
         del self._inner.state[param]

@@ -18,14 +18,9 @@ from .weights import Change, Gradient, SparseWeight
 
 
 class Gradients(NamedTuple):
-    """The gradients of the groups that are about to update, and whether what they see of them is finite.
-
-    ``writes`` move the algorithms' state on by this step's gradients.
-    """
-
-    by_weight: dict[SparseWeight, Gradient]
-    finite: bool
-    writes: Sequence[Write] = ()
+    by_weight: dict[SparseWeight, Gradient]  # of the groups that are about to update
+    finite: bool  # whether all that the update sees of them is
+    writes: Sequence[Write] = ()  # which move the algorithms' state on by this step's gradients
 
 
 def read_gradients(

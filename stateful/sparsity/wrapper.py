@@ -21,7 +21,7 @@ from ..optimizers.loading import check_is_mapping, load_checked
 from .attachment import Attachment
 from .group import with_own_schedules
 from .loading import inner_state_for, read_state
-from .optimizer import SparsityOptimizer, catalog_of
+from .optimizer import SparsityOptimizer
 from .other_optimizers import HoldsMasks
 from .state_view import StateView
 
@@ -34,11 +34,9 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
     each gradient during the backward pass, so that clipping sees only the kept weights, until :meth:`remove` is called.
 
     Args:
-        optimizer: The optimizer that trains the weights, called the inner optimizer.
+        optimizer: The optimizer that trains the weights, called the inner optimizer. A proxy such as Accelerate's is
+            refused.
         sparsity_optimizer: The :class:`~regrow.stateful.SparsityOptimizer` that holds their masks.
-
-    Raises:
-        ValueError: If the two share no parameter, or ``optimizer`` is a proxy such as Accelerate's.
 
     Example:
         >>> from regrow.stateful import SparsityWrapperOptimizer, Static
@@ -63,12 +61,8 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     def __getstate__(self) -> dict[str, Any]:
         held = self._attachment
-        return {
-            "inner": held.optimizer,
-            "sparsity": held.sparsity,
-            "configs": [vars(with_own_schedules(config)) for config in held.configs],
-            "removed": not held.attached,
-        }
+        configs = [vars(with_own_schedules(config)) for config in held.configs]
+        return {"inner": held.optimizer, "sparsity": held.sparsity, "configs": configs, "removed": not held.attached}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrade_wrapper(state)
@@ -118,14 +112,8 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step the inner optimizer on the kept weights, and then update the masks if it is time.
 
-        Args:
-            closure: A function that computes the loss and the gradients, as in ``torch.optim``.
-
-        Returns:
-            The closure's loss, or ``None`` without a closure.
-
-        Raises:
-            RuntimeError: At the first step after construction or a load, if the weights do not fit the masks.
+        ``closure`` and the result are as in ``torch.optim``. The first step after construction or a load raises a
+        ``RuntimeError`` if the weights do not fit the masks.
         """
         if not self._attachment.attached:
             raise RuntimeError(
@@ -137,11 +125,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
 
     @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset the gradients of both optimizers' parameters.
-
-        Args:
-            set_to_none: Whether to set them to ``None``, as opposed to filling them with zeros.
-        """
+        """Reset the gradients of both optimizers' parameters, to ``None`` or without ``set_to_none`` to zeros."""
         attachment = self._attachment
         attachment.optimizer.zero_grad(set_to_none=set_to_none)
         attachment.sparsity.zero_grad(set_to_none=set_to_none)
@@ -149,11 +133,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         attachment.expect_backward()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group to the inner optimizer. The config given to ``sparsify`` applies to its parameters too.
-
-        Args:
-            param_group: A dict of ``"params"`` and hyperparameters, as the inner optimizer takes it.
-        """
+        """Add ``param_group`` to the inner optimizer. The config given to ``sparsify`` applies to it too."""
         inner = self._attachment.optimizer
         inner.add_param_group(param_group)
         try:
@@ -165,11 +145,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
             raise
 
     def visit_state(self, fn: Callable[[Any], Any]) -> None:
-        """Call a function on each value in the state of both optimizers, the masks included.
-
-        Args:
-            fn: Is called with each value. Unless it returns ``None``, its result replaces the value.
-        """
+        """Call ``fn`` on the state of both optimizers, as :meth:`SparsityOptimizer.visit_state` does on its own."""
         inner = self._attachment.optimizer
         if isinstance(inner, Optimizer):
             inner.visit_state(fn)
@@ -178,51 +154,24 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         self._attachment.sparsity.visit_state(fn)
 
     def masks(self) -> dict[str, Tensor]:
-        """Return copies of the masks.
-
-        Returns:
-            A bool tensor for each sparse weight, by name, which is true where the weight is kept. A sharded weight's
-            mask is sharded too.
-        """
+        """Return copies of the masks, by name; see :meth:`SparsityOptimizer.masks`."""
         return self._attachment.sparsity.masks()
 
     def apply_masks(self, model: nn.Module | Mapping[str, Any] | None = None) -> None:
-        """Zero the pruned weights again, as after loading other weights or averaging them.
-
-        Args:
-            model: What to prune, in place: a copy of the model, an ``AveragedModel`` or a ``state_dict``. By default
-                the model itself.
-        """
+        """Zero the pruned weights again, in the model or in a copy; see :meth:`SparsityOptimizer.apply_masks`."""
         self._attachment.sparsity.apply_masks(model)
 
     def report(self, example: Any = None) -> Report:
-        """Measure the sparsity, bytes and multiply-adds of each layer, and in total.
-
-        Args:
-            example: An input of the model, a tuple of its arguments or a dict of its keywords, which shows how often
-                each weight is used. Without it a matrix counts as used once, and a convolution's multiply-adds are
-                unknown.
-
-        Returns:
-            A :class:`~regrow.stateful.Report`, which prints as a table.
-        """
+        """Measure the sparsity, bytes and multiply-adds of each layer; see :meth:`SparsityOptimizer.report`."""
         return self._attachment.sparsity.report(example)
 
     def remove(self) -> torch.optim.Optimizer:
-        """End sparse training, and remove all hooks. The weights keep their zeros until they are trained again.
-
-        Returns:
-            The inner optimizer, whose steps are dense from then on.
-        """
+        """Remove all hooks, and return the inner optimizer. The weights keep their zeros until its dense steps."""
         self._attachment.detach()
         return self._attachment.optimizer
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of both optimizers, for a checkpoint.
-
-        Returns:
-            The inner optimizer's ``state_dict``, with the masks and the count of steps under ``"sparsity"``.
-        """
+        """Return the inner optimizer's ``state_dict``, with the masks and the count of steps under ``"sparsity"``."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
         state_dict = with_sparsity(self._attachment.optimizer.state_dict(), self._attachment.sparsity.state_dict())
@@ -233,12 +182,8 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of both optimizers. No weight changes, so load the model's weights too, before or after.
 
-        Args:
-            state_dict: What :meth:`state_dict` returned. A dense optimizer's loads too, and leaves the masks as they
-                are.
-
-        Raises:
-            ValueError: If it is damaged, or does not fit the weights. Nothing is loaded then.
+        A dense optimizer's ``state_dict`` loads too, and leaves the masks as they are. One that is damaged or does not
+        fit the weights raises a ``ValueError``, and nothing is loaded.
         """
         check_is_mapping(state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
@@ -248,7 +193,7 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         loaded = None
         put_in_force = attachment.run.keep_masks
         if sparsity_state is not None:
-            loaded = read_state(attachment.run, sparsity_state, catalog_of(attachment.sparsity))
+            loaded = read_state(attachment.run, sparsity_state)
             put_in_force = partial(loaded.put_in_force, attachment.sparsity.state)
         inner_state = inner_state_for(attachment.run, attachment.optimizer, inner_state, loaded)
         load_inner = partial(load_checked, attachment.optimizer, inner_state)
@@ -278,5 +223,4 @@ def inner_of(optimizer: Any) -> torch.optim.Optimizer:
 
 
 def attachment_of(wrapper: SparsityWrapperOptimizer) -> Attachment:
-    """All that ``wrapper`` holds."""
     return wrapper._attachment

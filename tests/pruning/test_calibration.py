@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -296,7 +297,7 @@ def test_the_statistics_of_a_convolution_give_the_size_of_its_outputs(make, size
 
 def statistics_of(model, batches):
     found, infos = {}, [info for info in Catalog.of(model).infos.values() if info.by_default]
-    note = lambda info, inputs: found.update({info.name: inputs.statistics})  # noqa: E731
+    note = lambda info, statistics: found.update({info.name: statistics})  # noqa: E731
     calibration.Calibration(model, batches, infos, []).run(dict.fromkeys(infos, False), note)
     return found
 
@@ -325,15 +326,20 @@ def test_a_block_runs_as_often_at_any_depth(between):
 
 
 def test_only_one_blocks_statistics_and_a_few_activations_are_held(monkeypatch):
-    held = []
+    held, made = [], []
+
+    def noted_statistics(*args, **kwargs):
+        statistics = pure.input_statistics(*args, **kwargs)
+        made.append(weakref.ref(statistics))
+        return statistics
 
     def solver(weight, statistics, *arguments):
-        objects = [one for one in gc.get_objects() if type(one) in (calibration.InputStatistics, replay.SavedCall)]
-        saved = [leaf for one in objects if type(one) is replay.SavedCall for leaf in one._leaves]
-        matrices = [one for one in objects if type(one) is calibration.InputStatistics and len(one.statistics) > 1]
+        saved = [leaf for one in gc.get_objects() if type(one) is replay.SavedCall for leaf in one._leaves]
+        matrices = [reference for reference in made if reference() is not None]
         held.append((len(matrices), sum(any(leaf.stride()) for leaf in saved)))
         return pure.prune_wanda(weight, statistics, *arguments)
 
+    monkeypatch.setattr(calibration, "input_statistics", noted_statistics)
     monkeypatch.setitem(SOLVERS, "admm", Solver(solver))
     gc.collect()
     gc.freeze()

@@ -15,4 +15,6 @@ def make_weight(info: ParameterInfo, states: States | None = None, algorithm: Al
     states = {info.param: {}} if states is None else states
     if info.layer is not None:
         return CompressedWeight(info, states, info.layer)
-    return (LatentWeight if algorithm is not None and algorithm.latent else MaskedWeight)(info, states)
+    if algorithm is not None and algorithm.latent:
+        return LatentWeight(info, states)
+    return MaskedWeight(info, states)

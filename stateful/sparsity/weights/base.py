@@ -27,38 +27,27 @@ class Gradient(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A change of one weight that has been worked out, but not made.
+    """A change of one weight that has been worked out, but not made."""
 
-    Attributes:
-        writes: those to the weight itself.
-        param_mask: the weight's ``param_mask`` afterwards.
-        carry: from an optimizer's moments, and its other state of the parameter's shape, to the writes that they need.
-        moves_entries: whether entries of the parameter change places.
-    """
-
-    writes: list[Write]
-    param_mask: Tensor | None
+    writes: list[Write]  # to the weight itself
+    param_mask: Tensor | None  # afterwards
+    # From an optimizer's moments, and its other state of the parameter's shape, to the writes that they need.
     carry: Callable[[list[Tensor], list[Tensor]], list[Write]]
-    moves_entries: bool = False
+    moves_entries: bool = False  # whether entries of the parameter change places
 
 
 class SparseWeight(ABC):
-    """Owns which entries of a weight are kept. ``states`` is the sparsity optimizer's ``state``.
+    """Owns which entries of a weight are kept. ``states`` is the sparsity optimizer's ``state``."""
 
-    Attributes:
-        target: the sparsity that was meant at the last update.
-        most_kept: if the weight came pruned, the count that no budget may raise it above.
-        state: what the algorithm keeps, in the parameter's shape and sharded like it.
-        expected: what a checkpoint keeps, where the model stores that itself and must turn out to agree.
-    """
+    saves_positions = False  # whether a checkpoint gets the positions of the kept weights, in place of a mask
 
     def __init__(self, info: ParameterInfo, states: States) -> None:
         self.info, self.states = info, states
         self.param, self.name, self.shape = info.param, info.name, info.shape
-        self.target = 0.0
-        self.most_kept: int | None = None
-        self.state: dict[str, Tensor] = {}
-        self.expected: Tensor | None = None
+        self.target = 0.0  # the sparsity that was meant at the last update
+        self.most_kept: int | None = None  # if the weight came pruned, the count that no budget may raise it above
+        self.state: dict[str, Tensor] = {}  # what the algorithm keeps, in the parameter's shape and sharded like it
+        self.expected: Tensor | None = None  # what a checkpoint keeps, where the model stores that too and must agree
 
     @property
     @abstractmethod
@@ -104,16 +93,16 @@ class SparseWeight(ABC):
         """Work out the change to what a checkpoint keeps, in the form of :meth:`kept`. The weight stays as it is."""
 
     @abstractmethod
-    def prepare_agreement(self, replicas: Replicas) -> Change:
-        """Work out the change to the first rank's mask."""
-
-    @abstractmethod
     def fits(self) -> bool:
         """Whether this rank's part of the model agrees with the mask."""
 
     @abstractmethod
     def add_hook(self, after_backward: Callable[[Tensor], None]) -> Callable[[], None]:
         """Start following backward passes. Return the function that ends it, which holds the model only weakly."""
+
+    def prepare_agreement(self, replicas: Replicas) -> Change:
+        """Work out the change to the first rank's mask."""
+        return self.prepare_load(replicas.from_rank0(self.kept()))
 
     def step_mask(self) -> Tensor | None:
         """Which entries of ``param`` the optimizer steps; ``None`` stands for all of them."""
@@ -123,11 +112,12 @@ class SparseWeight(ABC):
         """The values that the optimizer's next step starts from."""
         return self.param.detach()
 
-    def before_step(self) -> None:  # noqa: B027
-        """Put :meth:`stepped_values` into the parameter, until the next :meth:`enforce`."""
+    def before_step(self, decay: float) -> None:  # noqa: B027
+        """Put :meth:`stepped_values` into the parameter, and add ``decay`` times the pruned ones to the gradient."""
 
-    def decay_pruned(self, decay: float) -> None:  # noqa: B027
-        """If pruned entries are stepped, add ``decay`` times their values to the gradient."""
+    def set_first_target(self, target: float | None) -> None:
+        """Where no budget has set a target, the weight's own sparsity is it."""
+        self.target = 1 - self.count() / max(self.shape.numel(), 1) if target is None else target
 
     def placed_state(self) -> dict[str, Tensor]:
         """``state``, on the device to which ``model.to`` may have moved the parameter."""
@@ -142,11 +132,6 @@ class SparseWeight(ABC):
         copies = {key: torch.empty_like(own[key]).copy_(placed_like(state[key], self.param)) for key in own}
         return partial(self.state.update, copies)
 
-    @property
-    def saves_positions(self) -> bool:
-        """Whether a checkpoint gets the positions of the kept weights, in place of a mask."""
-        return False
-
     def for_checkpoint(self) -> Tensor:
         """A copy of the mask or the positions."""
         return self.mask.clone()
@@ -156,7 +141,6 @@ class SparseWeight(ABC):
         return as_dense_mask(kept, self.shape)
 
     def expect(self, kept: Tensor | None) -> None:
-        """Set ``expected``."""
         self.expected = None if kept is None else self.in_own_form(kept)
 
     def enforce(self, tensors: Sequence[Tensor]) -> None:

@@ -28,15 +28,15 @@ class CompressedWeight(SparseWeight):
         self._layer = layer
 
     @property
+    def saves_positions(self) -> bool:  # type: ignore[override]
+        return not self._layer.was_dense
+
+    @property
     def mask(self) -> Tensor:
         return as_dense_mask(self._latest_positions(), self.shape)
 
     def _latest_positions(self) -> Tensor:
         return self.kept() if self.expected is None else self.expected.clone()
-
-    @property
-    def saves_positions(self) -> bool:
-        return not self._layer.was_dense
 
     def for_checkpoint(self) -> Tensor:
         return self._latest_positions() if self.saves_positions else self.mask
@@ -82,7 +82,9 @@ class CompressedWeight(SparseWeight):
         if (record := self._layer.gradient_record) is None:
             raise RuntimeError(f"{self.name!r} is a sparse layer, for which RigL needs the wrapper: use sparsify.")
         rows = record.dense_rows(self.shape[1:].numel(), replicas)
-        return Gradient(None) if rows is None else Gradient(self.param.grad.clone() if copy else self.param.grad, rows)
+        if rows is None:
+            return Gradient(None)
+        return Gradient(self.param.grad.clone() if copy else self.param.grad, rows)
 
     def prepare_update(self, kept: Tensor) -> Change:
         layout_writes = prepare_move(self._layer, kept)  # first, since it takes the most memory while it is worked out
@@ -103,7 +105,8 @@ class CompressedWeight(SparseWeight):
             )
         writes: list[Write] = [partial(self.expect, kept.clone())]
         # A layer that has loaded a dense weight had to guess where its kept zeros lie. Moving those changes nothing.
-        if not torch.equal(now := self.kept(), kept) and is_kept(now[self.param.detach() != 0], kept).all():
+        now = self.kept()
+        if not torch.equal(now, kept) and is_kept(now[self.param.detach() != 0], kept).all():
             writes += self.prepare_update(kept).writes
         return Change(writes, None, lambda *_: [])
 

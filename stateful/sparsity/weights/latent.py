@@ -24,14 +24,16 @@ class LatentWeight(MaskedWeight):
 
     def _latent(self) -> Tensor:
         """The dense copy as the last step left it. ``model.to`` may have moved the parameter since."""
-        latent = self.state[LATENT] = self.placed_state()[LATENT].to(self.param.dtype)
-        return latent
+        self.state[LATENT] = self.placed_state()[LATENT].to(self.param.dtype)
+        return self.state[LATENT]
 
     def stepped_values(self) -> Tensor:
         return latent_weights(self.param.detach(), self.mask, self._latent())
 
     @torch.no_grad()
-    def before_step(self) -> None:
+    def before_step(self, decay: float) -> None:
+        if decay and (grad := self.param.grad) is not None:
+            self.param.grad = with_decay(placed_like(grad, self.param), self._latent(), self.mask, decay).to(grad.dtype)
         if not self._holds_latent:
             local(self.param).copy_(local(self.stepped_values()))
             self._holds_latent = True
@@ -45,11 +47,6 @@ class LatentWeight(MaskedWeight):
 
     def mask_gradient(self) -> None:
         """The optimizer steps by the dense gradient."""
-
-    @torch.no_grad()
-    def decay_pruned(self, decay: float) -> None:
-        if decay and (grad := self.param.grad) is not None:
-            self.param.grad = with_decay(placed_like(grad, self.param), self._latent(), self.mask, decay).to(grad.dtype)
 
     def prepare_update(self, kept: Tensor) -> Change:
         new = self.placed_mask(kept)

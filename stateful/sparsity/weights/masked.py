@@ -13,6 +13,7 @@ from ....pure.masks.selection.kernel import count_true
 from ....pure.torch_private import version_of
 from ...host.replicas import Replicas
 from ...inplace.tensors import is_offloaded, is_sharded, local, mask_, mask_one_, placed_like, whole
+from ...inplace.writes import Write
 from ...model.adoption import pruned_names
 from .base import Change, Gradient, SparseWeight
 
@@ -85,28 +86,25 @@ class MaskedWeight(SparseWeight):
         return Gradient(grad.detach().clone() if copy and grad is not None else grad)
 
     def prepare_update(self, kept: Tensor) -> Change:
-        old, new = self.states[self.param].get("mask"), self.placed_mask(kept)
+        old = self.states[self.param].get("mask")
+        new = self.placed_mask(kept)
 
         def prune(tensors: list[Tensor]) -> None:  # by both masks, so that a grown entry starts at zero
             mask_(tensors, new if old is None else placed_like(old, new) & new)
 
-        return Change(
-            [partial(self.store_mask, new), partial(prune, [self.param])],
-            new,
-            lambda moments, _: [partial(prune, moments)],
-        )
+        writes: list[Write] = [partial(self.store_mask, new), partial(prune, [self.param])]
+        return Change(writes, new, lambda moments, _: [partial(prune, moments)])
 
     def prepare_load(self, mask: Tensor) -> Change:
-        new = mask if mask is self.mask and mask.stride() == self.param.stride() else self.placed_mask(mask.clone())
-        return Change([partial(self.store_mask, new)], new, lambda moments, _: [partial(mask_, moments, new)])
-
-    def prepare_agreement(self, replicas: Replicas) -> Change:
-        return self.prepare_load(replicas.from_rank0(self.mask))
+        if mask is not self.mask or mask.stride() != self.param.stride():
+            mask = self.placed_mask(mask.clone())
+        return Change([partial(self.store_mask, mask)], mask, lambda moments, _: [partial(mask_, moments, mask)])
 
     def store_mask(self, mask: Tensor) -> None:
         """Put ``mask`` in force. Nothing is pruned by it yet."""
         self.states[self.param]["mask"] = mask
-        self._committed, self._masked_gradient = (mask, version_of(mask)), None
+        self._committed = mask, version_of(mask)
+        self._masked_gradient = None
 
     def placed_mask(self, mask: Tensor) -> Tensor:
         """``mask`` where the parameter is, and in its memory layout."""
@@ -137,14 +135,18 @@ class MaskedWeight(SparseWeight):
             self._masked_gradient = weakref.ref(grad), version_of(grad)
 
     def has_masked_gradient(self) -> bool:
-        noted, grad = self._masked_gradient, self.param.grad
-        return noted is not None and grad is not None and noted[0]() is grad and noted[1] == version_of(grad) >= 0
+        if self._masked_gradient is None or (grad := self.param.grad) is None:
+            return False
+        reference, version = self._masked_gradient
+        return reference() is grad and version >= 0 and version == version_of(grad)
 
     def note_versions(self) -> None:
-        self._param_version, self._masked_gradient = version_of(self.param), None
+        self._param_version = version_of(self.param)
+        self._masked_gradient = None
 
     def written_since(self) -> tuple[bool, bool]:
-        mask, (committed, version) = self.param_mask(), self._committed
+        mask = self.param_mask()
+        committed, version = self._committed
         return version_of(self.param) != self._param_version, mask is not committed or version_of(mask) != version
 
 
