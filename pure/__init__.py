@@ -80,7 +80,7 @@ from .schedules.formulas import (
     power_schedule,
     sequential_schedule,
 )
-from .schedules.predicates import is_freq_update_step, is_gmp_update_step, is_list_update_step
+from .schedules.updates import is_freq_update_step, is_gmp_update_step, is_list_update_step
 from .step import STATE_DIMS, sparse_init, sparse_update
 from .unit_plan import Units
 

@@ -112,7 +112,6 @@ def check_seed(seed: Any) -> int:
 
 
 def as_list(key: str, values: Any) -> list[Any]:
-    """Return ``values`` as a list, unless it is a string, a dict or a single value."""
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise ValueError(f"{key} is {values!r}, but must be a list.")
     return list(values)

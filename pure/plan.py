@@ -6,50 +6,25 @@ Each function takes the layers of one group, which share a budget, and changes n
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from .algorithms import SET, Algorithm, Score, magnitude_score
 from .algorithms.initial_scores import WithRandomTies, checkerboard_zeros_first, random_zeros_first
+from .algorithms.scores import may_read_grad
 from .masks.budgets.limits import Limits, global_limits_of
 from .masks.budgets.shares import Budget, Shares, global_budget, reads_weights, share_out
 from .masks.candidates import JointLayers, MaskedLayer, stacked
-from .masks.compressed import CompressedLayer
+from .masks.compressed import Layer
 from .masks.given import check_sparse_enough, given_masks
-from .masks.make import apply_mask
-from .masks.rewiring import rewire, rewire_jointly
+from .masks.make import after_drop, apply_mask
 from .masks.selection.best import kept_at
 from .masks.structure.patterns import arranged_shape
 from .scalars import Scalar, is_readable
 
-Layer: TypeAlias = MaskedLayer | CompressedLayer
 Kept: TypeAlias = dict[str, Tensor]
-
-
-class Planner(Protocol):
-    """What decides the masks of a group: this module, or a pattern whose units span several layers."""
-
-    def first_masks(
-        self,
-        layers: Sequence[Layer],
-        init_method: Any,
-        algorithm: Algorithm | None,
-        budget: Budget,
-        score: Score | None = None,
-    ) -> Kept: ...
-
-    def next_masks_and_targets(
-        self,
-        layers: Sequence[Layer],
-        algorithm: Algorithm,
-        budget: Budget,
-        drop_fraction: Scalar,
-        frozen: Collection[str],
-    ) -> tuple[Kept, dict[str, float]]: ...
-
-    def target_sparsities(self, layers: Sequence[Layer], budget: Budget) -> dict[str, float]: ...
 
 
 def adopts(init_method: Any) -> bool:
@@ -58,11 +33,7 @@ def adopts(init_method: Any) -> bool:
 
 
 def first_masks(
-    layers: Sequence[Layer],
-    init_method: Any,
-    algorithm: Algorithm | None,
-    budget: Budget,
-    score: Score | None = None,
+    layers: Sequence[Layer], init_method: Any, algorithm: Algorithm | None, budget: Budget, score: Score | None = None
 ) -> Kept:
     """Return the masks that a run starts with. ``layers`` keep everything, unless their count is fixed already.
 
@@ -95,7 +66,7 @@ def first_masks(
 def _first_by_score(layers: Sequence[Layer], score: Score, budget: Budget) -> Kept:
     masked = _resizable(layers)
     if budget.sparsity is not None:
-        return _select(layers, masked, Algorithm(score), budget, share_out(layers, budget))
+        return _select(layers, masked, Algorithm(score), share_out(layers, budget))
     counts = {}
     for layer in masked:  # each has an N:M pattern of its own
         counts.update(share_out([layer], Budget(layer.pattern.sparsity)).counts)
@@ -150,70 +121,42 @@ def all_finite(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def next_masks(
-    layers: Sequence[Layer],
-    algorithm: Algorithm,
-    budget: Budget,
-    drop_fraction: Scalar,
-    frozen: Collection[str] = (),
+    layers: Sequence[Layer], algorithm: Algorithm, shares: Shares, drop_fraction: Scalar, frozen: Collection[str] = ()
 ) -> Kept:
     """Work out one update. Without a sparsity, each layer keeps its count.
 
     A layer that is ``frozen`` or unused cannot learn a new connection, so it is idle: it is not rewired, and only
     follows a changing sparsity. Under a global budget it follows only a rising one.
     """
-    return _update(layers, algorithm, budget, share_out(layers, budget), drop_fraction, frozen)
+    idle_names = _idle_names(layers, algorithm, frozen)
+    idle = [layer for layer in layers if layer.name in idle_names]
+    active = [layer for layer in layers if layer.name not in idle_names]
+    if shares.budget.is_global:
+        idle_masks = _pruned_jointly(layers, idle, shares.budget)
+        layers = [replace(layer, kept=idle_masks.get(layer.name, layer.kept)) for layer in layers]
+    else:
+        idle_masks = _select_each(idle, SET, shares.counts)  # it drops nothing, but prunes or grows to the count
+    if algorithm.prunes_first and shares.budget.sparsity is not None:
+        pruned = _select(layers, active, Algorithm(algorithm.drop), shares)
+        active = [replace(layer, kept=pruned[layer.name]) for layer in active]
+        active_masks = _select_each(active, algorithm, {}, drop_fraction)
+    else:
+        active_masks = _select(layers, active, algorithm, shares, drop_fraction)
+    return {**active_masks, **idle_masks}
 
 
-def next_masks_and_targets(
-    layers: Sequence[Layer], algorithm: Algorithm, budget: Budget, drop_fraction: Scalar, frozen: Collection[str]
-) -> tuple[Kept, dict[str, float]]:
-    """:func:`next_masks`, and the :func:`target_sparsities` that go with them."""
-    shares = share_out(layers, budget)
-    return _update(layers, algorithm, budget, shares, drop_fraction, frozen), _targets(layers, budget, shares)
-
-
-def target_sparsities(layers: Sequence[Layer], budget: Budget) -> dict[str, float]:
-    """The sparsity that each layer is meant to have, if any. Under a global budget, only their total is held to it."""
-    return _targets(layers, budget, share_out(layers, budget))
-
-
-def _targets(layers: Sequence[Layer], budget: Budget, shares: Shares) -> dict[str, float]:
+def target_sparsities(layers: Sequence[Layer], shares: Shares) -> dict[str, float]:
     """Each layer's sparsity as the budget states it, or that of its count where a limit, ERK or LAMP has set that."""
-    if budget.sparsity is None:
+    if shares.budget.sparsity is None:
         return {}
     targets = {}
     for layer in layers:
         count = int(shares.counts[layer.name])
         units = arranged_shape(layer.shape, layer.pattern)[1]
         targets[layer.name] = 1 - count / max(units, 1)
-        if shares.sparsities is not None and count == kept_at(shares.sparsities[layer.name], units):
+        if shares.sparsities and count == kept_at(shares.sparsities[layer.name], units):
             targets[layer.name] = float(shares.sparsities[layer.name])
     return targets
-
-
-def _update(
-    layers: Sequence[Layer],
-    algorithm: Algorithm,
-    budget: Budget,
-    shares: Shares,
-    drop_fraction: Scalar,
-    frozen: Collection[str],
-) -> Kept:
-    idle_names = _idle_names(layers, algorithm, frozen)
-    idle = [layer for layer in layers if layer.name in idle_names]
-    active = [layer for layer in layers if layer.name not in idle_names]
-    if budget.is_global:
-        idle_masks = _pruned_jointly(layers, idle, budget)
-        layers = [replace(layer, kept=idle_masks.get(layer.name, layer.kept)) for layer in layers]
-    else:
-        idle_masks = _select_each(idle, SET, shares.counts)  # it drops nothing, but prunes or grows to the count
-    if algorithm.prunes_first and budget.sparsity is not None:
-        pruned = _select(layers, active, Algorithm(algorithm.drop), budget, shares)
-        active = [replace(layer, kept=pruned[layer.name]) for layer in active]
-        active_masks = _select_each(active, algorithm, {}, drop_fraction)
-    else:
-        active_masks = _select(layers, active, algorithm, budget, shares, drop_fraction)
-    return {**active_masks, **idle_masks}
 
 
 def _idle_names(layers: Sequence[Layer], algorithm: Algorithm, frozen: Collection[str]) -> set[str]:
@@ -251,32 +194,64 @@ def _select_each(
     kept = {}
     for layer in layers:
         target = counts.get(layer.name) if layer.resizable else None
-        rewired = rewire(layer.candidates_for(algorithm), algorithm, target, drop_fraction)
+        rewired = _rewire(layer.candidates_for(algorithm), algorithm, target, drop_fraction)
         kept[layer.name] = layer.stored(rewired.kept)
     return kept
 
 
 def _select(
-    layers: Sequence[Layer],
-    chosen: Sequence[Layer],
-    algorithm: Algorithm,
-    budget: Budget,
-    shares: Shares,
-    drop_fraction: Scalar = 0,
+    layers: Sequence[Layer], chosen: Sequence[Layer], algorithm: Algorithm, shares: Shares, drop_fraction: Scalar = 0
 ) -> Kept:
     """Run ``algorithm`` on the ``chosen`` ones of ``layers``, under the budget of them all."""
-    if not budget.is_global:
+    if not shares.budget.is_global:
         return _select_each(chosen, algorithm, shares.counts, drop_fraction)
     ranked = {layer.name: layer for layer in _resizable(chosen)}
     if not ranked:
         return {}
     joint = JointLayers(tuple(ranked.values()))
-    total = global_budget(layers, budget)
+    total = global_budget(layers, shares.budget)
     unchanged = [layer.kept_weights() for layer in layers if layer.name not in ranked]
     if unchanged:
         total = total - stacked(unchanged).sum(0)
-    joint = rewire_jointly(joint, algorithm, total, drop_fraction, _global_limits(joint, budget))
+    joint = _rewire_jointly(joint, algorithm, total, drop_fraction, _global_limits(joint, shares.budget))
     return {layer.name: layer.kept for layer in joint.layers}
+
+
+def _rewire(candidates: Layer, algorithm: Algorithm, target: Tensor | None, drop_fraction: Scalar) -> Layer:
+    """Bring ``candidates`` to ``target``, or keep their count: drop a share, more if the target needs it, then grow."""
+    if algorithm.grow is None:
+        return candidates.select(algorithm.drop, candidates.count() if target is None else target, "all")
+    kept = candidates.count()
+    target = kept if target is None else target
+    staying = torch.minimum(_staying(candidates, algorithm, kept, drop_fraction), target)
+    dropped = candidates.select(algorithm.drop, staying, "kept")
+    return dropped.select(algorithm.grow, target - dropped.count(), "pruned")
+
+
+def _rewire_jointly(
+    joint: JointLayers, algorithm: Algorithm, target: Tensor, drop_fraction: Scalar, limits: Sequence[Limits]
+) -> JointLayers:
+    """As :func:`_rewire`, where each layer ends within its ``limits``. One that is at a limit is still rewired."""
+    if algorithm.grow is None:
+        return joint.select_within(limits, algorithm.drop, target, "all")
+    staying = _staying(joint, algorithm, joint.count(), drop_fraction)
+    # First prune to the target, with room for layers that have too few already. After that, whatever is dropped can
+    # grow back, so any weight may go.
+    lacking = [
+        (own.fewest * arranged_shape(layer.shape, layer.pattern)[2] - layer.kept_weights()).clamp(min=0)
+        for layer, own in zip(joint.layers, limits, strict=True)
+    ]
+    pruned = joint.select_within(limits, algorithm.drop, target - stacked(lacking).sum(0), "kept")
+    dropped = pruned.select(algorithm.drop, staying, "kept")
+    return dropped.select_within(limits, algorithm.grow, target - dropped.count(), "pruned")
+
+
+def _staying(candidates: Layer | JointLayers, algorithm: Algorithm, kept: Tensor, drop_fraction: Scalar) -> Tensor:
+    """A competition whose gradient is all zero has nothing to grow by, so it drops nothing."""
+    staying = after_drop(kept, drop_fraction)
+    if algorithm.reads_grad and algorithm.grow is not None and may_read_grad(algorithm.grow):
+        return torch.where(candidates.has_gradient(), staying, kept)
+    return staying
 
 
 def _check_fixed_counts(layers: Sequence[Layer], budget: Budget) -> None:
@@ -302,12 +277,12 @@ def _check_fixed_counts(layers: Sequence[Layer], budget: Budget) -> None:
 def _given_masks(layers: Sequence[Layer], method: Any, algorithm: Algorithm | None, budget: Budget) -> Kept:
     masked = _resizable(layers)
     if callable(method):
-        return given_masks(masked, method, algorithm, target_sparsities(layers, budget))
+        return given_masks(masked, method, algorithm, target_sparsities(layers, share_out(layers, budget)))
     masks = given_masks(masked, method, algorithm, {})
     if algorithm is not None or budget.sparsity is None:
         return masks
     if all(map(is_readable, [budget.sparsity, *masks.values(), *(layer.weight for layer in masked)])):
         without_limits = {layer.name: replace(layer, most_kept=None) for layer in masked}
         layers = [without_limits.get(layer.name, layer) for layer in layers]
-        check_sparse_enough(masked, masks, target_sparsities(layers, budget))
+        check_sparse_enough(masked, masks, target_sparsities(layers, share_out(layers, budget)))
     return masks

@@ -26,6 +26,7 @@ from .config.recipe import Recipe
 from .config.timing import is_update_step
 from .lookup import Lookup
 from .masks.budgets.pruned_layers import limits_after, limits_before, why_refills
+from .masks.budgets.shares import share_out
 from .masks.candidates import MaskedLayer
 from .masks.make import apply_mask, check_mask
 from .masks.one_layer import rescale_kept
@@ -306,8 +307,8 @@ def _with_masks_updated(
         scored = {name: as_scored(name, weight) for name, weight in weights.items()}
         seen = {name: plan.seen_gradient(algorithm, dense_grads[name], mask) for name, mask in masks.items()}
         layers = [with_state(layer) for layer in _layers(scored, seen, masks, recipe, seed, step)]
-        budget = recipe.budget_at(step, fractions.get("sparsity"))
-        kept = plan.next_masks(layers, algorithm, budget, fractions["drop_fraction"])
+        shares = share_out(layers, recipe.budget_at(step, fractions.get("sparsity")))
+        kept = plan.next_masks(layers, algorithm, shares, fractions["drop_fraction"])
         return plan.all_finite(seen.values()) & due, kept
 
     reads = [seed, step, due, *fractions.values(), *limits.values(), *weights.values(), *dense_grads.values()]

@@ -13,7 +13,7 @@ from ..checks import check_flag, check_integer, check_number, choose
 from ..masks.budgets.shares import DISTRIBUTIONS, Budget, Distribution, reads_weights
 from ..masks.structure.patterns import Pattern, Unstructured
 from ..optimizers.learning_rate import power_of
-from ..scalars import Scalar, Step, as_int
+from ..scalars import Step, as_int
 from ..schedules.updates import make_update_schedule
 from ..schedules.values import HyperParameterSchedule, Scheduled, as_schedule, follows_updates, fraction_at, is_constant
 from ..unit_plan import Units
@@ -56,11 +56,6 @@ class ParsedConfig:
     exclude: Any = None
 
     @property
-    def planner(self) -> plan.Planner:
-        """What decides the masks."""
-        return self.units or plan
-
-    @property
     def by_glob(self) -> Mapping[str, Scheduled]:
         """The sparsities that ``distribution`` gives by glob, if it does."""
         return self.distribution if isinstance(self.distribution, Mapping) else {}
@@ -81,13 +76,10 @@ class ParsedConfig:
         settings = {"sparsity": self.sparsity, "drop_fraction": self.drop_fraction}
         return {key: value for key, value in settings.items() if isinstance(value, HyperParameterSchedule)}
 
-    def sparsity_at(self, step: Step, updates: Step = 0) -> Scalar | None:
-        """The overall sparsity at ``step``, after that many mask ``updates``."""
-        return None if self.sparsity is None else fraction_at(self.sparsity, step, updates)
-
-    def budget_at(self, step: Step, updates: Step = 0) -> Budget:
+    def budget_at(self, step: Step) -> Budget:
         """The budget at ``step``. Under sparsities by glob, the other layers have ``sparsity``, or else stay dense."""
-        sparsity, distribution = self.sparsity_at(step, updates), self.distribution
+        sparsity = None if self.sparsity is None else fraction_at(self.sparsity, step)
+        distribution = self.distribution
         if self.by_glob:
             distribution = {glob: fraction_at(value, step) for glob, value in self.by_glob.items()}
             if sparsity is None:

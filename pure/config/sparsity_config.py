@@ -138,7 +138,6 @@ KEYS = tuple(field.name for field in fields(SparsityConfig))
 
 
 def parsed_of(config: SparsityConfig) -> ParsedConfig:
-    """The settings of ``config`` as they were parsed when it was made."""
     return vars(config)["_parsed"]
 
 

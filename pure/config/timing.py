@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ..scalars import Step, as_int
-from ..schedules.predicates import is_gmp_update_step
-from ..schedules.updates import FreqSchedule, ListSchedule
+from ..schedules.updates import FreqSchedule, ListSchedule, is_gmp_update_step
 from .parsed import ParsedConfig
 
 

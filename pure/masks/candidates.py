@@ -1,8 +1,12 @@
-"""Weights that are ranked together for one keep-count. A mask update is written against them, whatever holds them."""
+"""Weights that are ranked together. A mask update uses three methods of whatever holds them.
+
+``count`` says how many are kept, and ``has_gradient``, in the same shape, whether the dense gradient is not all zero.
+``select`` keeps the best ``count`` of ``"all"`` or of the ``"kept"`` weights, or adds the best of the ``"pruned"``.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,19 +22,6 @@ from .selection.tiled import can_select_in_tiles, select_in_tiles
 from .structure.patterns import Pattern, Unstructured, arranged_shape
 
 Among: TypeAlias = Literal["all", "kept", "pruned"]
-
-
-class Candidates(Protocol):
-    """Weights ranked together for one keep-count."""
-
-    def count(self) -> Tensor:
-        """How many are kept, in the measure that :meth:`select` counts in."""
-
-    def has_gradient(self) -> Tensor:
-        """Whether the dense gradient is anywhere other than zero, in the shape of :meth:`count`."""
-
-    def select(self, score: Score, count: Tensor, among: Among) -> Self:
-        """Keep the best ``count`` of all or of the kept weights, or add the best ``count`` of the pruned."""
 
 
 class Shards(NamedTuple):
@@ -54,8 +45,8 @@ class MaskedLayer:
     grad: Tensor | None
     kept: Tensor
     pattern: Pattern
-    seed: Step
-    step: Step
+    seed: Step = 0
+    step: Step = 0
     shards: Shards | None = None
     span: int | None = None
     grows_within: Tensor | None = None  # a mask outside which a joint selection adds nothing
@@ -79,9 +70,10 @@ class MaskedLayer:
     def gathered(self) -> Self:
         if self.shards is None:
             return self
-        grad, within = (None if tensor is None else self.whole(tensor) for tensor in (self.grad, self.grows_within))
+        grad = None if self.grad is None else self.whole(self.grad)
+        within = None if self.grows_within is None else self.whole(self.grows_within)
         weight, kept = self.whole(self.weight), self.whole(self.kept)
-        state, moments = (None if named is None else Lookup(named, self.whole) for named in (self.state, self.moments))
+        state, moments = Lookup(self.state or {}, self.whole), Lookup(self.moments or {}, self.whole)
         whole = replace(self, weight=weight, grad=grad, kept=kept, grows_within=within, shards=None)
         return replace(whole, state=state, moments=moments)
 
@@ -106,48 +98,39 @@ class MaskedLayer:
     def has_gradient(self) -> Tensor:
         assert self.grad is not None
         grad = self.pattern.arrange(self.whole(self.grad))[0].flatten(1)
-        if grad.is_cpu and is_readable(grad) and (found := grad[:, :1024].any(1)).all():  # as nearly always
+        if grad.is_cpu and is_readable(grad) and (found := grad[:, :1024].any(1)).all():  # the first few usually tell
             return found
-        return any_kept(grad.bool())
+        return count_kept(grad.bool()) > 0 if grad.is_cpu else grad.bool().any(-1)  # the CPU counts faster than any()
 
     def select(self, score: Score, count: Tensor, among: Among) -> Self:
         if can_select_in_tiles([self], score, count):
             return replace(self, kept=select_in_tiles([self], score, count, among)[0])
         units, to_mask = self.pattern.unit_mask(self.kept)
-        chosen = keep_best(self._unit_scores(score), count, _eligible(units, among)).to(units.device)
+        scores = self.pattern.unit_scores(self.scores(score))
+        chosen = keep_best(scores, count, _eligible(units, among)).to(units.device)
         return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
 
     def flat_scores(self, score: Score, among: Among) -> tuple[Tensor, Tensor | None]:
         """To be ranked with other layers: each weight's score, which is its unit's, and whether it is eligible."""
         kept = self.pattern.arrange(self.kept)[0]
-        scores = self._unit_scores(score)[..., None].expand(kept.shape)
+        scores = self.pattern.unit_scores(self.scores(score))[..., None].expand(kept.shape)
         eligible = _eligible(kept.reshape(-1), among)
         if eligible is not None and self.grows_within is not None:
             eligible = eligible & self.pattern.arrange(self.grows_within)[0].reshape(-1)
         return scores.reshape(-1), eligible
 
     def with_flat_choice(self, chosen: Tensor, among: Among) -> Self:
-        """Take a selection over :meth:`flat_scores`. The one unit that it may cut in two is rounded."""
+        """Take a selection over :meth:`flat_scores`. A unit that it cuts in two stays if half of it is chosen."""
         units, to_mask = self.pattern.unit_mask(self.kept)
-        size, chosen = arranged_shape(self.shape, self.pattern)[2], chosen.to(units.device, copy=True)
-        chosen = chosen.reshape(units.shape) if size == 1 else 2 * chosen.reshape(*units.shape, size).sum(-1) >= size
+        size = arranged_shape(self.shape, self.pattern)[2]
+        chosen = chosen.to(units.device, copy=True).reshape(*units.shape, size)
+        chosen = chosen[..., 0] if size == 1 else 2 * chosen.sum(-1) >= size
         return replace(self, kept=to_mask(units | chosen if among == "pruned" else chosen))
 
     def scores(self, score: Score) -> Tensor:
-        layer = ScoreInput(
-            self.weight,
-            self.grad,
-            self.seed,
-            self.step,
-            self.name,
-            mask=self.kept,
-            state=self.state,
-            moments=self.moments,
-        )
+        inputs = self.weight, self.grad, self.seed, self.step, self.name
+        layer = ScoreInput(*inputs, mask=self.kept, state=self.state, moments=self.moments)
         return comparable(evaluate(score, layer))
-
-    def _unit_scores(self, score: Score) -> Tensor:
-        return self.pattern.unit_scores(self.scores(score))
 
 
 @dataclass(frozen=True)
@@ -180,7 +163,7 @@ class JointLayers:
         """As :meth:`select`, but each layer ends within its ``limits``."""
         if is_readable(count) and is_readable(self.layers[0].weight):
             unlimited = self.select(score, count, among)
-            if unlimited._is_within(limits):  # as nearly always, which saves selecting in each layer too
+            if unlimited._is_within(limits):  # the usual case, which needs no selection in each layer
                 return unlimited
             del unlimited
 
@@ -219,9 +202,10 @@ class JointLayers:
             chosen = whole.with_flat_choice(keep_best(scores, share, eligible), among)
             return replace(layer, kept=layer.stored(chosen.kept))
 
-        shares = split_count(
-            len(self.layers), lambda i: self.layers[i].gathered().flat_scores(score, among), int(count)
-        )
+        def read(index: int) -> tuple[Tensor, Tensor | None]:
+            return self.layers[index].gathered().flat_scores(score, among)
+
+        shares = split_count(len(self.layers), read, int(count))
         return replace(self, layers=tuple(map(choose, self.layers, shares)))
 
 
@@ -233,16 +217,14 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 def _common_device(tensors: Sequence[Tensor]) -> torch.device:
     """The CPU if a tensor lies there, since that one may be float64, which some devices lack. Else the first's."""
-    return next(iter([tensor.device for tensor in tensors if tensor.is_cpu]), tensors[0].device)
-
-
-def any_kept(flags: Tensor) -> Tensor:
-    """Along the last dimension. On the CPU, counting is several times faster than torch's ``any``."""
-    return count_kept(flags) > 0 if flags.is_cpu else flags.any(-1)
+    on_cpu = [tensor for tensor in tensors if tensor.is_cpu]
+    return (on_cpu or tensors)[0].device
 
 
 def _eligible(kept: Tensor, among: Among) -> Tensor | None:
-    return None if among == "all" else kept if among == "kept" else ~kept
+    if among == "all":
+        return None
+    return kept if among == "kept" else ~kept
 
 
 def count_kept(flags: Tensor) -> Tensor:

@@ -56,7 +56,6 @@ def check_globs_match(distribution: Distribution, names: Sequence[str]) -> None:
 
 
 def check_mask_shape(value: Any, name: str, shape: torch.Size, source: str) -> None:
-    """Refuse what ``source`` gave as the mask of ``name``, unless it is a tensor of ``shape``."""
     if not isinstance(value, Tensor) or value.shape != shape:
         found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {a_type(value)}"
         raise ValueError(f"The mask of {name!r} in {source} {found}, but the weight has shape {tuple(shape)}.")

@@ -98,9 +98,8 @@ class CompressedLayer:
             )
         if among == "kept":
             assert self.values is not None
-            stays = keep_best(
-                evaluate(score, ScoreInput(self.values, self.grad, step=self.step, name=self.name)), int(count)
-            )
+            scores = evaluate(score, ScoreInput(self.values, self.grad, step=self.step, name=self.name))
+            stays = keep_best(scores, int(count))
             rows = self._rows_with_own_gradient(~stays)
             kept = where_true(self.kept, stays)
             return replace(self, kept=kept, values=None, grad=None, grad_rows=rows)
@@ -113,7 +112,7 @@ class CompressedLayer:
         return replace(self, kept=merged(self.kept, grown), values=None, grad=None)
 
     def _hashes(self) -> list[Hash]:
-        """A masked weight's scores repeat after ``PERIOD`` entries, so that it grows copies of one pattern."""
+        """One hash for each ``PERIOD`` entries. A layer that was dense repeats the first, as a masked weight does."""
         blocks = range(math.ceil(self.shape.numel() / PERIOD))
         names = [f"{self.name}#{block}" if block and not self.was_dense else self.name for block in blocks]
         return [Hash.for_layer(int(self.seed), int(self.step), name) for name in names]
@@ -135,8 +134,8 @@ class CompressedLayer:
         return rows
 
     def _row_tiles(self) -> list[tuple[int, int]]:
-        outputs, rows = self.shape[0], max(_TILE // self.shape[1:].numel(), 1)
-        return [(start, min(start + rows, outputs)) for start in range(0, outputs, rows)]
+        rows = max(_TILE // self.shape[1:].numel(), 1)
+        return [(start, min(start + rows, self.shape[0])) for start in range(0, self.shape[0], rows)]
 
     def _pruned_scores(self, score: Score) -> Iterator[tuple[Tensor, Tensor]]:
         """For a few rows at a time: the flat scores, and which of those weights are pruned."""
@@ -151,12 +150,15 @@ class CompressedLayer:
             yield scores.reshape(-1), pruned
 
 
+Layer: TypeAlias = MaskedLayer | CompressedLayer
+
+
 def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:
     """Return ``move(values, fill=0)``, which takes values from the rising positions ``old`` to ``new``."""
     if not len(old):
         return lambda values, fill=0: values.new_zeros(len(new)) + fill
     found, stayed = look_up(new, old)
-    found.masked_fill_(stayed.logical_not_(), len(old))  # a new position takes what is put after the values
+    found.masked_fill_(stayed.logical_not_(), len(old))  # a new position reads the fill, which follows the values
 
     def move(values: Tensor, fill: Scalar = 0) -> Tensor:
         return torch.cat([values, values.new_empty(1).fill_(fill)]).index_select(0, found)

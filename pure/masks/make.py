@@ -11,7 +11,6 @@ from .structure.shapers import ScoreFlattener, Shaped, Shaper
 
 
 def check_mask(mask: Tensor, like: Tensor, name: str) -> None:
-    """Refuse a mask that is not bool, or has another shape than the tensor called ``name``."""
     if mask.shape != like.shape:
         raise ValueError(f"The mask has shape {tuple(mask.shape)}, but {name} has shape {tuple(like.shape)}.")
     if mask.dtype != torch.bool:
@@ -19,7 +18,8 @@ def check_mask(mask: Tensor, like: Tensor, name: str) -> None:
 
 
 def _shape(tensor: Tensor, score_shaper: Shaper | None) -> Shaped:
-    return (ScoreFlattener() if score_shaper is None else score_shaper)(tensor)
+    shaper = ScoreFlattener() if score_shaper is None else score_shaper
+    return shaper(tensor)
 
 
 def apply_mask(tensor: Tensor, mask: Tensor) -> Tensor:
@@ -83,11 +83,7 @@ def make_mask_drop_minimum(
 
 
 def make_mask_grow_maximum(
-    score: Tensor,
-    mask: Tensor,
-    sparsity: Scalar,
-    mask_nonzero: Step | None = None,
-    score_shaper: Shaper | None = None,
+    score: Tensor, mask: Tensor, sparsity: Scalar, mask_nonzero: Step | None = None, score_shaper: Shaper | None = None
 ) -> Tensor:
     """Add the highest-scoring pruned weights to ``mask`` until it has ``sparsity``: the second half of an update.
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..algorithms import GMP, RIGL, SET, Algorithm
 from ..plan import all_finite, next_masks
 from ..scalars import Scalar, Step, as_float
-from .budgets.shares import Budget
+from .budgets.shares import Budget, share_out
 from .candidates import MaskedLayer
 from .make import apply_mask, check_mask
 from .structure.patterns import Pattern, Unstructured
@@ -30,23 +30,10 @@ def rescale_kept(weight: Tensor, mask: Tensor) -> Tensor:
     return (as_float(kept) * ratio.sqrt()).to(weight.dtype).to(weight.device)
 
 
-def _one_layer(
-    algorithm: Algorithm,
-    weight: Tensor,
-    grad: Tensor | None,
-    mask: Tensor,
-    sparsity: Scalar | None,
-    drop_fraction: Scalar,
-    pattern: Pattern | None,
-    seed: Step = 0,
-    step: Step = 0,
-    name: str = "",
-) -> Tensor:
-    check_mask(mask, weight, "weight")
-    if grad is not None:
-        check_mask(mask, grad, "grad")
-    layer = MaskedLayer(name, weight, grad, mask, pattern or Unstructured(), seed, step)
-    return next_masks([layer], algorithm, Budget(sparsity, may_empty=True), drop_fraction)[name]
+def _updated(layer: MaskedLayer, algorithm: Algorithm, sparsity: Scalar | None, drop_fraction: Scalar) -> Tensor:
+    check_mask(layer.kept, layer.weight, "weight")
+    shares = share_out([layer], Budget(sparsity, may_empty=True))
+    return next_masks([layer], algorithm, shares, drop_fraction)[layer.name]
 
 
 def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None = None) -> Tensor:
@@ -62,7 +49,8 @@ def make_mask_gmp(weight: Tensor, sparsity: Scalar, *, pattern: Pattern | None =
     References:
         Zhu and Gupta, 2017, cited in full at :data:`~regrow.pure.GMP`.
     """
-    return _one_layer(GMP, weight, None, torch.ones_like(weight, dtype=torch.bool), sparsity, 0, pattern)
+    dense = torch.ones_like(weight, dtype=torch.bool)
+    return _updated(MaskedLayer("", weight, None, dense, pattern or Unstructured()), GMP, sparsity, 0)
 
 
 def make_mask_set(
@@ -91,7 +79,8 @@ def make_mask_set(
     References:
         Mocanu et al., 2018, cited in full at :data:`~regrow.pure.SET`.
     """
-    return _one_layer(SET, weight, None, mask, sparsity, drop_fraction, pattern, seed, step, name)
+    layer = MaskedLayer(name, weight, None, mask, pattern or Unstructured(), seed, step)
+    return _updated(layer, SET, sparsity, drop_fraction)
 
 
 def make_mask_rigl(
@@ -126,5 +115,6 @@ def make_mask_rigl(
     References:
         Evci et al., 2020, cited in full at :data:`~regrow.pure.RIGL`.
     """
-    updated = _one_layer(RIGL, weight, grad, mask, sparsity, drop_fraction, pattern)
+    check_mask(mask, grad, "grad")
+    updated = _updated(MaskedLayer("", weight, grad, mask, pattern or Unstructured()), RIGL, sparsity, drop_fraction)
     return torch.where(all_finite([grad]), updated, mask)

@@ -1,7 +1,7 @@
-"""Schedules of the steps at which the masks are updated, as objects that a config can name."""
+"""The steps at which the masks are updated: as functions of the step, and as objects that a config can name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,41 @@ from torch import Tensor
 
 from ..checks import as_list, check_integer, check_keys
 from ..scalars import Step, as_int
-from .predicates import is_freq_update_step, is_list_update_step
+
+
+def is_freq_update_step(step: Step, freq: Step = 1, start: Step = 0, stop: Step | None = None) -> Tensor:
+    """Say whether ``step`` is one of ``start``, ``start + freq``, ``start + 2 * freq`` and so on, below ``stop``.
+
+    ``step`` is the number of steps taken, as an int or a 0-dim tensor, and the result is a 0-dim bool tensor. ``freq``
+    is at least 1. Without a ``stop``, updates never stop. Use this in the ``update`` of
+    :func:`~regrow.pure.sparse_update`.
+
+    Example:
+        >>> from regrow.pure import is_freq_update_step
+        >>> [step for step in range(12) if is_freq_update_step(step, freq=4, start=1, stop=9)]
+        [1, 5]
+    """
+    if not isinstance(freq, Tensor) and freq < 1:
+        raise ValueError(f"freq is {freq}, but must be at least 1.")
+    now = as_int(step)
+    due = (now >= start) & ((now - start) % as_int(freq).clamp(min=1) == 0)
+    return due if stop is None else due & (now < stop)
+
+
+def is_gmp_update_step(step: Step, freq: Step = 1, start: Step = 0, stop: Step | None = None) -> Tensor:
+    """Say whether ``step`` is a regular update step, or is ``stop``. See :func:`~regrow.pure.is_freq_update_step`.
+
+    That last update lets gradual pruning reach its final sparsity, where the schedule ends at ``stop`` too.
+    """
+    due = is_freq_update_step(step, freq, start, stop)
+    return due if stop is None else due | (as_int(step) == stop)
+
+
+def is_list_update_step(step: Step, steps: Sequence[int] | Tensor) -> Tensor:
+    """Say whether ``step`` is one of ``steps``, in any order. See :func:`~regrow.pure.is_freq_update_step`."""
+    now = as_int(step)
+    listed = steps if isinstance(steps, Tensor) else torch.tensor(list(steps), dtype=torch.int64)
+    return (listed.to(now.device) == now).any()
 
 
 class UpdateSchedule(ABC):
@@ -78,9 +112,8 @@ class Predicate(UpdateSchedule):
 def make_update_schedule(config: Any) -> UpdateSchedule:
     """Make the schedule of mask updates from a config.
 
-    Args:
-        config: A dict of ``"freq"``, ``"start"`` and ``"stop"``, each optional; a dict of ``"steps"``; a function from
-            the step to a bool; ``None``, for every step; or an update schedule, which is returned as it is.
+    ``config`` is a dict of ``"freq"``, ``"start"`` and ``"stop"``, each optional; a dict of ``"steps"``; a function
+    from the step to a bool; ``None``, for every step; or an update schedule, which is returned as it is.
 
     Example:
         >>> from regrow.stateful import make_update_schedule

@@ -178,10 +178,7 @@ class Polynomial(_Formula):
 class Lambda(HyperParameterSchedule):
     """The values of your own function ``fn``, which takes the step as an int64 tensor, and returns one number.
 
-    Example:
-        >>> from regrow.stateful.schedules import Lambda
-        >>> Lambda(lambda step: 0.9 if step >= 100 else 0.5)(100).item()
-        0.9
+    See :class:`~regrow.stateful.schedules.HyperParameterSchedule`.
     """
 
     def __init__(self, fn: Callable[[Tensor], Scalar]) -> None:

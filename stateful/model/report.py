@@ -15,7 +15,7 @@ from ...pure.checks import listed
 from ...pure.masks.selection.kernel import count_true
 from ...pure.parameters.roles import role_by_name
 from ...pure.parameters.weight_norm import from_saved_form
-from ...pure.unit_plan import Units
+from ...pure.unit_plan import Units, kept_units
 from ..files.stored import tie_key
 from ..host.table import table_lines
 from .parametrizations import computed_name, converted_rows
@@ -245,7 +245,7 @@ def count_units(patterns: Sequence[Units], masks: Mapping[str, Tensor]) -> tuple
     staying: dict[str, str] = {}
     pruned: set[str] = set()
     for pattern in patterns:
-        kept = pattern.kept_units(masks)
+        kept = kept_units(pattern, masks)
         counts |= {group.name: (group.kind, group.size, int(kept[group.name].sum())) for group in pattern.groups}
         pruned |= {name for group in pattern.groups for name in group.producers()} - dict(pattern.staying).keys()
         # One entry of a list of configs knows the reason, and the others only that they leave the weight alone.

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...pure import plan, rescale_kept
 from ...pure.config.checks import known_weaknesses
 from ...pure.masks.budgets.pruned_layers import limits_after, limits_before
+from ...pure.masks.budgets.shares import share_out
 from ..host.replicas import Replicas
 from ..host.warning import warn
 from ..inplace.tensors import placed_like, whole
@@ -35,8 +36,8 @@ def first_masks(
             gradients = {weight: Gradient(weight.param.grad) for weight in group.weights}
         layers = group.layers(gradients, seed, step)
         masks.update(group.first_masks(layers, step))
-        if not plan.adopts(config.init_method):
-            targets.update(config.planner.target_sparsities(layers, config.budget_at(step)))
+        if config.units is None and not plan.adopts(config.init_method):  # a budget of units gives no weight a sparsity
+            targets.update(plan.target_sparsities(layers, share_out(layers, config.budget_at(step))))
         _set_limits(group, limits_after(layers, masks), replicas)
         for message in known_weaknesses(config):
             warn(message)

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...pure import ScoreInput, plan
+from ...pure import ScoreInput, plan, unit_plan
 from ...pure.algorithms.state import tracked_state
 from ...pure.config.checks import check_has_not_run_out
 from ...pure.config.parsed import GROUP_KEYS, ParsedConfig, parse
 from ...pure.config.timing import is_update_step
+from ...pure.masks.budgets.shares import share_out
 from ...pure.masks.checks import check_patterns_fit
 from ...pure.schedules.values import fraction_at
 from ..inplace.tensors import placed_like
@@ -103,7 +104,10 @@ class Group:
         if isinstance(method, Mapping):
             given = {weight.name: given_mask(config, weight.info) for weight in self.weights}
             method = {name: mask for name, mask in given.items() if mask is not None}
-        return config.planner.first_masks(layers, method, config.algorithm, config.budget_at(step), config.score)
+        budget = config.budget_at(step)
+        if config.units is not None:
+            return unit_plan.first_masks(config.units, layers, method, config.algorithm, budget, config.score)
+        return plan.first_masks(layers, method, config.algorithm, budget, config.score)
 
     def next_masks(
         self, gradients: Mapping[SparseWeight, Gradient], seed: int, step: int, inners: Sequence[Inner]
@@ -113,11 +117,12 @@ class Group:
         assert config.algorithm is not None
         check_has_not_run_out(config, step)
         layers = self.layers(gradients, seed, step, inners)
+        if config.units is not None:
+            return unit_plan.next_masks_and_targets(config.units, layers, config.algorithm, config.budget_at(step))
         frozen = {weight.name for weight in self.weights if not weight.param.requires_grad}
-        drop_fraction = fraction_at(config.drop_fraction, step)
-        return config.planner.next_masks_and_targets(
-            layers, config.algorithm, config.budget_at(step), drop_fraction, frozen
-        )
+        shares = share_out(layers, config.budget_at(step))
+        masks = plan.next_masks(layers, config.algorithm, shares, fraction_at(config.drop_fraction, step), frozen)
+        return masks, plan.target_sparsities(layers, shares)
 
 
 def given_mask(config: ParsedConfig, info: ParameterInfo) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,21 +10,13 @@ from torch import Tensor
 from ...scalars import Scalar, Step, as_float, as_int
 from ..structure.patterns import Pattern, arranged_shape
 
+if TYPE_CHECKING:
+    from ..compressed import Layer
+
 INCIDENTAL_ZEROS = 0.01
 """The share of a layer's weights that may be zero by chance, as through rounding."""
 GLOBAL_LEAST_DENSITY = 0.1
 """Under a global budget without ``max_sparsity``, each layer has at least this share of the overall density."""
-
-
-class Limited(Protocol):
-    """What the limits ask of a layer. ``most_kept`` is the count of weights that it may not pass, if it has one."""
-
-    @property
-    def shape(self) -> torch.Size: ...
-    @property
-    def pattern(self) -> Pattern: ...
-    @property
-    def most_kept(self) -> Step | None: ...
 
 
 class Limits(NamedTuple):
@@ -49,7 +41,7 @@ def fewest_of(units: int, max_sparsity: float) -> int:
     return units - math.floor(max_sparsity * units + 1e-9)
 
 
-def limits_of(layer: Limited, sparsity: Scalar, fewest: Step = 0) -> Limits:
+def limits_of(layer: "Layer", sparsity: Scalar, fewest: Step = 0) -> Limits:
     """The layer keeps ``fewest`` units, and below a ``sparsity`` of 1 at least one, so that a signal passes it."""
     not_empty = (as_float(sparsity) < 1) & (layer.shape.numel() > 0)
     fewest = torch.maximum(as_int(fewest), not_empty.long())
@@ -59,7 +51,7 @@ def limits_of(layer: Limited, sparsity: Scalar, fewest: Step = 0) -> Limits:
     return Limits(torch.minimum(fewest, most), most)
 
 
-def global_limits_of(layer: Limited, sparsity: Scalar, max_sparsity: float | None) -> Limits:
+def global_limits_of(layer: "Layer", sparsity: Scalar, max_sparsity: float | None) -> Limits:
     """The limits where layers compete. Without a lower one, a layer of small weights would lose nearly all of them."""
     units = arranged_shape(layer.shape, layer.pattern)[1]
     if max_sparsity is not None:

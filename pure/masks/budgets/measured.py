@@ -12,7 +12,8 @@ Curves = Mapping[str, Sequence[float]]
 
 def harm_curve(values: Sequence[float], baseline: float) -> list[float]:
     """The largest distance from ``baseline`` up to each sparsity. So a loss and an accuracy need no telling apart."""
-    return list(accumulate((abs(value - baseline) if math.isfinite(value) else math.inf for value in values), max))
+    distances = [abs(value - baseline) if math.isfinite(value) else math.inf for value in values]
+    return list(accumulate(distances, max))
 
 
 def sparsities_within(curves: Curves, sparsities: Sequence[float], tolerance: float) -> dict[str, float]:
@@ -22,12 +23,11 @@ def sparsities_within(curves: Curves, sparsities: Sequence[float], tolerance: fl
     >>> sparsities_within({"a": [0.1, 3.0], "b": [2.0, 4.0]}, [0.5, 0.9], tolerance=1)
     {'a': 0.5, 'b': 0.0}
     """
-    return {
-        name: max(
-            (sparsity for sparsity, harm in zip(sparsities, curve, strict=True) if harm <= tolerance), default=0.0
-        )
-        for name, curve in curves.items()
-    }
+    chosen = {}
+    for name, curve in curves.items():
+        tolerated = [sparsity for sparsity, harm in zip(sparsities, curve, strict=True) if harm <= tolerance]
+        chosen[name] = max(tolerated, default=0.0)
+    return chosen
 
 
 def sparsities_for_total(
@@ -41,7 +41,8 @@ def sparsities_for_total(
     >>> sparsities_for_total({"a": [0.1, 3.0], "b": [2.0, 9.0]}, [0.5, 0.9], {"a": 10, "b": 10}, total=0.375)
     {'a': 0.5, 'b': 0.25}
     """
-    chosen, harms, size = dict.fromkeys(curves, 0.0), dict.fromkeys(curves, 0.0), sum(sizes.values())
+    chosen, harms = dict.fromkeys(curves, 0.0), dict.fromkeys(curves, 0.0)
+    size = sum(sizes.values())
     missing = total * size
     while missing > 1e-9 * size:
         moves = [

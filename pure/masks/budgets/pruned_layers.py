@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ...scalars import as_int, is_readable
 from ..candidates import MaskedLayer, count_kept
-from ..compressed import CompressedLayer
+from ..compressed import Layer
 from .limits import INCIDENTAL_ZEROS, weights_in_a_step
 
 
-def limits_before(layers: Sequence[MaskedLayer | CompressedLayer]) -> dict[str, Tensor]:
+def limits_before(layers: Sequence[Layer]) -> dict[str, Tensor]:
     """How many weights each masked layer may keep: all, or if it is pruned, as many as cover what is left of it."""
     limits = {}
     for layer in layers:
@@ -24,9 +24,7 @@ def limits_before(layers: Sequence[MaskedLayer | CompressedLayer]) -> dict[str, 
     return limits
 
 
-def limits_after(
-    layers: Sequence[MaskedLayer | CompressedLayer], first_masks: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def limits_after(layers: Sequence[Layer], first_masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The masked layers' limits once they have their first masks, which keep more if the user gave them so."""
     limits = {}
     for layer in layers:
@@ -41,7 +39,8 @@ def limits_after(
 
 def why_refills(name: str, weight: Tensor, mask: Tensor) -> str | None:
     """If ``weight`` is pruned and ``mask`` keeps more than is left of it, the message that says so."""
-    size, nonzero, kept = weight.numel(), count_kept((weight != 0).reshape(-1)), count_kept(mask.reshape(-1))
+    size = weight.numel()
+    nonzero, kept = count_kept((weight != 0).reshape(-1)), count_kept(mask.reshape(-1))
     refills = _is_pruned(nonzero, size) & (kept - nonzero > int(INCIDENTAL_ZEROS * size))
     if weight.dim() < 2 or not is_readable(refills) or not refills:
         return None

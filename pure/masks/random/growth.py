@@ -27,7 +27,9 @@ def best_by_noise(kept: Tensor, count: int, size: int, hashes: list[Hash]) -> Te
 
     ``hashes`` has one for each ``PERIOD`` positions. The result is that of :func:`keep_best` over all scores.
     """
-    pruned, found, high = size - len(kept), kept.new_empty(0), _SCORES
+    pruned = size - len(kept)
+    found = kept.new_empty(0)
+    high = _SCORES
     while len(found) < min(count, pruned):
         missing = count - len(found)
         low = max(high - math.ceil((missing + 4 * math.sqrt(missing)) / pruned * _SCORES), 0)
@@ -37,8 +39,10 @@ def best_by_noise(kept: Tensor, count: int, size: int, hashes: list[Hash]) -> Te
             for indices in _scoring_between(one, min(size - block * PERIOD, PERIOD), low, high)
         )
         found = torch.cat([found, *parts])
-        found = found if (found[1:] > found[:-1]).all() else found.sort().values
-        found, high = where_true(found, ~is_kept(found, kept)), low
+        if not (found[1:] > found[:-1]).all():
+            found = found.sort().values
+        found = where_true(found, ~is_kept(found, kept))
+        high = low
     blocks = found.tensor_split(torch.searchsorted(found, torch.arange(1, len(hashes)) * PERIOD))
     pairs = zip(hashes, blocks, strict=True)
     scores = torch.cat([one.scores(tile & (PERIOD - 1)).int() for one, block in pairs for tile in block.split(_TILE)])
@@ -47,7 +51,7 @@ def best_by_noise(kept: Tensor, count: int, size: int, hashes: list[Hash]) -> Te
 
 def _scoring_between(words: Hash, size: int, low: int, high: int) -> Iterator[Tensor]:
     """In parts: the indices below ``size`` whose score is at least ``low``, and below ``high``."""
-    hashes = range(2 * low, 2 * high)  # two share a score
+    hashes = range(2 * low, 2 * high)  # a score is a hash without its last bit
     if len(hashes) * (_COMPILED_SPEED_UP if size >= COMPILED_FROM and uses_compiled() else 1) < size:
         for start in hashes[::_TILE]:
             indices = words.inverse(torch.arange(start, min(start + _TILE, hashes.stop)))

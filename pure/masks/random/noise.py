@@ -32,7 +32,9 @@ def fill_scores(out: Tensor, words: Hash, start: int) -> Tensor:
 
         fill_with_scores(out, words, start)
         return out
-    size, tile = out.shape[-1], max((_TILE if out.is_cpu else _TILE << 9) // max(out.shape[:-1].numel(), 1), 1)
+    rows, size = out.shape[:-1].numel(), out.shape[-1]
+    at_once = _TILE if out.is_cpu else _TILE << 9
+    tile = max(at_once // max(rows, 1), 1)
     for first in range(0, size, tile):
         index = torch.arange(start + first, start + min(first + tile, size), device=out.device)
         out[..., first : first + tile] = words.scores(index)

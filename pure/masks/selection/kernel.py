@@ -1,4 +1,4 @@
-"""The eager kernel of selection. Its sizes depend on the data, so it runs behind the operator in ``selection``.
+"""The eager kernel of selection. Its sizes depend on the data, so it runs behind the operator in ``best``.
 
 A mask needs only a threshold and the first few ties at it. A long row finds two values that bracket the threshold in
 a sample, and ranks only what lies between them. A bracket that misses costs time, never exactness.
@@ -24,7 +24,8 @@ def count_true(flags: Tensor) -> int:
     """Count a bool tensor. Summing it as eight-byte words avoids widening each entry to int64."""
     if flags.numel() < 2 * _BLOCK or flags.storage_offset() % 8 or not flags.is_contiguous():
         return int(torch.count_nonzero(flags))
-    flags, whole = flags.view(-1), flags.numel() // 1024 * 1024
+    flags = flags.view(-1)
+    whole = len(flags) // 1024 * 1024
     lanes = flags[:whole].view(torch.int64).view(-1, 128, 1).sum(1)  # no byte passes 128, so none carries
     return int(lanes.view(torch.uint8).sum()) + int(torch.count_nonzero(flags[whole:]))
 
@@ -94,7 +95,7 @@ def _by_threshold(score: Tensor, count: Tensor, among: Tensor | None) -> Tensor:
         if (reached.sum(1, True, dtype=torch.float32) == count).all():
             return reached.bool()
     mask = values > threshold
-    for tier in (score == threshold, score != score):
+    for tier in (score == threshold, score != score):  # ties fill the room that is left, and then NaN does
         room = count - mask.sum(1, keepdim=True, dtype=torch.int32)
         if not room.any():
             break
@@ -126,7 +127,10 @@ def _with_first_ties(above: Tensor, reached: Tensor, room: int) -> Tensor:
     while stop - start > _LONG_ROW:
         middle = (start + stop) // 16 * 8
         before = count_true(tied[start:middle])
-        start, stop, room = (middle, stop, room - before) if before <= room else (start, middle, room)
+        if before <= room:
+            start, room = middle, room - before
+        else:
+            stop = middle
     above[:start] = reached[:start]
     above[start:stop] |= tied[start:stop] & (tied[start:stop].cumsum(0) <= room)
     return above
@@ -146,13 +150,16 @@ def _sample(score: Tensor, among: Tensor | None, eligible: int) -> Tensor:
 
 
 def _value_at(sample: Tensor, rank: float) -> float:
-    inside = 1 <= rank < len(sample)
-    return sample.kthvalue(int(rank)).values.item() if inside else _extremes(sample.dtype)[rank >= 1]
+    if 1 <= rank < len(sample):
+        return sample.kthvalue(int(rank)).values.item()
+    lowest, highest = _extremes(sample.dtype)
+    return lowest if rank < 1 else highest
 
 
 def likely_range(sample: Tensor, share: float) -> tuple[float, float]:
     """Two values between which the threshold of the best ``share`` of the sampled scores very likely lies."""
-    sample, rank = _lowered(sample, None), (1 - share) * len(sample)
+    sample = _lowered(sample, None)
+    rank = (1 - share) * len(sample)
     margin = 3.5 * math.sqrt(len(sample) * share * (1 - share)) + 2
     return _value_at(sample, rank - margin), _value_at(sample, rank + margin)
 
@@ -193,7 +200,8 @@ def _by_bracket(score: Tensor, count: int, among: Tensor | None) -> Tensor | Non
     eligible = len(score) if among is None else count_true(among)
     if count <= 0 or count >= eligible:
         return _within(torch.full(score.shape, count > 0, device=score.device), among)
-    if len(sample := _sample(score, among, eligible)) < 64:
+    sample = _sample(score, among, eligible)
+    if len(sample) < 64:
         return None
     low, high, surely_kept, maybe_kept = _bracket(score, count, among, eligible, sample)
     certain = count_true(surely_kept)
@@ -213,7 +221,7 @@ def _by_bracket(score: Tensor, count: int, among: Tensor | None) -> Tensor | Non
 
 
 def _in_row(score: Tensor, count: int, among: Tensor | None) -> Tensor:
-    if among is None and 0 < count <= len(score) < 2 * _LONG_ROW:  # too short for a sample to pay
+    if among is None and 0 < count <= len(score) < 2 * _LONG_ROW:  # too short to gain by a sample
         reached = score >= _ranked(score, count)
         if count_true(reached) == count:
             return reached
@@ -241,9 +249,8 @@ def keep_best_eagerly(score: Tensor, count: Tensor, among: Tensor | None) -> Ten
     among = None if among is None else among.to(score.device)
     if not score.is_cpu and width <= _LARGEST_SORT:
         flags = None if among is None else among.reshape(rows, width)
-        return _in_parts(
-            keep_best_by_sorting, _LARGEST_SORT, score.reshape(rows, width), count.reshape(rows), flags
-        ).view(shape)
+        mask = _in_parts(keep_best_by_sorting, _LARGEST_SORT, score.reshape(rows, width), count.reshape(rows), flags)
+        return mask.view(shape)
     if rows == 1 and width >= _LONG_ROW:
         return _in_row(score.reshape(-1), int(count), None if among is None else among.reshape(-1)).view(shape)
     score = score.reshape(rows, width).contiguous()

@@ -22,12 +22,11 @@ def random_positions(size: int, count: int, generator: torch.Generator) -> Tenso
 
 def random_linear(outputs: int, inputs: int, sparsity: float, seed: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return a weight, as a COO tensor, and a bias. They are drawn as ``nn.Linear``'s, for an output's kept inputs."""
-    generator, count = torch.Generator().manual_seed(seed), int(kept_at(sparsity, outputs * inputs))
+    generator = torch.Generator().manual_seed(seed)
+    count = int(kept_at(sparsity, outputs * inputs))
     positions = random_positions(outputs * inputs, count, generator)
     bound = max(count / outputs, 1) ** -0.5
-    values, bias = (
-        torch.empty(size, dtype=dtype, device="cpu").uniform_(-bound, bound, generator=generator)
-        for size in (count, outputs)
-    )
+    values = torch.empty(count, dtype=dtype, device="cpu").uniform_(-bound, bound, generator=generator)
+    bias = torch.empty(outputs, dtype=dtype, device="cpu").uniform_(-bound, bound, generator=generator)
     indices = torch.stack([positions // inputs, positions % inputs])
     return torch.sparse_coo_tensor(indices, values, (outputs, inputs), check_invariants=False), bias

@@ -25,10 +25,9 @@ def _histogram(score: Tensor, among: Tensor | None, shift: int, prefix: int | No
     counts = torch.zeros(_BINS, dtype=torch.int64)
     for start in range(0, len(score), _CHUNK):
         chunk = score[start : start + _CHUNK]
-        keys = (
-            ordered_bits(as_float(chunk if among is None else chunk[among[start : start + _CHUNK].to(chunk.device)]))
-            >> shift
-        )
+        if among is not None:
+            chunk = chunk[among[start : start + _CHUNK].to(chunk.device)]
+        keys = ordered_bits(as_float(chunk)) >> shift
         digits = keys + _BINS // 2 if prefix is None else keys[keys >> _DIGIT == prefix] & (_BINS - 1)
         counts += torch.bincount(digits, minlength=_BINS).cpu()
     return counts
@@ -61,21 +60,25 @@ def fill_with_best(outs: Sequence[Tensor], read: ReadPart, count: int, eligible:
 
     ``sample`` has a few of those scores. If it is typical, each part is read once or twice. If not, that costs time.
     """
-    if not _fill_by_bracket(outs, read, count, *likely_range(sample, min(max(count / max(eligible, 1), 0), 1))):
+    low, high = likely_range(sample, share=min(max(count / max(eligible, 1), 0), 1))
+    if not _fill_by_bracket(outs, read, count, low, high):
         for part, share in enumerate(split_count(len(outs), read, max(count, 0))):
             score, among = read(part)
             outs[part].copy_(keep_best(score, share, among))
 
 
 def _fill_by_bracket(outs: Sequence[Tensor], read: ReadPart, count: int, low: float, high: float) -> bool:
-    """Take what is above ``high``, rank what lies between, then take ties at ``low``. Return whether that was it."""
-    scores, indices, room, space = [], [], count, sum(map(len, outs)) // 16
+    """Take scores above ``high``, then the best in between, then ties at ``low``. Say if that made ``count``."""
+    scores, indices = [], []
+    room = count
+    space = sum(map(len, outs)) // 16  # for the scores in between
     for part, out in enumerate(outs):
         score, among = read(part)
         out.copy_(compared(torch.gt, score, high, among))
         indices.append(true_indices(compared(torch.gt, score, low, among).logical_xor_(out)))
         scores.append(score.index_select(0, indices[-1]))
-        room, space = room - count_true(out), space - len(indices[-1])
+        room -= count_true(out)
+        space -= len(indices[-1])
         if room < 0 or space < 0:
             return False
     chosen = keep_best(torch.cat(scores), room)

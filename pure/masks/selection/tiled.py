@@ -3,6 +3,7 @@
 The result is that of the selection over all scores. It serves the scores that look at each weight alone.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -35,20 +36,19 @@ def can_select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Te
 
 
 def select_in_tiles(layers: Sequence["MaskedLayer"], score: Score, count: Tensor, among: "Among") -> list[Tensor]:
-    """Return each layer's mask after :meth:`Candidates.select` over them all."""
+    """Return each layer's mask after one ``select`` over them all."""
 
     def scored(layer: "MaskedLayer", cut: Callable[[Tensor], Tensor], start: int = 0) -> tuple[Tensor, Tensor | None]:
         grad = cut(layer.grad) if layer.grad is not None and may_read_grad(score) else None
-        scores = comparable(
-            evaluate(score, ScoreInput(cut(layer.weight), grad, layer.seed, layer.step, layer.name, start))
-        )
+        part = ScoreInput(cut(layer.weight), grad, layer.seed, layer.step, layer.name, start)
+        scores = comparable(evaluate(score, part))
         if among == "all":
             return scores, None
         eligible = cut(layer.kept) if among == "kept" else ~cut(layer.kept)
         return scores, eligible if layer.grows_within is None else eligible & cut(layer.grows_within)
 
     def sample_of(layer: "MaskedLayer") -> Tensor:
-        """Random scores come out as those of other positions, which are as typical."""
+        """A sample of the layer's scores. Random scores are those of other positions, which serve as well."""
         size = layer.shape.numel()
         sampled = torch.arange(0, size, sampling_stride(size or 1, total), device="cpu")
         scores, flags = scored(layer, partial(torch.take, index=sampled))
@@ -84,5 +84,5 @@ def _flat_span(tensor: Tensor, start: int, stop: int) -> Tensor:
     """``tensor.flatten()[start:stop]``. In another memory format, it copies only the rows that hold the span."""
     width = tensor.shape[1:].numel()
     first = start // width
-    rows = torch.atleast_1d(tensor.detach())[first : -(-stop // width)]
+    rows = torch.atleast_1d(tensor.detach())[first : math.ceil(stop / width)]
     return rows.reshape(-1)[start - first * width : stop - first * width]

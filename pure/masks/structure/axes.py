@@ -69,9 +69,10 @@ class Axes:
         by_outputs = self._groups_split_outputs()
         if (outputs if by_outputs else inputs) % self.groups:
             raise ValueError(f"Shape {tuple(shape)} does not divide into the groups of {self}.")
-        outputs, inputs = (outputs // self.groups, inputs) if by_outputs else (outputs, inputs // self.groups)
         kernel = [shape[dim] for dim in order[sum([len(dims) for dims in named]) :]]
-        return layers, self.groups, outputs, inputs, *kernel
+        if by_outputs:
+            return layers, self.groups, outputs // self.groups, inputs, *kernel
+        return layers, self.groups, outputs, inputs // self.groups, *kernel
 
     def split(self, tensor: Tensor) -> Shaped:
         """Return the stored ``tensor`` in the shape that :meth:`sizes` gives, and a function that undoes this."""

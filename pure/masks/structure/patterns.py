@@ -6,6 +6,7 @@ A weight is taken as ``(outputs, inputs, *kernel)``; :class:`OnAxes` serves one 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -64,9 +65,9 @@ class Pattern(ABC):
     def unit_scores(self, score: Tensor) -> Tensor:
         """Average ``score`` into ``(competitions, units)``. From a device without float64, means come to the CPU."""
         arranged = self.arrange(score.detach())[0]
-        return (
-            arranged[..., 0] if arranged.shape[-1] == 1 else where_float64_works(arranged).mean(-1, dtype=torch.float64)
-        )
+        if arranged.shape[-1] == 1:
+            return arranged[..., 0]
+        return where_float64_works(arranged).mean(-1, dtype=torch.float64)
 
     def unit_mask(self, mask: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Flag the ``(competitions, units)`` in which ``mask`` keeps a weight, with a function from flags to a mask."""
@@ -78,10 +79,6 @@ class Pattern(ABC):
 def arranged_shape(shape: Sequence[int], pattern: Pattern) -> torch.Size:
     """Return ``(competitions, units, weights of a unit)`` for a weight of ``shape``."""
     return pattern.arrange(torch.empty(shape, device="meta"))[0].shape
-
-
-def _single_weights(shaped: Tensor, unshape: Callable[[Tensor], Tensor]) -> Shaped:
-    return shaped[..., None], lambda arranged: unshape(arranged[..., 0])
 
 
 def _check_runs(count: int, side: str, size: int, parts: str) -> None:
@@ -193,21 +190,25 @@ class Channels(Pattern):
 
 @dataclass(frozen=True)
 class _Groups(Pattern):
+    _DIM: ClassVar[int]  # 0 for groups of outputs, and 1 for groups of inputs
     num_groups: int | None = None
 
     def __post_init__(self) -> None:
         if self.num_groups is not None:
             check_size("num_groups", self.num_groups)
 
-    def _count(self, tensor: Tensor, dim: int) -> int:
-        check_divides(tensor, dim, 1, "groups")
-        return self.num_groups or max(tensor.shape[dim], 1)
+    def arrange(self, tensor: Tensor) -> Shaped:
+        check_divides(tensor, self._DIM, 1, "groups")
+        groups, restore = in_groups(tensor, self._DIM, self.num_groups or max(tensor.shape[self._DIM], 1))
+        return groups[..., None], lambda arranged: restore(arranged[..., 0])
 
-    def _runs_of_layers(self, parts: Tensor, dim: int) -> Shaped:
-        """Each layer has its own runs, along its outputs (``dim`` 2) or inputs (``dim`` 3) over all its groups."""
-        moved, length = parts.transpose(2, dim), parts.shape[1] * parts.shape[dim]
+    def arrange_layers(self, parts: Tensor) -> Shaped:
+        """Each layer has its own groups, along the outputs or inputs of all the groups of its convolution."""
+        dim = 2 + self._DIM
+        length = parts.shape[1] * parts.shape[dim]
         count = self.num_groups or max(length, 1)
-        _check_runs(length, "outputs" if dim == 2 else "inputs", count, f"{count} groups")
+        _check_runs(length, "inputs" if self._DIM else "outputs", count, f"{count} groups")
+        moved = parts.transpose(2, dim)
         runs = moved.reshape(len(parts) * count, moved.shape[1:].numel() // count, 1)
         return runs, lambda arranged: arranged.reshape(moved.shape).transpose(2, dim)
 
@@ -215,20 +216,11 @@ class _Groups(Pattern):
 class OutputGroups(_Groups):
     """Balanced outputs: each of ``num_groups`` equal groups of consecutive outputs keeps the same number of weights.
 
-    With ``None`` each output is a group, which gives a constant fan-in.
-
-    Example:
-        >>> from regrow.pure import OutputGroups, make_mask_gmp
-        >>> weight = torch.tensor([[8.0, 7.0, 6.0, 1.0], [5.0, 2.0, 3.0, 4.0]])
-        >>> make_mask_gmp(weight, 0.5, pattern=OutputGroups()).int().tolist()
-        [[1, 1, 0, 0], [1, 0, 0, 1]]
+    With ``None`` each output is a group, which gives a constant fan-in. See :class:`~regrow.pure.NOfM` for an example
+    of a pattern in use.
     """
 
-    def arrange(self, tensor: Tensor) -> Shaped:
-        return _single_weights(*in_groups(tensor, 0, self._count(tensor, 0)))
-
-    def arrange_layers(self, parts: Tensor) -> Shaped:
-        return self._runs_of_layers(parts, 2)
+    _DIM = 0
 
 
 class InputGroups(_Groups):
@@ -237,11 +229,7 @@ class InputGroups(_Groups):
     With ``None`` each input is a group, which gives a constant fan-out. See :class:`~regrow.pure.OutputGroups`.
     """
 
-    def arrange(self, tensor: Tensor) -> Shaped:
-        return _single_weights(*in_groups(tensor, 1, self._count(tensor, 1)))
-
-    def arrange_layers(self, parts: Tensor) -> Shaped:
-        return self._runs_of_layers(parts, 3)
+    _DIM = 1
 
 
 @dataclass(frozen=True)

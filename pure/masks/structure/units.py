@@ -21,18 +21,15 @@ Flags: TypeAlias = Mapping[str, Tensor]
 class Slices(NamedTuple):
     """Where the units of a group lie along one dimension of a parameter or a buffer.
 
-    Attributes:
-        role: ``"outputs"`` or ``"inputs"`` of a layer's weight, or ``"own"`` where each unit has entries that no other
-            uses: a bias, a batch norm, a depthwise filter.
-        units: for each index along ``dim`` its unit, or -1 if it belongs to none of this group.
-        groups: those of a convolution, if ``dim`` is 1 and so holds the channels of one group at a time. ``units`` then
-            lists the channels of all groups.
+    The ``role`` is ``"own"`` where each unit has entries that no other uses: a bias, a batch norm, a depthwise filter.
+    ``groups`` are those of a convolution, if ``dim`` is 1 and so holds the channels of one group at a time. ``units``
+    then lists the channels of all groups.
     """
 
     name: str
     dim: int
     role: Literal["outputs", "inputs", "own"]
-    units: tuple[int, ...]
+    units: tuple[int, ...]  # for each index along dim its unit, or -1 if it belongs to none of this group
     groups: int = 1
 
 
@@ -58,8 +55,8 @@ def unit_means(group: UnitGroup, tensors: Mapping[str, Tensor]) -> Tensor:
     """The mean of each unit's entries, over the group's weights. ``tensors`` has something of each weight's shape."""
     sums, counts = torch.zeros(2, group.size + 1, dtype=torch.float64, device="cpu")
     for one in group.weights():
-        tensor, units = comparable(tensors[one.name]), _index(one) % (group.size + 1)
-        rows = tensor.unflatten(0, (one.groups, -1)).transpose(1, one.dim + 1).flatten(2)
+        units = _index(one) % (group.size + 1)  # the last bin takes the indices that belong to no unit
+        rows = comparable(tensors[one.name]).unflatten(0, (one.groups, -1)).transpose(1, one.dim + 1).flatten(2)
         sums = sums.index_add(0, units, where_float64_works(rows).sum(2, dtype=torch.float64).flatten().cpu())
         counts = counts + torch.bincount(units, minlength=group.size + 1) * rows.shape[2]
     return (sums / counts)[:-1]
@@ -76,8 +73,8 @@ def removable(group: UnitGroup, kept: Tensor) -> Tensor:
     return keep_best(parts, parts.sum(1).amax().clamp(min=1)).flatten()
 
 
-def allowed_count(group: UnitGroup, wanted: int, multiple_of: int = 1, max_sparsity: float | None = None) -> int:
-    """The nearest count to ``wanted`` that is whole or a multiple, keeps a unit, and does not pass ``max_sparsity``."""
+def allowed_count(group: UnitGroup, wanted: int, multiple_of: int, max_sparsity: float | None) -> int:
+    """The nearest count to ``wanted`` that is a multiple or all units, is not 0, and respects ``max_sparsity``."""
     step = _step(group, multiple_of)
     fewest = 1 if max_sparsity is None else max(fewest_of(group.size, max_sparsity), 1)
     counts = [group.size, *reversed(range(math.ceil(fewest / step) * step, group.size, step))]
@@ -88,8 +85,8 @@ def global_counts(
     groups: Sequence[UnitGroup],
     scores: Mapping[str, Tensor],
     sparsity: Scalar,
-    multiple_of: int = 1,
-    max_sparsity: float | None = None,
+    multiple_of: int,
+    max_sparsity: float | None,
 ) -> dict[str, int]:
     """How many units each group keeps if all compete. Units that can only go together compete by their mean score."""
 
