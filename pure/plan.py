@@ -6,7 +6,7 @@ Each function takes the layers of one group, which share a budget, and changes n
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,8 +16,8 @@ from .algorithms.initial_scores import WithRandomTies, checkerboard_zeros_first,
 from .algorithms.scores import may_read_grad
 from .masks.budgets.limits import Limits, global_limits_of
 from .masks.budgets.shares import Budget, Shares, global_budget, reads_weights, share_out
-from .masks.candidates import JointLayers, MaskedLayer, stacked
-from .masks.compressed import Layer
+from .masks.candidates import JointLayers, stacked
+from .masks.compressed import Layer, resizable
 from .masks.given import check_sparse_enough, given_masks
 from .masks.make import after_drop, apply_mask
 from .masks.selection.best import kept_at
@@ -64,7 +64,7 @@ def first_masks(
 
 
 def _first_by_score(layers: Sequence[Layer], score: Score, budget: Budget) -> Kept:
-    masked = _resizable(layers)
+    masked = resizable(layers)
     if budget.sparsity is not None:
         return _select(layers, masked, Algorithm(score), share_out(layers, budget))
     counts = {}
@@ -79,21 +79,19 @@ def _largest_at_random_counts(layers: Sequence[Layer], budget: Budget) -> Kept:
     Fresh layers differ in scale by their sizes alone, so their magnitudes say nothing of how many each one needs.
     """
     at_random = _first_by_score(_new_layers_as_ones(layers), random_zeros_first, budget)
-    masked = _resizable(layers)
+    masked = resizable(layers)
     counts = {layer.name: replace(layer, kept=at_random.pop(layer.name)).gathered().count() for layer in masked}
     return _select_each(masked, Algorithm(WithRandomTies(magnitude_score)), counts)
 
 
 def _new_layers_as_ones(layers: Sequence[Layer]) -> list[Layer]:
     """Fill each layer that is all zero with ones. It is new, so a score that prunes zeros first must not see them."""
-    result = []
-    for layer in layers:
-        if isinstance(layer, MaskedLayer):
-            is_new = ~layer.dense_weight().any()
-            if not is_readable(is_new) or is_new:
-                layer = replace(layer, weight=torch.where(is_new, torch.ones_like(layer.weight), layer.weight))
-        result.append(layer)
-    return result
+    filled: dict[str, Layer] = {}
+    for layer in resizable(layers):
+        is_new = ~layer.dense_weight().any()
+        if not is_readable(is_new) or is_new:
+            filled[layer.name] = replace(layer, weight=torch.where(is_new, torch.ones_like(layer.weight), layer.weight))
+    return [filled.get(layer.name, layer) for layer in layers]
 
 
 def wants_dense_grad(algorithm: Algorithm | None, is_due: bool) -> bool:
@@ -173,7 +171,7 @@ def _pruned_jointly(layers: Sequence[Layer], idle: Sequence[Layer], budget: Budg
     """The masks of the ``idle`` ones of ``layers``, if the smallest weights of all go until the budget is met."""
     if not idle:
         return {}
-    joint = JointLayers(tuple(_resizable(layers)))
+    joint = JointLayers(tuple(resizable(layers)))
     joint = joint.select_within(_global_limits(joint, budget), magnitude_score, global_budget(layers, budget), "kept")
     masks = {layer.name: layer.kept for layer in joint.layers}
     return {layer.name: masks[layer.name] for layer in idle}
@@ -181,10 +179,6 @@ def _pruned_jointly(layers: Sequence[Layer], idle: Sequence[Layer], budget: Budg
 
 def _global_limits(joint: JointLayers, budget: Budget) -> list[Limits]:
     return [global_limits_of(layer, budget.capped(), budget.max_sparsity) for layer in joint.layers]
-
-
-def _resizable(layers: Sequence[Layer]) -> list[MaskedLayer]:
-    return cast("list[MaskedLayer]", [layer for layer in layers if layer.resizable])
 
 
 def _select_each(
@@ -205,7 +199,7 @@ def _select(
     """Run ``algorithm`` on the ``chosen`` ones of ``layers``, under the budget of them all."""
     if not shares.budget.is_global:
         return _select_each(chosen, algorithm, shares.counts, drop_fraction)
-    ranked = {layer.name: layer for layer in _resizable(chosen)}
+    ranked = {layer.name: layer for layer in resizable(chosen)}
     if not ranked:
         return {}
     joint = JointLayers(tuple(ranked.values()))
@@ -275,7 +269,7 @@ def _check_fixed_counts(layers: Sequence[Layer], budget: Budget) -> None:
 
 
 def _given_masks(layers: Sequence[Layer], method: Any, algorithm: Algorithm | None, budget: Budget) -> Kept:
-    masked = _resizable(layers)
+    masked = resizable(layers)
     if callable(method):
         return given_masks(masked, method, algorithm, target_sparsities(layers, share_out(layers, budget)))
     masks = given_masks(masked, method, algorithm, {})

@@ -45,10 +45,6 @@ class Algorithm:
         >>> params, grads = {"w": torch.tensor([[4.0, 1.0]])}, {"w": torch.tensor([[0.1, 2.0]])}
         >>> sparse_init(params, Recipe(SGD, snip), sparsity=0.5, grads=grads)[0]["w"].tolist()
         [[0.0, 1.0]]
-
-    References:
-        Lee et al., `SNIP: Single-shot Network Pruning based on Connection Sensitivity
-        <https://arxiv.org/abs/1810.02340>`__, ICLR 2019.
     """
 
     drop: Score = magnitude_score

@@ -1,10 +1,10 @@
 """The candidates of a layer that stores only its kept weights. Eager only."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, Self, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -151,6 +151,11 @@ class CompressedLayer:
 
 
 Layer: TypeAlias = MaskedLayer | CompressedLayer
+
+
+def resizable(layers: Sequence[Layer]) -> list[MaskedLayer]:
+    """The layers whose count of kept weights can change."""
+    return cast("list[MaskedLayer]", [layer for layer in layers if layer.resizable])
 
 
 def carry_over(old: Tensor, new: Tensor) -> Callable[..., Tensor]:

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from ...scalars import as_int, is_readable
-from ..candidates import MaskedLayer, count_kept
-from ..compressed import Layer
+from ..candidates import count_kept
+from ..compressed import Layer, resizable
 from .limits import INCIDENTAL_ZEROS, weights_in_a_step
 
 
 def limits_before(layers: Sequence[Layer]) -> dict[str, Tensor]:
     """How many weights each masked layer may keep: all, or if it is pruned, as many as cover what is left of it."""
     limits = {}
-    for layer in layers:
-        if isinstance(layer, MaskedLayer) and layer.shape.numel():
+    for layer in resizable(layers):
+        if layer.shape.numel():
             nonzero = layer.dense_weight() != 0
             units = count_kept(layer.pattern.unit_mask(nonzero)[0]).amax()
             covering = units * weights_in_a_step(layer.shape, layer.pattern)
@@ -27,9 +27,7 @@ def limits_before(layers: Sequence[Layer]) -> dict[str, Tensor]:
 def limits_after(layers: Sequence[Layer], first_masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The masked layers' limits once they have their first masks, which keep more if the user gave them so."""
     limits = {}
-    for layer in layers:
-        if not isinstance(layer, MaskedLayer):
-            continue
+    for layer in resizable(layers):
         limits[layer.name] = as_int(layer.shape.numel())
         if layer.most_kept is not None:
             kept = count_kept(layer.whole(first_masks[layer.name]).reshape(-1)).cpu()
