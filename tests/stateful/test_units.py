@@ -253,10 +253,10 @@ def test_masks_and_zeros_are_adopted_as_units():
     ("settings", "message"),
     [
         *(
-            ({"algorithm": name, "update": {"freq": 1}}, f"algorithm is '{name}'")
+            ({"algorithm": name, "update": {"freq": 1}}, "brings pruned weights back")
             for name in ("set", "rigl", "ste", "movement", "granet")
         ),
-        ({"algorithm": "acdc", "total_steps": 100}, "algorithm is 'acdc'"),
+        ({"algorithm": "acdc", "total_steps": 100}, "brings pruned weights back"),
         ({"algorithm": Algorithm(by_layer, by_layer), "update": {"freq": 1}}, "brings pruned weights back"),
         ({"distribution": "erk"}, "distribution is 'erk'"),
         ({"distribution": "lamp"}, "distribution is 'lamp'"),
