@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from regrow.stateful.model.transformers.language_models import perplexity, token_rows
@@ -78,6 +79,15 @@ def add_a_classifier():
     transformers.GPT2ForSequenceClassification(tiny_gpt2().config).save_pretrained("model")
 
 
+def add_tensors(*names):
+    def add():
+        stored = {name: value.clone() for name, value in load_file("model/model.safetensors").items()}
+        added = {name: stored["transformer.wte.weight"].clone() for name in names}
+        save_file(stored | added, "model/model.safetensors", {"format": "pt"})
+
+    return add
+
+
 def deepen():
     transformers.GPT2Config.from_pretrained("model", n_layer=3).save_pretrained("model")
 
@@ -106,6 +116,8 @@ def deepen():
         (remove("tokenizer.json", "tokenizer_config.json"), "model out --sparsity 0.5", "has no tokenizer"),
         (deepen, "model out --sparsity 0.5", "has no weights for 'transformer.h.2"),
         (add_a_classifier, "model out --sparsity 0.5", "the output would lack them: 'score.weight'"),
+        (add_tensors("experts.gate_up_proj"), "model out --sparsity 0.5", "lack them: 'experts.gate_up_proj'"),
+        (add_tensors("head.bias"), "model out --sparsity 0.5", "lack them: 'head.bias'"),
         (None, "model out --sparsity 0.5 --rows 1", "too little calibration data"),
         (lambda: transformers.BertConfig().save_pretrained("model"), "model out --sparsity 0.5", "not a causal"),
         (lambda: transformers.BartConfig().save_pretrained("model"), "model out --sparsity 0.5", "not a causal"),
@@ -118,6 +130,18 @@ def test_bad_input_is_refused_before_the_long_work(regrow, prepare, arguments, m
     result = regrow("prune", "--text", "text", *arguments.split(), status=2)
     assert re.search(f"regrow: error: .*{message}.*\n$", result.err)
     assert (result.out, listing()) == ("", before)
+
+
+def test_weights_that_the_class_leaves_out_in_silence_are_refused(regrow, monkeypatch):
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "_keys_to_ignore_on_load_unexpected", ["^mtp"])
+    add_tensors("mtp.a", "mtp.b")()
+    err = regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, status=2).err
+    assert f"would lack them: {2 * tiny_gpt2().transformer.wte.weight.numel():,} values" in err
+
+
+def test_old_constants_and_a_copy_of_a_tied_weight_are_no_loss(regrow):
+    add_tensors("transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias", "lm_head.weight")()
+    assert "Wrote out" in regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--method", "wanda").out
 
 
 def test_the_extra_is_named(regrow, monkeypatch):

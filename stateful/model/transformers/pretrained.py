@@ -1,6 +1,8 @@
 """Load a causal language model and its tokenizer, from a folder or the hub. No code that comes with them is run."""
 
 import contextlib
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,8 @@ from typing import Any
 import transformers
 
 from ....pure.checks import a_type, listed
+from ...files.stored import StoredTensor, tie_key
+from ...files.weight_file import open_weights
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -15,6 +19,17 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
     "chat_template.json",
+)
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# Older files also hold constants that the model now computes itself.
+_CONSTANT = re.compile(
+    r"(^|\.)((attn|attention|crossattention)\.bias|masked_bias|causal_mask|inv_freq|(cos|sin)_cached|position_ids"
+    r"|_float_tensor|version)$"
 )
 _IN_PYTHON = "in Python, with regrow.stateful.prune(model, config, batches)"
 
@@ -57,13 +72,26 @@ def load_model(name: str, dtype: str) -> Any:
         raise ValueError(f"{name} is quantized. Prune the original model, and quantize afterwards.")
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"{name} has no weights for {listed(missing)}, which {a_type(model)} needs.")
-    # Older files also hold constants that the model computes itself, such as attention masks.
-    if unused := sorted(key for key in found["unexpected_keys"] if key.endswith("weight")):
+    unused = listed(sorted(key for key in found["unexpected_keys"] if not _CONSTANT.search(key)))
+    if lost := unused or _unreported_weights(name, model):
         raise ValueError(
-            f"{name} has weights that {a_type(model)} does not load, so the output would lack them: {listed(unused)}. "
+            f"{name} has weights that {a_type(model)} does not load, so the output would lack them: {lost}. "
             f"Load it with its own class, and prune it {_IN_PYTHON}."
         )
     return model
+
+
+def _unreported_weights(name: str, model: Any) -> str | None:
+    """Some classes leave out parts of the files without reporting them. Loading also renames, so sizes are compared."""
+    folder = Path(str(transformers.utils.cached_file(name, "config.json"))).parent
+    entries = open_weights(next((folder / file for file in _WEIGHT_FILES if (folder / file).exists()), folder)).entries
+    tensors = {value for key, value in entries.items() if isinstance(value, StoredTensor) and not _CONSTANT.search(key)}
+    stored = sum(math.prod(tensor.shape) for tensor in tensors)
+    loaded = [value for key, value in model.state_dict().items() if not _CONSTANT.search(key)]
+    surplus = stored - sum({tie_key(value): value.numel() for value in loaded}.values())
+    if surplus <= 0 or stored == sum(value.numel() for value in loaded):  # a file may hold tied weights twice
+        return None
+    return f"{surplus:,} values, such as those of a vision tower or of multi-token prediction"
 
 
 def processor_files(name: str) -> dict[str, Any]:
