@@ -1,8 +1,8 @@
 """The ``regrow`` command."""
 
 import argparse
-import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,48 +14,41 @@ from ..host.extras import require
 from ..training import distributed
 from . import file_commands, messages, prune_command
 
-_FILE_HELP = (
-    "the weights: a run's folder, a checkpoint, a saved state_dict, a safetensors file or a Transformers folder"
-)
+_FILE_HELP = "a run's folder, a checkpoint, a saved state_dict, a safetensors file or a Transformers folder"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line. The status is 0, or 1 for a failed run, or 2 for bad input, or 130 after Ctrl-C."""
-    arguments = _parser().parse_args(argv)
+    args = _parser().parse_args(argv)
     try:
         with messages.one_line_warnings():
-            _run(arguments)
+            _run(args)
     except KeyboardInterrupt:
         return 130
-    except messages.RunFailed as error:
-        print(messages.error_line(error), file=sys.stderr)
-        return 1
     except (ValueError, OSError, ImportError, SparsityWarning) as error:  # a warning is raised under -W error
-        print(messages.error_line(error), file=sys.stderr)
-        return 2
+        messages.print_error(error)
+        return 1 if isinstance(error, messages.RunFailed) else 2
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    if arguments.command == "inspect":
-        file_commands.inspect(arguments.file)
-    elif arguments.command == "export":
-        file_commands.export(arguments.file, arguments.destination, overwrite=arguments.overwrite)
-    elif arguments.command == "prune":
-        prune_command.prune_language_model(arguments)
-    elif arguments.command == "compare":
+def _run(args: argparse.Namespace) -> None:
+    if args.command == "inspect":
+        file_commands.inspect(args.file)
+    elif args.command == "export":
+        file_commands.export(args.file, args.destination, overwrite=args.overwrite)
+    elif args.command == "prune":
+        prune_command.prune_language_model(args)
+    elif args.command == "compare":
         require("regrow compare", "filelock", "matplotlib", "numpy", "yaml")
         from .compare_command import compare
 
-        compare(arguments.runs, arguments.out, overwrite=arguments.overwrite)
+        compare(args.runs, args.out, overwrite=args.overwrite)
     else:
         require("regrow train", "filelock", "matplotlib", "numpy", "tqdm", "yaml")
         from .train_command import train
 
         with distributed.process_group():
-            train(
-                arguments.config, arguments.set, arguments.out, resume=arguments.resume, overwrite=arguments.overwrite
-            )
+            train(args.config, args.set, args.out, resume=args.resume, overwrite=args.overwrite)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,60 +57,35 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"regrow {version('regrow')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add(name: str, summary: str, details: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, details: str) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}. {details}"
         return commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
 
     details = "The weights, a checkpoint, the metrics and a picture go into one folder. Needs the 'train' extra."
-    _add_train_arguments(add("train", "train a sparse network, as a YAML config describes it", details))
+    train = command("train", "train a sparse network, as a YAML config describes it", details)
+    _add(train, "config", "a YAML file (default: RigL at 90%% sparsity on scikit-learn's digits)", nargs="?", type=Path)
+    text = "change one value of the config, such as seed=1 or sparsity=0.95; may be repeated"
+    train.add_argument("--set", help=text, action="append", default=[], metavar="KEY=VALUE")
+    _add(train, "--out", "the run's folder (default: the next of runs/1, runs/2, ...)", type=Path, metavar="FOLDER")
+    mode = train.add_mutually_exclusive_group()
+    text = "continue from the last checkpoint in --out, or else of the latest run with this config"
+    _add(mode, "--resume", text, action="store_true")
+    _add(mode, "--overwrite", "delete the results in --out, and start again", action="store_true")
 
     details = (
         "Runs that differ only in their seed form one row, with the mean and the standard deviation. Runs that cannot "
         "be compared are named and left out. Needs the 'train' extra."
     )
-    _add_compare_arguments(add("compare", "compare finished runs in one table and one picture", details))
+    add = partial(_add, command("compare", "compare finished runs in one table and one picture", details))
+    add("runs", "a folder that regrow train wrote, or a folder of such runs", nargs="+", type=Path, metavar="RUN")
+    add("--out", "the PNG to write", type=Path, default="comparison.png", metavar="FILE")
+    add("--overwrite", "replace --out even if it is not an earlier comparison", action="store_true")
 
     details = (
         "Calibrates on a text file, prints the held-out perplexity before and after, and writes a folder that "
         "from_pretrained loads. Needs the 'transformers' extra."
     )
-    _add_prune_arguments(add("prune", "prune a pretrained language model without training it", details))
-
-    details = "No code from the file is run. Safetensors files need the 'train' extra."
-    inspect = add("inspect", "print the sparsity of each layer in a weight file", details)
-    inspect.add_argument("file", type=Path, help=_FILE_HELP)
-
-    details = "Each zero takes one bit, and regrow.stateful.load_compact reads the file. Needs the 'train' extra."
-    export = add("export", "write sparse weights as a compact safetensors file", details)
-    export.add_argument("file", type=Path, help=_FILE_HELP)
-    export.add_argument("destination", nargs="?", type=Path, help="the file to write (default: beside the source)")
-    export.add_argument("--overwrite", action="store_true", help="replace the destination if it exists")
-    return parser
-
-
-def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("config", nargs="?", type=Path, help="a YAML file (default: RigL at 90%% sparsity on scikit-learn's digits)")
-    text = "change one value of the config, such as seed=1 or sparsity=0.95; may be repeated"
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
-    add("--out", type=Path, metavar="FOLDER", help="the run's folder (default: the next of runs/1, runs/2, ...)")
-    mode = parser.add_mutually_exclusive_group()
-    text = "continue from the last checkpoint in --out, or else of the latest run with this config"
-    mode.add_argument("--resume", action="store_true", help=text)
-    mode.add_argument("--overwrite", action="store_true", help="delete the results in --out, and start again")
-
-
-def _add_compare_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="a folder that regrow train wrote, or a folder of such runs")
-    add("--out", type=Path, default="comparison.png", metavar="FILE", help="the PNG to write (default: %(default)s)")
-    add("--overwrite", action="store_true", help="replace --out even if it is not an earlier comparison")
-
-
-def _add_prune_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(name: str, text: str, **options: Any) -> None:
-        parser.add_argument(name, help=text + (" (default: %(default)s)" if "default" in options else ""), **options)
-
+    add = partial(_add, command("prune", "prune a pretrained language model without training it", details))
     add("model", "a causal language model of Transformers: its name on the hub, or its folder", metavar="MODEL")
     add("out", "the folder to write, which must be new or empty", type=Path, metavar="OUT")
     text = "UTF-8 text: the first four fifths calibrate the pruning, and the last fifth measures perplexity"
@@ -136,3 +104,18 @@ def _add_prune_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", "cpu, an accelerator such as cuda:1, or auto", default="cpu")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
     add("--dtype", "the dtype to compute and save in; auto is the stored one", choices=dtypes, default="auto")
+
+    details = "No code from the file is run. Safetensors files need the 'train' extra."
+    inspect = command("inspect", "print the sparsity of each layer in a weight file", details)
+    _add(inspect, "file", _FILE_HELP, type=Path)
+
+    details = "Each zero takes one bit, and regrow.stateful.load_compact reads the file. Needs the 'train' extra."
+    add = partial(_add, command("export", "write sparse weights as a compact safetensors file", details))
+    add("file", _FILE_HELP, type=Path)
+    add("destination", "the file to write (default: beside the source)", nargs="?", type=Path)
+    add("--overwrite", "replace the destination if it exists", action="store_true")
+    return parser
+
+
+def _add(parser: Any, name: str, text: str, **options: Any) -> None:
+    parser.add_argument(name, help=text + (" (default: %(default)s)" if "default" in options else ""), **options)

@@ -36,7 +36,4 @@ def _check_destination(out: Path, overwrite: bool) -> None:
     if out.exists() and not overwrite:
         with out.open("rb") as file:
             if f"tEXtSoftware\0{_SOFTWARE}".encode() not in file.read(256):
-                raise ValueError(
-                    f"{out} exists, and is not an earlier comparison. Name another file with --out, or replace this "
-                    "one with --overwrite."
-                )
+                raise ValueError(f"{out} is not an earlier comparison. Choose another --out, or add --overwrite.")

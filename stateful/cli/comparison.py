@@ -1,6 +1,7 @@
 """Group finished runs by their settings, and write the table of ``regrow compare``."""
 
 import os
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,9 +10,8 @@ from dataclasses import dataclass
 from ..host.table import table_lines
 from .config import held_out_name
 from .config_values import KeyPath
-from .finished_runs import VALIDATION, FinishedRun, Selection
+from .finished_runs import VALIDATION, FinishedRun, Selection, Settings
 from .messages import clipped
-from .settings import Settings, differences, in_order
 
 _WIDTH = 32  # the most characters of a value
 
@@ -61,8 +61,8 @@ def make_comparison(selection: Selection) -> Comparison:
     by_settings = defaultdict(list)
     for run in selection.runs:
         by_settings[frozenset(run.settings.items())].append(run)
-    keys, others = differences([runs[0].settings for runs in by_settings.values()])
-    ordered = sorted(by_settings.values(), key=lambda runs: [in_order(runs[0].settings.get(key)) for key in keys])
+    keys, others = _differences([runs[0].settings for runs in by_settings.values()])
+    ordered = sorted(by_settings.values(), key=lambda runs: [_in_order(runs[0].settings.get(key)) for key in keys])
     settings = [runs[0].settings for runs in ordered]
     columns = [_shortened([one.get(key) for one in settings]) for key in keys]
     groups = []
@@ -134,3 +134,32 @@ def _shortened(values: Sequence[str | None]) -> list[str | None]:
     if start <= 1 or len(set(present)) == 1 or max(map(len, present)) <= _WIDTH:
         return [value and clipped(value, _WIDTH) for value in values]
     return [value and clipped(f"…{value[start:]}", _WIDTH) for value in values]
+
+
+def _differences(groups: Sequence[Settings]) -> tuple[list[KeyPath], list[KeyPath]]:
+    """Return the settings that tell the groups apart, and those that some groups lack and the rest agree on."""
+    paths = list(dict.fromkeys(path for group in groups for path in group))
+    values = {path: {group.get(path) for group in groups} for path in paths}
+    labels = [path for path in paths if len(values[path] - {None}) > 1]
+
+    def count_distinct(chosen: Sequence[KeyPath]) -> int:
+        return len({tuple(group.get(path) for path in chosen) for group in groups})
+
+    others: list[KeyPath] = []
+    for path in paths:
+        if len(values[path]) != 2 or None not in values[path]:
+            continue
+        if count_distinct([*labels, path]) > count_distinct(labels):
+            labels.append(path)
+        else:
+            others.append(path)
+    return labels, others
+
+
+def _in_order(value: str | None) -> tuple[int, float, str]:
+    """A sort key that puts missing values first, then numbers by size, then the rest."""
+    if value is None:
+        return 0, 0, ""
+    if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]\d+)?%?", value):
+        return 1, float(value.rstrip("%")), ""
+    return 2, 0, value

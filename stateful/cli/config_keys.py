@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...pure.checks import check_flag, check_integer, check_keys, choose
+from ...pure.checks import as_list, check_flag, check_integer, check_keys, choose
 from ...pure.config.sparsity_config import KEYS
 from ..training.datasets import DATASETS
 from ..training.models import LOSSES, MODELS
-from ..training.precision import precision_name
 from ..training.trainer import check_clipping
 from .config_values import VERBATIM, Config, resolve_shares
 from .environment import VARIABLE
@@ -101,13 +100,14 @@ def completed(given: Config, folder: Path) -> Config:
     for key in BUILT_IN:
         if key != "loss" or config[key] is not None:  # a model may compute its own loss
             config[key] = _completed_section(key, config[key])
-    config["callbacks"] = _completed_callbacks(config["callbacks"])
+    entries = [] if config["callbacks"] is None else as_list("callbacks", config["callbacks"])
+    config["callbacks"] = [_completed_target(f"callbacks.{index}", entry) for index, entry in enumerate(entries)]
     has_targets = config["callbacks"] or any("target" in (config[key] or ()) for key in BUILT_IN)
     if config["code_folder"] is None and has_targets:
         config["code_folder"] = os.path.realpath(folder)
-    for key in ("code_folder", "weights"):
-        if config[key] is not None:
-            _check_path(key, config[key])
+    for key, path in paths_of(config).items():
+        if not isinstance(path, str) or not path:
+            raise ValueError(f"{key} is {path!r}, but must be a path.")
 
     if not isinstance(optimizer := config["optimizer"], dict):
         raise ValueError(f"optimizer is {optimizer!r}, but must be a name, or keys such as {{type: adam, lr: 0.01}}.")
@@ -136,15 +136,12 @@ def _check_numbers_and_flags(config: Config) -> None:
         if config[key] is not None:
             check_integer(key, resolve_shares({key: config[key]}, 100)[key], 1)
     check_clipping(config["clip_grad_norm"])
-    config["precision"] = precision_name(config["precision"])
 
 
 def _completed_section(key: str, section: Any) -> Config:
     """Complete ``model``, ``data`` or ``loss``: a built-in ``type`` with its options, or a ``target``."""
     if not isinstance(section, dict):
-        raise ValueError(
-            f"{key} is {section!r}, but must be one of {', '.join(BUILT_IN[key])}, or have a 'type' or a 'target'."
-        )
+        raise ValueError(f"{key} is {section!r}, but must be one of {', '.join(BUILT_IN[key])}, or have a 'target'.")
     if "target" in section:
         return _completed_target(key, section)
     kind = choose(f"{key}.type", section.get("type", DEFAULTS[key]["type"]), {name: name for name in BUILT_IN[key]})
@@ -154,23 +151,13 @@ def _completed_section(key: str, section: Any) -> Config:
     for name, value in filled.items():
         if value is inspect.Parameter.empty:
             raise ValueError(f"{key} (of type {kind}) needs the key {name!r}.")
-    if "path" in filled:
-        _check_path(f"{key}.path", filled["path"])
     return filled
 
 
-def _completed_callbacks(entries: Any) -> list[Config]:
-    if entries is not None and not (isinstance(entries, list) and all(isinstance(one, dict) for one in entries)):
-        raise ValueError(
-            f"callbacks is {entries!r:.60}, but must be a list such as [{{target: 'my_code:MyCallback'}}]."
-        )
-    return [_completed_target(f"callbacks.{index}", entry) for index, entry in enumerate(entries or ())]
-
-
-def _completed_target(key: str, section: Config) -> Config:
-    check_keys(key, section, ["target", "args"])
-    if "target" not in section:
+def _completed_target(key: str, section: Any) -> Config:
+    if not isinstance(section, dict) or "target" not in section:
         raise ValueError(f"{key} needs the key 'target', such as 'my_code:MyCallback'.")
+    check_keys(key, section, ["target", "args"])
     arguments = {} if section.get("args") is None else section["args"]
     if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
         raise ValueError(f"{key}.args is {arguments!r}, but must give arguments by name, such as {{width: 512}}.")
@@ -184,6 +171,7 @@ def options_of(key: str, kind: str) -> Config:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in defaults.items()}
 
 
-def _check_path(key: str, path: object) -> None:
-    if not isinstance(path, str) or not path:
-        raise ValueError(f"{key} is {path!r}, but must be a path.")
+def paths_of(config: Config) -> dict[str, Any]:
+    """The files and folders that a run reads, by key."""
+    paths = {key: config[key] for key in ("code_folder", "weights") if config[key] is not None}
+    return paths | ({"data.path": config["data"]["path"]} if "path" in config["data"] else {})

@@ -11,46 +11,44 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from ...pure.config import SparsityConfig, as_configs, parsed_of
+from ...pure.config.checks import check_is_reached
+from ...pure.config.timing import last_update
+from ...pure.schedules.values import is_constant
 from ..files.migrations.optimizers import upgrade_optimizer_section
 from ..host import random_state
 from ..model.inputs import Inputs
 from ..optimizers.factory import make_optimizer
 from ..optimizers.scheduler import HyperParameterScheduler
 from ..pruning.conversion import to_sparse_layers
-from ..sparsity import sparsify
+from ..sparsity import SparsityWrapperOptimizer, sparsify
+from ..sparsity.optimizer import run_of
 from ..training import distributed
 from ..training.batches import Loss, split_batch
-from ..training.callback import Callback, check_hooks
+from ..training.callback import Callback, check_callback
 from ..training.datasets import DATASETS
 from ..training.models import LOSSES, MODELS
 from ..training.optimizer_callbacks import OptimizerCallback
 from ..training.precision import Precision
 from ..training.trainer import check_loss, steps_in_epoch
 from .config_values import Config, resolve_shares
-from .final_sparsity import shortfall
 from .loaders import as_datasets, make_loaders
-from .resuming import keep_saved_layers, start_from_checkpoint
-from .starting_weights import load_weights
+from .starting_weights import keep_saved_layers, load_weights, start_from_checkpoint
 from .targets import call_target, explain_errors, make_loss_target
 
 
 @dataclass(frozen=True)
 class Experiment:
-    settings: Config
-    """The config, with ``steps`` set and every share of the run resolved."""
+    settings: Config  # the config, with steps set and every share of the run resolved
     device: torch.device
     model: nn.Module
     loss: Loss | None
     optimizer: Optimizer
     schedulers: list[HyperParameterScheduler]
-    callbacks: list[Callback]
-    """The user's own."""
+    callbacks: list[Callback]  # the user's own
     train_loader: DataLoader
     val_loader: DataLoader
-    conversion: str | None
-    """What ``sparse_layers`` chose."""
-    example: Inputs | None
-    """Under the pattern ``"units"``, the batch by which they are found."""
+    conversion: str | None  # what sparse_layers chose
+    example: Inputs | None  # under the pattern "units", the batch by which they are found
 
 
 def build_experiment(config: Config, checkpoint: Path | None = None) -> Experiment:
@@ -64,7 +62,9 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     train_loader, val_loader = make_loaders(train, val, config["batch_size"], config["seed"], config["workers"])
     steps = config["steps"] or config["epochs"] * steps_in_epoch(len(train_loader), config["accumulate"])
     settings = resolve_shares(config | {"steps": steps}, steps)
-    sparsity = _read_sparsity(settings["sparsity"])  # only now, since its shares of the run needed the steps
+    sparsity = () if config["sparsity"] is None else as_configs(settings["sparsity"])
+    if any(group.example is not None for group in sparsity):
+        raise ValueError("sparsity has an example, but regrow train takes a batch of the data: leave example out.")
     if checkpoint is not None:
         settings["optimizer"] = upgrade_optimizer_section(settings["optimizer"])
     _try_optimizer(settings["optimizer"], device)
@@ -105,14 +105,6 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     return Experiment(settings, device, model, loss, optimizer, schedulers, callbacks, *loaders, conversion, example)
 
 
-def _read_sparsity(section: Any) -> tuple[SparsityConfig, ...]:
-    """The config of each group. A dense run has none."""
-    configs = () if section is None else as_configs(section)
-    if any(config.example is not None for config in configs):
-        raise ValueError("sparsity has an example, but regrow train takes a batch of the data: leave example out.")
-    return configs
-
-
 def _has_units(config: SparsityConfig) -> bool:
     return parsed_of(config).units is not None
 
@@ -151,21 +143,17 @@ def _loss(settings: Config, device: torch.device) -> Loss | None:
     if (section := settings["loss"]) is None:
         return None
     loss = make_loss_target(section, settings["code_folder"]) if "target" in section else _built_in(LOSSES, section)
-    if not callable(loss):
-        raise ValueError(f"loss.target returned {loss!r:.60}, but must return a function of output and target.")
+    if loss is None:
+        raise ValueError("loss.target returned None, but must return a function of output and target.")
     check_loss(loss)
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
 def _callback(key: str, section: Config, folder: str) -> Callback:
     callback = call_target(key, section, folder)
-    if not isinstance(callback, Callback):
-        raise ValueError(
-            f"{key}.target returned {callback!r:.60}, but must return a regrow.stateful.training.Callback."
-        )
+    check_callback(f"The result of {key}.target", callback)
     if isinstance(callback, OptimizerCallback):
         raise ValueError(f"{key}.target returned an OptimizerCallback, but the key 'optimizer' sets the optimizer.")
-    check_hooks(callback)
     return callback
 
 
@@ -179,7 +167,7 @@ def _try_a_batch(model: nn.Module, loss: Loss | None, loader: DataLoader, precis
     with torch.no_grad(), precision.autocast():
         inputs = batch.inputs.args[0] if batch.inputs.args else batch.inputs.kwargs
         with explain_errors(f"The model fails on a batch of {_describe(inputs)}{hint}"):
-            output = batch.run(model.eval())
+            output = batch.inputs.call(model.eval())
         given = f"outputs of {_describe(batch.predictions_in(output))} and targets of {_describe(batch.targets)}"
         with explain_errors("loss is null" if loss is None else f"The loss fails on {given}{hint}"):
             value = batch.loss_of(output)
@@ -220,3 +208,25 @@ def _check_schedule(key: str, schedule: Any, settings: Config, device: torch.dev
         name = key.partition(".")[0]
         with explain_errors(f"schedules.{key} at step {step}"):
             make_optimizer(spare.param_groups[0]["params"], settings["optimizer"] | {name: spare.param_groups[0][name]})
+
+
+def shortfall(optimizer: Optimizer, steps: int | None = None) -> str | None:
+    """Say how the sparsity falls short after ``steps``, by default those that the optimizer has taken, if it does."""
+    if not isinstance(optimizer, SparsityWrapperOptimizer):
+        return None
+    run = run_of(optimizer.sparsity_optimizer)
+    steps = run.count if steps is None else steps
+    for group in run.groups:
+        config = group.config
+        if config.budget_at(steps).dense:
+            return f"Step {steps} is in a dense phase, since total_steps is {config.total_steps}."
+        if all(map(is_constant, config.sparsities().values())):
+            continue
+        last = last_update(config, steps)
+        if last and group.overdue:  # that one has not been made
+            last = last_update(config, last - 1)
+        try:
+            check_is_reached(config, last)
+        except ValueError as error:
+            return str(error)
+    return None

@@ -57,18 +57,13 @@ def make_loaders(train: Any, val: Any, batch_size: int, seed: int, workers: int)
     )
 
 
-def first_example(loader: DataLoader) -> Any:
-    """The data set's first example, as a batch of one."""
-    return _collate([loader.dataset[0]])
-
-
 def _loader(dataset: Any, batches: _Batches, workers: int) -> DataLoader:
     if type(dataset) is TensorDataset:  # takes a whole batch of indices at once
         return DataLoader(dataset, batch_size=None, sampler=batches)
-    return DataLoader(dataset, batch_sampler=batches, num_workers=workers, collate_fn=_collate)
+    return DataLoader(dataset, batch_sampler=batches, num_workers=workers, collate_fn=collate)
 
 
-def _collate(examples: list[Any]) -> Any:
+def collate(examples: list[Any]) -> Any:
     """Stack examples. In a dict, a list of numbers such as a tokenizer's ``input_ids`` is one row of a tensor."""
     if not isinstance(examples[0], Mapping):
         return default_collate(examples)
@@ -82,10 +77,8 @@ def _stacked(key: str, values: list[Any]) -> Any:
     if isinstance(first, int | float):
         values = [torch.tensor(value) for value in values]
     if len(shapes := {tuple(value.shape) for value in values if hasattr(value, "shape")}) > 1:
-        raise ValueError(
-            f"The examples' {key!r} have different shapes, such as {min(shapes)} and {max(shapes)}. Pad them to one."
-        )
-    return _collate(values)
+        raise ValueError(f"The examples' {key!r} have different shapes, {min(shapes)} and {max(shapes)}. Pad them.")
+    return collate(values)
 
 
 def _as_dataset(role: str, data: Any) -> Any:

@@ -30,9 +30,9 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def error_line(error: Exception) -> str:
+def print_error(error: Exception) -> None:
     rank = f" (rank {os.environ.get('RANK', 0)})" if os.environ.get("WORLD_SIZE", "1") != "1" else ""
-    return f"regrow{rank}: error: {_one_line(describe_error(error))}"
+    print(f"regrow{rank}: error: {_one_line(describe_error(error))}", file=sys.stderr)
 
 
 def describe_error(error: Exception) -> str:

@@ -17,10 +17,6 @@ class Override(NamedTuple):
     path: KeyPath
     value: Any
 
-    @property
-    def key(self) -> str:
-        return self.path[0]
-
 
 def parse_override(text: str) -> Override:
     key, equals, source = (part.strip() for part in text.partition("="))

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from ..files.atomic import remove_leftovers, replacing
 from .config import for_new_run, has_every_key, load_config, read_run_checkpoint
-from .config_keys import FREE_ON_RESUME
+from .config_keys import FREE_ON_RESUME, paths_of
 from .config_values import Config, first_difference
 from .environment import expanded, without_secrets
 from .overrides import Override
@@ -26,7 +26,7 @@ _RESULTS = (CHECKPOINT, MODEL, SHRUNK, METRICS, PICTURE, TENSORBOARD)
 
 def find_run(config_path: Path | None, overrides: Sequence[Override], out: Path | None) -> Path:
     """Return the run to resume: ``out``, the run that saved this config, or the latest one that has it."""
-    changes_results = any(override.key not in FREE_ON_RESUME for override in overrides)
+    changes_results = any(path[0] not in FREE_ON_RESUME for path, _ in overrides)
     describes_a_run = config_path is not None or changes_results
     if out is not None:
         if not describes_a_run and not (out / CONFIG).exists():
@@ -131,14 +131,14 @@ def locked(folder: Path) -> Iterator[None]:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
         raise ValueError(f"Another run is writing to {folder}. Wait for it to end, or choose another --out.") from None
-    with lock:
+    with lock, _as_private_as_before(folder):
         for name in (*_RESULTS, CONFIG):
             remove_leftovers(folder / name)
         yield
 
 
 @contextlib.contextmanager
-def as_private_as_before(folder: Path) -> Iterator[None]:
+def _as_private_as_before(folder: Path) -> Iterator[None]:
     """Create no file that is open to more users than the results in ``folder``, which a restart deletes."""
     umask = narrowed = os.umask(0o077)
     try:
@@ -163,14 +163,7 @@ def _check_same_run(folder: Path, config: Config, saved: Config) -> None:
 def _check_inputs_survive(folder: Path, config: Config) -> None:
     """Refuse a run that would delete or replace a file that its own config reads."""
     here = Path(os.path.realpath(folder))
-    inputs = {
-        "weights": config["weights"],
-        "data.path": config["data"].get("path"),
-        "code_folder": config["code_folder"],
-    }
-    for key, given in inputs.items():
-        if given is None:
-            continue
+    for key, given in paths_of(config).items():
         path = Path(os.path.realpath(given))
         is_own_checkpoint = key == "weights" and path == here  # a run's folder stands for its checkpoint
         if is_own_checkpoint or any(path.is_relative_to(here / name) for name in _RESULTS):
@@ -188,8 +181,8 @@ def _delete(folder: Path, names: tuple[str, ...]) -> None:
 
 
 def is_run(folder: Path) -> bool:
-    """Whether training has begun in ``folder``."""
-    return any((folder / name).exists() for name in (CHECKPOINT, METRICS))
+    """Whether training has begun in ``folder``. One that cannot be read is no run."""
+    return any(os.access(folder / name, os.F_OK) for name in (CHECKPOINT, METRICS))
 
 
 def _is_written_in_full(path: Path) -> bool:
@@ -199,5 +192,4 @@ def _is_written_in_full(path: Path) -> bool:
 
 
 def _numbers() -> list[int]:
-    names = [path.name for path in RUNS.iterdir()] if RUNS.is_dir() else []
-    return [int(name) for name in names if name.isascii() and name.isdigit()]
+    return [int(path.name) for path in RUNS.glob("*") if path.name.isascii() and path.name.isdigit()]

@@ -61,13 +61,13 @@ def for_override(section: Any, path: Sequence[str], value: Any, given: Collectio
         return section
     key = path[0].lower()
     if key == "algorithm":
-        return for_algorithm(section, str(value).lower(), given)
+        return _for_algorithm(section, str(value).lower(), given)
     if len(path) > 1 and not isinstance(section.get(key), dict | list):  # it changes a part of a default
         return with_algorithm_defaults(section)
     return section
 
 
-def for_algorithm(section: Section, name: str, given: Collection[str]) -> Section:
+def _for_algorithm(section: Section, name: str, given: Collection[str]) -> Section:
     """Replace what suits the section's algorithm but not ``name``. The ``given`` keys are the user's, and stay."""
     if name not in _TIMING or name == _algorithm_of(section):
         return section

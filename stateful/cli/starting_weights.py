@@ -1,11 +1,13 @@
-"""Load the file that a config's ``weights`` names: into all of the model, or into none."""
+"""The weights that a run starts from: the file that ``weights`` names, or on a resume the run's checkpoint."""
 
 import copy
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...pure.checks import listed
@@ -14,14 +16,19 @@ from ..files.weight_file import open_weights, read_all
 from ..files.weight_forms import looks_like_buffer, ordinary_form
 from ..host.extras import require
 from ..host.warning import warn
-from ..training.saved_weights import check_fit, not_finite
+from ..layers.replacing import to_dense_layers
+from ..layers.saving import sparse_layers
+from ..layers.sparse_entries import sparse_prefixes
+from ..model.catalog import describe
+from ..training.saved_weights import check_fit, fit_checkpoint, not_finite
+from .config import read_run_checkpoint
 from .weight_names import match_names
 
 Entries = dict[str, Any]
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Load any weight file: as it is stored, else in its ordinary form, else as Transformers reads it."""
+    """Load all of the model or none of it: as the file is stored, in its ordinary form, or as Transformers reads it."""
     state = model.state_dict()
     stored = open_weights(path).entries
     try:
@@ -112,3 +119,30 @@ def _is_old_buffer(name: str, value: object) -> bool:
 
 def _tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+@torch.no_grad()
+def start_from_checkpoint(model: nn.Module, path: Path) -> Collection[str] | None:
+    """Load a sparse run's weights. If it converted layers, return the prefixes of those that are sparse layers.
+
+    The starting file may be gone or have changed, but it can have decided how many weights each layer keeps, and so
+    which layers are sparse. The checkpoint's weights and masks lead to the same. The trainer then loads over them.
+    """
+    checkpoint, config = read_run_checkpoint(path)
+    model.load_state_dict(fit_checkpoint(model, checkpoint, path))
+    state = checkpoint["optimizer"]["sparsity"]
+    if isinstance(state, dict) and isinstance(masks := state.get("masks"), dict):  # or the trainer will refuse it
+        for info in describe(model):
+            mask = masks.get(info.name)
+            if isinstance(mask, Tensor) and mask.shape == info.param.shape:
+                # A weight that was just grown is zero, and must not be taken for a pruned one.
+                info.param.masked_fill_(mask.to(info.param.device, torch.bool) & (info.param == 0), 1)
+    if not config["sparse_layers"]:
+        return None
+    return {*sparse_prefixes(checkpoint["model"]), *checkpoint["kept_zeros"]}
+
+
+def keep_saved_layers(model: nn.Module, prefixes: Collection[str]) -> None:
+    """Convert back each sparse layer that the run left masked, as it does one that became sparse enough only later."""
+    for layer in {layer for prefix, layer in sparse_layers(model).items() if prefix not in prefixes}:
+        to_dense_layers(layer)

@@ -10,24 +10,28 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...pure.checks import a_type, construct, suggestion
+from ...pure.checks import a_type, suggestion
 
 
 def call_target(key: str, section: Mapping[str, Any], folder: str) -> Any:
     """Import the section's ``target``, looking in ``folder`` first, and call it with its ``args``."""
-    return _call(key, _find(key, section["target"], folder), section)
+    target = _find(key, section["target"], folder)
+    with explain_errors(f"{key}.target {section['target']!r} failed"):
+        return target(**section["args"])
 
 
 def make_loss_target(section: Mapping[str, Any], folder: str) -> Any:
     """A loss target either makes the loss from its ``args``, or is the loss, and takes them after output and target."""
     target = _find("loss", section["target"], folder)
-    if (parameters := _parameters(target)) is None:
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):  # a function that is written in C may have no signature
         return functools.partial(target, **section["args"])
     required = {p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     takes_output_and_target = hasattr(target, "forward") or len(required - section["args"].keys()) >= 2
     if takes_output_and_target and not inspect.isclass(target):
         return functools.partial(target, **section["args"]) if section["args"] else target
-    return _call("loss", target, section)
+    return call_target("loss", section, folder)
 
 
 @contextlib.contextmanager
@@ -62,18 +66,3 @@ def _find(key: str, target: object, folder: str) -> Callable[..., Any]:
     if not callable(found):
         raise ValueError(f"{key}.target is {target!r}, which is {a_type(found)}, but must be callable.")
     return found
-
-
-def _call(key: str, target: Callable[..., Any], section: Mapping[str, Any]) -> Any:
-    with explain_errors(f"{key}.target {section['target']!r} failed"):
-        if _parameters(target) is None:
-            return target(**section["args"])
-        return construct(f"{key}.args", target, section["args"])
-
-
-def _parameters(target: Callable[..., Any]) -> list[inspect.Parameter] | None:
-    """``None`` for a callable written in C, which may have no signature."""
-    try:
-        return list(inspect.signature(target).parameters.values())
-    except (TypeError, ValueError):
-        return None

@@ -8,27 +8,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..files.atomic import replacing
+from ..files.torch_file import save_to
 from ..host.extras import require
+from ..host.warning import warn
+from ..layers.saving import state_for_files
+from ..model.report import Report
+from ..pruning.shrinking import shrink
+from ..sparsity import SparsityWrapperOptimizer
+from ..sparsity.optimizer import run_of
 from ..training import distributed
+from ..training.batches import split_batch
 from ..training.callback import Callback
 from ..training.checkpoint import Checkpoint
-from ..training.log_sparsity import LogSparsity
-from ..training.loggers import MetricsFile, ProgressBar, TensorBoardLogger
-from ..training.optimizer_callbacks import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback
+from ..training.loggers import MetricsFile, ProgressBar, TensorBoardLogger, read_metrics
+from ..training.optimizer_callbacks import LogOptimizerParamGroup, LogSparsity, OptimizerCallback, SchedulerCallback
 from ..training.trainer import Trainer
 from . import run_folder
-from .config import for_new_run, load_config
+from .config import for_new_run, held_out_name, load_config
 from .config_values import Config
 from .environment import expanded, unexpanded_errors
-from .experiment import Experiment, build_experiment
-from .final_sparsity import shortfall
+from .experiment import Experiment, build_experiment, shortfall
+from .loaders import collate
 from .messages import RunFailed, counted
 from .overrides import Override, parse_override
-from .run_folder import CHECKPOINT, CONFIG, METRICS, TENSORBOARD
-from .run_results import pictured_mask, save_picture, save_results
+from .picture import corner_of, draw_summary
+from .run_folder import CHECKPOINT, CONFIG, METRICS, MODEL, PICTURE, SHRUNK, TENSORBOARD
 from .yaml_file import format_yaml
+
+Masks = dict[str, Tensor]
 
 
 class _RunRecord(Callback):
@@ -37,7 +47,7 @@ class _RunRecord(Callback):
     It also saves whether a callback has stopped the run for good, so that a resume does not train on.
     """
 
-    def __init__(self, config: Config, first_mask: dict[str, Tensor]) -> None:
+    def __init__(self, config: Config, first_mask: Masks) -> None:
         self.text = format_yaml(config)
         self.first_mask = first_mask
         self.step_is_validated = False
@@ -88,12 +98,11 @@ def train(config_path: Path | None, changes: Sequence[str], out: Path | None, *,
         if out is not None and distributed.on_first_rank(partial(check, out)) is not None:  # before any import
             checkpoint = out / CHECKPOINT
         experiment = build_experiment(expanded(config), checkpoint)
-        record = _RunRecord(config, pictured_mask(experiment))
+        record = _RunRecord(config, _pictured_mask(experiment))
 
         def take_folder() -> tuple[Path, bool]:
             folder = out or run_folder.new_folder()
             stack.enter_context(run_folder.locked(folder))
-            stack.enter_context(run_folder.as_private_as_before(folder))
             step = check(folder)  # again, since another run may have used the folder meanwhile
             run_folder.prepare(folder, config, step)
             return folder, step is not None
@@ -108,10 +117,10 @@ def train(config_path: Path | None, changes: Sequence[str], out: Path | None, *,
             _fit(trainer, experiment, record, folder)
         except FloatingPointError as error:
             trainer.log_metrics(val_loss=math.nan)  # by which regrow compare knows that the run diverged
-            distributed.on_first_rank(lambda: save_picture(experiment, folder, record.first_mask, "Diverged"))
+            distributed.on_first_rank(lambda: _save_picture(experiment, folder, record.first_mask, "Diverged"))
             kept = f" The last checkpoint is {folder / CHECKPOINT}." if (folder / CHECKPOINT).exists() else ""
             raise RunFailed(f"{error}{kept}") from None
-        distributed.on_first_rank(lambda: save_results(experiment, folder, record.first_mask, trainer.metrics))
+        distributed.on_first_rank(lambda: _save_results(experiment, folder, record.first_mask, trainer.metrics))
     if problem := shortfall(experiment.optimizer):
         raise RunFailed(f"The model is saved, but is less sparse than the config says. {problem}")
 
@@ -122,7 +131,7 @@ def _config_to_resume(folder: Path, path: Path | None, overrides: Sequence[Overr
     if uses_saved_config:
         path = folder / CONFIG
     config = load_config(path, overrides)
-    if uses_saved_config and not any(override.key == "code_folder" for override in overrides):
+    if uses_saved_config and not any(override.path[0] == "code_folder" for override in overrides):
         run_folder.check_code_is_elsewhere(folder, config)
     if not distributed.on_first_rank(partial(run_folder.has_config, folder, config)):
         config = for_new_run(config)
@@ -187,3 +196,60 @@ def _fit(trainer: Trainer, experiment: Experiment, record: _RunRecord, folder: P
 def _say(text: str) -> None:
     if distributed.rank() == 0:
         print(text, flush=True)
+
+
+def _save_results(experiment: Experiment, folder: Path, first_mask: Masks, metrics: Mapping[str, Any]) -> None:
+    """Write the final weights and the picture, and print the result."""
+    _save_model(experiment.model, folder / MODEL)
+    models = [MODEL]
+    held_out = held_out_name(experiment.settings).capitalize()
+    if "val_accuracy" in metrics:
+        result = f"{held_out} accuracy: {metrics['val_accuracy']:.2%}"
+    else:
+        result = f"{held_out} loss: {metrics['val_loss']:.4g}"
+    _save_picture(experiment, folder, first_mask, result)
+    if experiment.example is not None:
+        try:
+            _save_model(shrink(experiment.model, experiment.example), folder / SHRUNK)
+        except RuntimeError as error:
+            raise RunFailed(f"{folder / MODEL} is saved, but {SHRUNK} is not. {error}") from None
+        models.append(SHRUNK)
+    if isinstance(experiment.optimizer, SparsityWrapperOptimizer):
+        print(f"\n{_report(experiment.optimizer, experiment)}")
+    print(f"\n{result}\nSaved in {folder}: {', '.join((*models, CHECKPOINT, METRICS, PICTURE, CONFIG))}")
+
+
+def _save_picture(experiment: Experiment, folder: Path, first_mask: Masks, title: str) -> None:
+    masks = None
+    for name, last_mask in _pictured_mask(experiment).items():
+        masks = name, first_mask[name], last_mask
+    figure = draw_summary(read_metrics(folder / METRICS), masks, title, held_out_name(experiment.settings))
+    with replacing(folder / PICTURE) as file:
+        figure.savefig(file, format="png")
+
+
+def _pictured_mask(experiment: Experiment) -> Masks:
+    """The first sparse weight's mask, by name. Of a layer that may be too large to be dense, one corner."""
+    if not isinstance(experiment.optimizer, SparsityWrapperOptimizer):
+        return {}
+    weight = run_of(experiment.optimizer.sparsity_optimizer).weights[0]
+    if not weight.saves_positions:
+        return {weight.name: weight.for_checkpoint()}
+    return {f"a corner of {weight.name}": corner_of(weight.kept(), weight.shape)}
+
+
+def _save_model(model: nn.Module, path: Path) -> None:
+    weights = state_for_files(model)
+    weights.update({name: value.cpu() for name, value in weights.items() if isinstance(value, Tensor)})
+    with replacing(path) as file:
+        save_to(file, weights)
+
+
+def _report(optimizer: SparsityWrapperOptimizer, experiment: Experiment) -> Report:
+    """Count the multiply-adds of one example. Training is over, so a random draw here changes no result."""
+    try:
+        batch = split_batch(collate([experiment.train_loader.dataset[0]]), experiment.loss)
+        return optimizer.report(batch.to(experiment.device).inputs)
+    except Exception as error:  # the user's model may need a larger batch, and the run itself has succeeded
+        warn(f"The multiply-adds are not measured, since the model fails on a batch of one example: {error}")
+        return optimizer.report()

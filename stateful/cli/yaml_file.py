@@ -21,15 +21,10 @@ _LIMITS = (
 )
 _HINTS = {  # by a part of PyYAML's message
     "'\\t'": " Use spaces, not tabs.",
-    "'`'": " Remove the code fence.",
     "but got '{'": " Put ${NAME} in quotes.",
     "mapping values are": " Check the indentation, quote a value that holds ': ', and start a comment with #, not //.",
     " alias": """ Put a value that starts with * in quotes. A shell needs two pairs: --set 'KEY="*.bias"'.""",
 }
-
-
-class _TooLarge(Exception):
-    pass
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,7 +47,7 @@ class _Loader(yaml.SafeLoader):
             if isinstance(inner, yaml.ScalarNode):
                 characters += len(inner.value)
             if count > MAX_VALUES or characters > MAX_BYTES or depth > MAX_DEPTH:
-                raise _TooLarge
+                raise OverflowError(_LIMITS)
         return super().construct_document(node)
 
 
@@ -67,9 +62,7 @@ def _nodes(node: yaml.Node, depth: int = 1) -> Iterator[tuple[yaml.Node, int]]:
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is repeated", problem_mark=key.start_mark)
                 seen.add(key.value)
             yield from _nodes(key, depth + 1)
             yield from _nodes(value, depth + 1)
@@ -102,7 +95,7 @@ def parse_yaml(text: bytes | str, name: str) -> Any:
         raise ValueError(f"{name} is too large: a config has at most {MAX_BYTES:,} bytes.")
     try:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
-    except (_TooLarge, RecursionError):
+    except (OverflowError, RecursionError):
         raise ValueError(f"{name}: {_LIMITS}.") from None
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{name} is not UTF-8 text, at position {error.position}. Save the file as UTF-8.") from None

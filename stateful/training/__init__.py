@@ -3,9 +3,8 @@
 from ...pure.public import publish
 from .callback import Callback, Loop
 from .checkpoint import Checkpoint
-from .log_sparsity import LogSparsity
 from .loggers import MetricsFile, ProgressBar, TensorBoardLogger
-from .optimizer_callbacks import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback
+from .optimizer_callbacks import LogOptimizerParamGroup, LogSparsity, OptimizerCallback, SchedulerCallback
 from .trainer import Trainer
 
 __all__ = [

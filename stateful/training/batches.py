@@ -18,9 +18,7 @@ _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 class Batch(NamedTuple):
     """A batch, split for a loss. Where ``loss`` is ``None``, the model computes its own.
 
-    Attributes:
-        inputs: the first of a pair as the model's one argument, or a dict as its keywords.
-        targets: the loss's second argument, or the labels of a model that computes its own loss.
+    ``targets`` is the loss's second argument, or the labels of a model that computes its own loss.
     """
 
     inputs: Inputs
@@ -29,9 +27,6 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(self.inputs.to(device), moved(self.targets, device), self.loss)
-
-    def run(self, model: nn.Module) -> Any:
-        return self.inputs.call(model)
 
     def predictions_in(self, output: Any) -> Any:
         """What the loss is given: for a dict batch the output's ``logits`` if it has them, or else all of it."""

@@ -18,12 +18,8 @@ if TYPE_CHECKING:
 class Loop:
     """The length and the rhythm of one call of ``fit``, as ``on_fit_start`` is told them.
 
-    All three count optimizer steps. See :class:`~regrow.stateful.training.Callback` for an example.
-
-    Attributes:
-        steps: The step at which training ends.
-        steps_per_epoch: The steps in one pass over the training data, or ``None`` for a loader that has no length.
-        validate_every: The steps between validations.
+    Training ends at the optimizer step ``steps``, and validates every ``validate_every`` steps. ``steps_per_epoch`` is
+    ``None`` for a loader that has no length. See :class:`~regrow.stateful.training.Callback` for an example.
     """
 
     steps: int
@@ -36,6 +32,9 @@ class Callback:
 
     Override the hooks that you need; the others do nothing. They run on every rank. :doc:`/reference/trainer` lists
     them in the order in which they are called. The trainer refuses any other method whose name starts with ``on_``.
+
+    Each hook gets the ``trainer`` that calls it. ``optimizer`` and ``model`` are the trainer's, with no wrapper for
+    data-parallel training. ``train_dataloader`` and ``val_dataloader`` are those that ``fit`` was given.
 
     Example:
         >>> from regrow.stateful.training import Callback, OptimizerCallback, Trainer
@@ -55,111 +54,55 @@ class Callback:
     """
 
     def setup(self, trainer: Trainer) -> None:
-        """Called once, when the trainer is constructed.
-
-        Args:
-            trainer: The trainer that calls the hook.
-        """
+        """Called once, when the trainer is constructed."""
 
     def on_fit_start(
         self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
     ) -> None:
-        """Called before the first step of ``fit``. In a resumed run, ``trainer.step`` is above zero here.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            train_dataloader: The training batches that ``fit`` was given.
-            val_dataloader: The validation batches, or ``None``.
-            loop: How many steps the run has, and how often it validates.
-        """
+        """Called before the first step of the ``loop``. In a resumed run, ``trainer.step`` is above zero here."""
 
     def on_before_optimizer_step(self, trainer: Trainer, model: nn.Module, optimizer: Optimizer) -> None:
         """Called just before the optimizer steps, with the gradients accumulated, unscaled and clipped.
 
         LBFGS computes the gradients inside its step, so with it they are not there yet.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            model: The model, without any wrapper for data-parallel training.
-            optimizer: The trainer's optimizer.
         """
 
     def on_after_optimizer_step(self, trainer: Trainer, model: nn.Module, optimizer: Optimizer) -> None:
-        """Called after the optimizer has stepped. ``trainer.step`` already counts this step.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            model: The model, without any wrapper for data-parallel training.
-            optimizer: The trainer's optimizer.
-        """
+        """Called after the optimizer has stepped. ``trainer.step`` already counts this step."""
 
     def on_train_batch_end(self, trainer: Trainer, loss: float) -> None:
-        """Called once a step, after the optimizer and before any validation. Schedulers step here.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            loss: The mean loss over the step's batches, on all ranks.
-        """
+        """Called once a step, before any validation, with the mean ``loss`` of all ranks. Schedulers step here."""
 
     def on_validate_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        """Called after each validation, whether ``fit`` or you started it.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            metrics: ``val_loss``, and ``val_accuracy`` if the targets are class labels.
-        """
+        """Called after each validation, whether ``fit`` or you started it, with the ``metrics`` that it returns."""
 
     def on_log_metrics(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
-        """Called once a step with all that was logged in it. Outside ``fit``, it is called at each ``log_metrics``.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            values: The logged values by name, as numbers, strings and lists.
-        """
+        """Called once a step with all ``values`` logged in it, and outside ``fit`` at each ``log_metrics``."""
 
     def on_step_end(self, trainer: Trainer) -> None:
-        """Called last in each step. A checkpoint that is saved here resumes exactly.
-
-        Args:
-            trainer: The trainer that calls the hook.
-        """
+        """Called last in each step. A checkpoint that is saved here resumes exactly."""
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        """Called after the last step, also if a signal or ``trainer.stop()`` ended the run early.
-
-        Args:
-            trainer: The trainer that calls the hook.
-        """
+        """Called after the last step, also if a signal or ``trainer.stop()`` ended the run early."""
 
     def teardown(self, trainer: Trainer) -> None:
-        """Called whenever ``fit`` returns or raises. Close files here.
-
-        Args:
-            trainer: The trainer that calls the hook.
-        """
+        """Called whenever ``fit`` returns or raises. Close files here."""
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
-        """Add this callback's state to a checkpoint that is being saved.
+        """Add this callback's state to ``state_dict``, the checkpoint that is being saved, under a key of its own.
 
-        ``load_checkpoint`` calls it too, on an empty dict, to be able to undo a load that fails.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            state_dict: The checkpoint. Add tensors, numbers, strings, or lists and dicts of them, under a key that no
-                other callback uses.
+        It may hold tensors, numbers, strings, and lists and dicts of them. ``load_checkpoint`` calls this hook too, on
+        an empty dict, to be able to undo a load that fails.
         """
 
     def on_load_checkpoint(self, trainer: Trainer, state_dict: Mapping[str, Any]) -> None:
-        """Restore the state that ``on_save_checkpoint`` added.
-
-        Args:
-            trainer: The trainer that calls the hook.
-            state_dict: The checkpoint that is being loaded.
-        """
+        """Restore the state that ``on_save_checkpoint`` added, from the ``state_dict`` that is being loaded."""
 
 
-def check_hooks(callback: Callback) -> None:
-    """Refuse a method that is meant as a hook, but that the trainer would never call."""
+def check_callback(key: str, callback: object) -> None:
+    """Refuse what is no callback, and a method that is meant as a hook but that the trainer would never call."""
+    if not isinstance(callback, Callback):
+        raise ValueError(f"{key} is {callback!r:.60}, but must be an instance of regrow.stateful.training.Callback.")
     cls = type(callback)
     hooks = [name for name in vars(Callback) if not name.startswith("_")]
     spellings = {hook.replace("_", "") for hook in hooks}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +20,9 @@ if TYPE_CHECKING:
 class Checkpoint(Callback):
     """Save a checkpoint at regular steps and when ``fit`` ends, each time replacing the one before.
 
-    To resume, call ``trainer.load_checkpoint(path)`` before ``fit``. The trainer calls this callback last, so it
-    saves the state that the others have at the end of the step. A run that diverges keeps its last finite checkpoint.
-
-    Args:
-        path: The file to keep the latest checkpoint in.
-        every: The steps between checkpoints, by default those of one epoch.
-        overwrite: Whether to replace a file that the trainer has neither loaded nor saved. If not, ``fit`` raises
-            ``FileExistsError``.
+    It is saved to ``path`` every ``every`` steps, by default each epoch, after all other callbacks have run. A run that
+    diverges keeps its last finite one. To resume, call ``trainer.load_checkpoint(path)`` before ``fit``. Without
+    ``overwrite``, ``fit`` raises ``FileExistsError`` for a file that the trainer has neither loaded nor saved.
 
     Example:
         >>> import os, tempfile
@@ -53,9 +48,7 @@ class Checkpoint(Callback):
         self._saved_step = 0
         self._loss_is_finite = True
 
-    def on_fit_start(
-        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
-    ) -> None:
+    def on_fit_start(self, trainer: Trainer, train_dataloader: Any, val_dataloader: Any, loop: Loop) -> None:
         self._period = self.every or loop.steps_per_epoch or loop.validate_every
         self._saved_step = trainer.step
         distributed.on_first_rank(lambda: self._claim_path(trainer))

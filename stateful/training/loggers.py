@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,14 @@ from .trainer import Trainer
 class ProgressBar(Callback):
     """Show a progress bar on standard error, with the loss and the latest validation result.
 
-    Only rank 0 shows it. It needs the ``train`` extra.
-    See :class:`~regrow.stateful.training.Checkpoint` for an example.
+    It needs the ``train`` extra, and only rank 0 shows it. See :class:`~regrow.stateful.training.Checkpoint`.
     """
 
     def __init__(self) -> None:
         require("ProgressBar", "tqdm")
         self._bar: Any = None
 
-    def on_fit_start(
-        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
-    ) -> None:
+    def on_fit_start(self, trainer: Trainer, train_dataloader: Any, val_dataloader: Any, loop: Loop) -> None:
         from tqdm.auto import tqdm
 
         if trainer.rank == 0 and trainer.step < loop.steps:
@@ -50,14 +47,11 @@ class ProgressBar(Callback):
 
 
 class MetricsFile(Callback):
-    """Write a line of JSON for each step, with ``"step"`` and all that was logged in that step.
+    """Write a line of JSON for each step to ``path``, with ``"step"`` and all that was logged in that step.
 
     NaN and infinity are written as ``null``. A resumed run first drops the lines that came after its checkpoint. If the
-    file holds another run's lines, ``fit`` raises ``FileExistsError``.
+    file holds another run's lines, ``fit`` raises ``FileExistsError``. Only rank 0 writes.
     See :class:`~regrow.stateful.training.Checkpoint` for an example.
-
-    Args:
-        path: The file to write. Only rank 0 writes it.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -65,11 +59,10 @@ class MetricsFile(Callback):
         self._is_ours = False
         self._resumed_at: int | None = None
 
-    def on_fit_start(
-        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
-    ) -> None:
+    def on_fit_start(self, trainer: Trainer, train_dataloader: Any, val_dataloader: Any, loop: Loop) -> None:
         distributed.on_first_rank(lambda: self._claim_path(trainer))
-        self._resumed_at = trainer.step  # the later lines stay for now, since another callback may refuse the run
+        if trainer.rank == 0:
+            self._resumed_at = trainer.step  # the later lines stay for now, since another callback may refuse the run
 
     def _claim_path(self, trainer: Trainer) -> None:
         """Refuse another run's file. It is this run's if it has the loss of the step that the trainer is at."""
@@ -96,8 +89,7 @@ class MetricsFile(Callback):
         self._resumed_at = None
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        if trainer.rank == 0:
-            self._drop_later_lines()
+        self._drop_later_lines()
 
     def on_log_metrics(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
         if trainer.rank != 0:
@@ -116,13 +108,10 @@ class MetricsFile(Callback):
 
 
 class TensorBoardLogger(Callback):
-    """Write every logged number as a TensorBoard scalar.
+    """Write every logged number as a TensorBoard scalar into ``folder``, on rank 0.
 
     After a resume, TensorBoard hides the points that came after the checkpoint. It needs the ``tensorboard`` extra.
     See :class:`~regrow.stateful.training.Checkpoint` for an example.
-
-    Args:
-        folder: The folder for the event files. Only rank 0 writes them.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -130,9 +119,7 @@ class TensorBoardLogger(Callback):
         self.folder = Path(folder)
         self._writer: Any = None
 
-    def on_fit_start(
-        self, trainer: Trainer, train_dataloader: Iterable[Any], val_dataloader: Iterable[Any] | None, loop: Loop
-    ) -> None:
+    def on_fit_start(self, trainer: Trainer, train_dataloader: Any, val_dataloader: Any, loop: Loop) -> None:
         if trainer.rank == 0:
             self._writer = self._open(purge_step=trainer.step + 1 if trainer.step else None)
 

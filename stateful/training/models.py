@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.checks import check_integer, check_number
+from ...pure.checks import as_list, check_integer, check_number
 
 
 def mlp(shape: Sequence[int], outputs: int, *, hidden: Sequence[int] = (256, 128), dropout: float = 0.0) -> nn.Module:
@@ -110,9 +110,7 @@ def _image_shape(model: str, shape: Sequence[int]) -> Sequence[int]:
 
 
 def _sizes(key: str, sizes: Any) -> list[int]:
-    if not isinstance(sizes, list | tuple | int):
-        raise ValueError(f"{key} is {sizes!r}, but must be a list of whole numbers, such as [256, 128].")
-    return [check_integer(key, size, 1) for size in ([sizes] if isinstance(sizes, int) else sizes)]
+    return [check_integer(key, size, 1) for size in ([sizes] if isinstance(sizes, int) else as_list(key, sizes))]
 
 
 MODELS: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "resnet": resnet}

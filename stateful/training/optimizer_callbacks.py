@@ -1,4 +1,4 @@
-"""Callbacks that bring the optimizer and its schedulers to a trainer, and log their settings."""
+"""Callbacks that bring the optimizer and its schedulers to a trainer, and log its settings and its sparsity."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ...pure.checks import suggestion
-from .callback import Callback
+from ..sparsity import SparsityWrapperOptimizer
+from ..sparsity.churn import ChurnMeter
+from ..sparsity.optimizer import run_of
+from .callback import Callback, Loop
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -19,20 +22,18 @@ if TYPE_CHECKING:
 class OptimizerCallback(Callback):
     """Give a trainer its optimizer, and keep the optimizer's state in the checkpoints.
 
-    The masks are part of the state of what :func:`~regrow.stateful.sparsify` returns, so they are saved too.
-
-    Args:
-        optimizer: An optimizer, or a function that makes one from the model. The function is called after the model
-            has moved to the trainer's device. With ``None`` the trainer can only validate.
+    ``optimizer`` may also be a function that makes one from the model, once that is on the trainer's device. With
+    ``None`` the trainer can only validate. The masks of :func:`~regrow.stateful.sparsify` are part of the saved state.
 
     Example:
-        >>> from regrow.stateful.training import LogOptimizerParamGroup, OptimizerCallback, SchedulerCallback, Trainer
-        >>> sgd = OptimizerCallback(lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        >>> halve = SchedulerCallback(lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
-        >>> trainer = Trainer(torch.nn.Linear(4, 1), torch.nn.MSELoss(), [sgd, halve, LogOptimizerParamGroup("lr")])
-        >>> trainer.fit([(torch.randn(8, 4), torch.randn(8, 1))], steps=3)
-        >>> trainer.metrics["lr/0"]
-        0.025
+        >>> from regrow.stateful import sparsify, training
+        >>> sgd = training.OptimizerCallback(lambda net: sparsify(net, torch.optim.SGD(net.parameters(), lr=0.1), 0.5))
+        >>> halve = training.SchedulerCallback(lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+        >>> logs = [training.LogOptimizerParamGroup("lr"), training.LogSparsity()]
+        >>> trainer = training.Trainer(torch.nn.Linear(10, 4), torch.nn.MSELoss(), [sgd, halve, *logs])
+        >>> trainer.fit([(torch.randn(8, 10), torch.randn(8, 4))], steps=3)
+        >>> trainer.metrics["lr/0"], trainer.metrics["sparsity"]
+        (0.025, 0.5)
     """
 
     def __init__(self, optimizer: Optimizer | Callable[[nn.Module], Optimizer] | None = None) -> None:
@@ -41,12 +42,11 @@ class OptimizerCallback(Callback):
         self.optimizer = optimizer
 
     def setup(self, trainer: Trainer) -> None:
-        if self.optimizer is None or isinstance(self.optimizer, Optimizer):
-            trainer.optimizer = self.optimizer
-            return
-        optimizer = self.optimizer(trainer.model)
-        if not isinstance(optimizer, Optimizer):
-            raise ValueError(f"The optimizer function returned {optimizer!r}, but must return an optimizer.")
+        optimizer = self.optimizer
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            optimizer = optimizer(trainer.model)
+            if not isinstance(optimizer, Optimizer):
+                raise ValueError(f"The optimizer function returned {optimizer!r}, but must return an optimizer.")
         trainer.optimizer = optimizer
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
@@ -66,11 +66,9 @@ class OptimizerCallback(Callback):
 class SchedulerCallback(Callback):
     """Step a scheduler after every optimizer step, and keep its state in the checkpoints.
 
-    ``ReduceLROnPlateau`` steps after every validation instead, on ``val_loss``. A trainer may have several schedulers.
+    ``scheduler`` is one of ``torch.optim``, or a function that makes one from the optimizer; a trainer may have
+    several. ``ReduceLROnPlateau`` steps after every validation instead, on ``val_loss``.
     See :class:`~regrow.stateful.training.OptimizerCallback` for an example.
-
-    Args:
-        scheduler: A ``torch.optim.lr_scheduler.LRScheduler``, or a function that makes one from the optimizer.
     """
 
     def __init__(self, scheduler: LRScheduler | Callable[[Optimizer], LRScheduler]) -> None:
@@ -113,11 +111,8 @@ class SchedulerCallback(Callback):
 class LogOptimizerParamGroup(Callback):
     """Log settings of the optimizer's parameter groups, such as the learning rate, as each step used them.
 
-    Each value is logged as ``"<key>/<index of the group>"``.
+    ``keys`` is one key of the groups, or several. Each value is logged as ``"<key>/<index of the group>"``.
     See :class:`~regrow.stateful.training.OptimizerCallback` for an example.
-
-    Args:
-        keys: One key of the parameter groups, or several.
     """
 
     def __init__(self, keys: str | Iterable[str]) -> None:
@@ -150,3 +145,36 @@ class LogOptimizerParamGroup(Callback):
                     )
                 values[f"{key}/{index}"] = group[key].tolist() if isinstance(group[key], Tensor) else group[key]
         return values
+
+
+class LogSparsity(Callback):
+    """Log the sparsity of the masks at the start and after each mask update, and the churn of that update.
+
+    ``"sparsity"`` is taken over all masked weights, and ``"sparsity/<name>"`` over one. ``"churn/<name>"`` is the share
+    of a weight's kept entries that were pruned before the update, as :class:`~regrow.stateful.ChurnMeter` reads it.
+    With a dense optimizer, nothing is logged. See :class:`~regrow.stateful.training.OptimizerCallback` for an example.
+    """
+
+    def __init__(self) -> None:
+        self._meter: ChurnMeter | None = None
+
+    def on_fit_start(self, trainer: Trainer, train_dataloader: Any, val_dataloader: Any, loop: Loop) -> None:
+        self._meter = None
+        if isinstance(trainer.optimizer, SparsityWrapperOptimizer):
+            self._meter = ChurnMeter(trainer.optimizer)
+            if trainer.step == 0:
+                trainer.log_metrics(**_sparsities(trainer.optimizer))
+
+    def on_after_optimizer_step(self, trainer: Trainer, model: nn.Module, optimizer: Optimizer) -> None:
+        if self._meter is None or not isinstance(optimizer, SparsityWrapperOptimizer):
+            return
+        if churn := self._meter.read():
+            trainer.log_metrics(**_sparsities(optimizer), **{f"churn/{name}": share for name, share in churn.items()})
+
+
+def _sparsities(optimizer: SparsityWrapperOptimizer) -> dict[str, float]:
+    weights = run_of(optimizer.sparsity_optimizer).weights
+    sizes = {weight.name: weight.shape.numel() for weight in weights}
+    pruned = {weight.name: sizes[weight.name] - weight.count() for weight in weights}
+    by_name = {f"sparsity/{name}": pruned[name] / max(size, 1) for name, size in sizes.items()}
+    return {"sparsity": sum(pruned.values()) / max(sum(sizes.values()), 1), **by_name}

@@ -12,15 +12,8 @@ from torch.optim import LBFGS, Optimizer
 
 from ...pure.checks import choose
 
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ATTEMPTS = 24  # each halves the scale, which starts at 2 ** 16
-
-
-def precision_name(precision: object) -> str:
-    """Check a name or a dtype, and return the name."""
-    if isinstance(precision, torch.dtype):
-        precision = str(precision).removeprefix("torch.")
-    return choose("precision", precision, {name: name for name in PRECISIONS})
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -31,9 +24,11 @@ class Precision:
     """Weights, masks and the optimizer's state keep their dtypes; only the forward and backward passes change."""
 
     def __init__(self, precision: object, device: torch.device) -> None:
-        self.name = precision_name(precision)
+        if isinstance(precision, torch.dtype):
+            precision = str(precision).removeprefix("torch.")
+        self.dtype = choose("precision", precision, _DTYPES)
         self.device = device
-        self._scaler = torch.amp.GradScaler(device.type) if self.name == "float16" else None
+        self._scaler = torch.amp.GradScaler(device.type) if self.dtype == torch.float16 else None
 
     @property
     def loss_scale(self) -> float | None:
@@ -53,9 +48,9 @@ class Precision:
                 )
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.name == "float32":
+        if self.dtype == torch.float32:
             return contextlib.nullcontext()
-        return torch.autocast(self.device.type, PRECISIONS[self.name])
+        return torch.autocast(self.device.type, self.dtype)
 
     def scaled(self, loss: Tensor) -> Tensor:
         return loss if self._scaler is None else self._scaler.scale(loss)
@@ -87,7 +82,7 @@ class Precision:
 
     def loaded(self, checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> "Precision":
         """A copy with the loss scale of ``checkpoint``, if both have one."""
-        copy = Precision(self.name, self.device)
+        copy = Precision(self.dtype, self.device)
         if copy._scaler is not None and "grad_scaler" in checkpoint:
             state = checkpoint["grad_scaler"]
             fresh = copy._scaler.state_dict()

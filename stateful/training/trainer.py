@@ -15,14 +15,14 @@ from torch.optim import Optimizer
 from ...pure.checks import check_integer, check_number
 from ..files.checkpoint import read_checkpoint, write_checkpoint
 from ..host import random_state
+from ..host.modes import evaluating
 from ..host.replicas import Replicas
 from ..layers.saving import state_for_files
 from ..optimizers.base import params_of
 from . import distributed
 from .batches import Batch, Loss, split_batch
-from .callback import Callback, Loop, check_hooks
+from .callback import Callback, Loop, check_callback
 from .checkpoint import Checkpoint
-from .evaluation import evaluate
 from .optimizer_callbacks import OptimizerCallback
 from .position import Position
 from .precision import Precision, needs_closure
@@ -87,10 +87,8 @@ class Trainer:
         check_clipping(clip_grad_norm)
         self._accumulate = check_integer("accumulate", accumulate, 1)
         self.callbacks = list(callbacks)
-        for callback in self.callbacks:
-            if not isinstance(callback, Callback):
-                raise ValueError(f"callbacks holds {callback!r}, but each must be an instance of Callback.")
-            check_hooks(callback)
+        for index, callback in enumerate(self.callbacks):
+            check_callback(f"callbacks[{index}]", callback)
         if sum(isinstance(callback, OptimizerCallback) for callback in self.callbacks) > 1:
             raise ValueError("callbacks holds more than one OptimizerCallback, but the trainer steps one optimizer.")
         self.callbacks.sort(key=lambda one: (not isinstance(one, OptimizerCallback), isinstance(one, Checkpoint)))
@@ -128,7 +126,8 @@ class Trainer:
         """Train until the run has done ``epochs`` or ``steps`` in total, counting those before a resume.
 
         Ctrl-C and SIGTERM take effect after the current step and the callbacks' ``on_fit_end``, so that
-        :class:`~regrow.stateful.training.Checkpoint` can save first.
+        :class:`~regrow.stateful.training.Checkpoint` can save first. If the model comes to hold NaN or infinity,
+        ``FloatingPointError`` is raised, and no checkpoint is replaced.
 
         Args:
             train_dataloader: Any iterable of batches that starts again each time it is iterated.
@@ -137,11 +136,6 @@ class Trainer:
             steps: The length of the run in optimizer steps. Give either this or ``epochs``.
             validate_every: The steps between validations, by default those of one epoch. The last step is always
                 followed by a validation.
-
-        Raises:
-            RuntimeError: If no ``OptimizerCallback`` has set an optimizer.
-            FloatingPointError: If the run diverges, so that the model holds NaN or infinity. No checkpoint is replaced
-                by such a model.
         """
         if self.optimizer is None:
             raise RuntimeError("Fitting needs an optimizer: pass OptimizerCallback(optimizer) among the callbacks.")
@@ -175,16 +169,25 @@ class Trainer:
                 self._call("teardown")
 
     def validate(self, val_dataloader: Iterable[Any]) -> dict[str, float]:
-        """Evaluate the model, and log the results. The random generators and the modules' modes are left as they were.
+        """Evaluate the model. The random generators and the modules' modes are left as they were.
 
-        Args:
-            val_dataloader: An iterable of batches.
-
-        Returns:
-            ``val_loss``, the mean over all the data, and ``val_accuracy`` if the targets are class labels.
+        Logs and returns ``val_loss``, the mean over ``val_dataloader`` on all ranks, and ``val_accuracy`` if the
+        targets are class labels.
         """
-        with random_state.preserved(self.device):
-            metrics = evaluate(self.model, self.loss, val_dataloader, self._precision)
+        distributed.share_buffers(self.model)
+        totals = [0.0] * 4
+        with random_state.preserved(self.device), evaluating(self.model):
+            for batch in (split_batch(one, self.loss).to(self.device) for one in val_dataloader):
+                weight = batch.weight()
+                with self._precision.autocast():
+                    output = batch.inputs.call(self.model)
+                    value = float(batch.loss_of(output)) if weight else 0.0  # a mean over no labels is NaN
+                counts = value * weight, weight, *batch.count_correct(output)
+                totals = [total + count for total, count in zip(totals, counts, strict=True)]
+        total_loss, weight, correct, labels = distributed.add_up(totals, self.device)
+        if not weight:
+            raise ValueError("val_dataloader gave no batch, or only labels that the loss ignores.")
+        metrics = {"val_loss": total_loss / weight} | ({"val_accuracy": correct / labels} if labels else {})
         self.log_metrics(**metrics)
         self._call("on_validate_end", metrics)
         return metrics
@@ -194,10 +197,9 @@ class Trainer:
         self.stop_requested = True
 
     def log_metrics(self, /, **values: Any) -> None:
-        """Log values for the current step. They go to ``metrics``, and to the callbacks' ``on_log_metrics``.
+        """Log ``values`` for the current step: numbers, strings, tensors or lists of them, by any name but ``step``.
 
-        Args:
-            **values: Numbers, strings, tensors or lists of them, by name. The name ``step`` is reserved.
+        They go to ``metrics``, and to the callbacks' ``on_log_metrics``.
         """
         plain = {name: _plain(name, value) for name, value in values.items()}
         self.metrics.update(plain)
@@ -208,11 +210,8 @@ class Trainer:
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Save all that a bit-identical resume needs. Call it on every rank; rank 0 writes the file.
 
-        Args:
-            path: The file to write. An existing one is replaced only once the new one is complete.
-
-        Raises:
-            FloatingPointError: If the model holds NaN or infinity. Nothing is written then.
+        An existing ``path`` is replaced only once the new file is complete. If the model holds NaN or infinity, nothing
+        is written, and ``FloatingPointError`` is raised.
         """
         self._check_finite()
         state = {
@@ -237,11 +236,7 @@ class Trainer:
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Restore the model, the callbacks' state and the position in the data, so that ``fit`` continues the run.
 
-        Args:
-            path: A file that ``save_checkpoint`` wrote.
-
-        Raises:
-            ValueError: If the file is damaged or does not fit this trainer. Nothing has changed then.
+        A ``path`` that is damaged or does not fit this trainer raises ``ValueError``, and changes nothing.
         """
         state = read_checkpoint(path)
         weights = fit_checkpoint(self.model, state, path)
@@ -303,7 +298,7 @@ class Trainer:
             with distributed.averaging_gradients(replica, count == len(batches)):
                 with self._precision.autocast():
                     moved = batch.to(self.device)
-                    loss = moved.loss_of(moved.run(replica))
+                    loss = moved.loss_of(moved.inputs.call(replica))
                 self._precision.scaled(loss * share).backward()
             if share:  # a mean over no labels is NaN
                 total += share * loss.item()

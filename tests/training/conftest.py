@@ -39,7 +39,7 @@ def regrow(capsys):
 def no_picture(monkeypatch):
     """Drawing takes longer than a small run."""
     blank = SimpleNamespace(savefig=lambda file, format: None)
-    monkeypatch.setattr("regrow.stateful.cli.run_results.draw_summary", lambda *arguments: blank)
+    monkeypatch.setattr("regrow.stateful.cli.train_command.draw_summary", lambda *arguments: blank)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def write_run(name, accuracy=0.5, last_loss=1.0, **config):
     (folder / "config.yaml").write_text(yaml.safe_dump({"steps": 2, "sparsity": RIGL} | config, sort_keys=False))
     rows = [
         {"step": 0, "sparsity": 0.25},
-        {"step": 1, "loss": 3.0, "val_loss": 2.0, "val_accuracy": accuracy / 2},
+        {"step": 1, "loss": 3.0 - accuracy, "val_loss": 2.0, "val_accuracy": accuracy / 2},
         {"step": 2, "loss": 2.0, "val_loss": last_loss, "val_accuracy": accuracy, "sparsity": 0.5},
     ]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -78,6 +78,15 @@ class TestTable:
         (row,) = table(regrow("compare", "a", "b", "c"))
         assert list(row.values()) == ["1", "3", "60.00% ± 10.00%", "1.0000 ± 0.0000", "50.0%", "a"]
 
+    def test_a_seed_of_the_masks_counts_only_where_it_had_an_effect(self, regrow, project, no_picture):
+        for algorithm in ("rigl", "set"):
+            for seed in (1, 2):
+                sparsity = RIGL | {"algorithm": algorithm, "seed": seed}
+                regrow("train", write_config(project, steps=5, epochs=None, sparsity=sparsity, validate_every=seed))
+        done = regrow("compare", "runs")
+        assert {row["sparsity.algorithm"]: row["seeds"] for row in table(done)} == {"rigl": "1", "set": "2"}
+        assert "runs/2 is left out, because it repeats every loss of runs/1" in done.err
+
     def test_every_difference_between_groups_is_shown(self, regrow):
         write_run("a", batch_size=128)
         write_run("b", sparsity=None)
@@ -96,6 +105,7 @@ class TestTable:
     def test_runs_that_cannot_be_compared_are_named(self, regrow):
         write_run("other_data", data={"target": "absent:load"})
         write_run("good")
+        write_run("second", seed=2)
         write_run("repeat", workers=1)
         write_run("diverged", 0.0, None, seed=1)
         write_run("other_loss", loss={"label_smoothing": 0.1})
@@ -115,16 +125,16 @@ class TestTable:
             "cut": "it is damaged. cut/metrics.jsonl lacks some",
             "text": "it is damaged. text/metrics.jsonl has 'low' as the val_loss of step 2.",
             "bad_config": "it is damaged. The config has the unknown key 'epoch'",
-            "link": "it is the same run as good",
+            "link": "it repeats the settings and the seed of good.",
             "empty": "it is not a run",
             "file": "it is a file",
             "absent": "there is no such folder",
         }
-        done = regrow("compare", "other_data", "good", *list(reasons)[1:])
+        done = regrow("compare", "other_data", "good", "second", *list(reasons)[1:])
         assert [name for name, why in reasons.items() if f"{name} is left out, because {why}" not in done.err] == []
         (row,) = table(done)
-        assert (row["seeds"], row["test accuracy"]) == ("1 (+1 diverged)", "50.00%")
-        assert "Compared 1 run, and left out 12." in done.out
+        assert (row["seeds"], row["test accuracy"]) == ("2 (+1 diverged)", "50.00% ± 0.00%")
+        assert "Compared 2 runs, and left out 12." in done.out
         assert "None of these runs" in regrow("compare", "diverged", "empty", status=2).err
 
     def test_only_an_earlier_comparison_is_replaced_unasked(self, regrow):

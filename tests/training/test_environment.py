@@ -6,7 +6,7 @@ import pytest
 
 from regrow.stateful.cli.config import for_new_run
 from regrow.stateful.cli.environment import expanded
-from regrow.stateful.cli.settings import settings_of
+from regrow.stateful.cli.finished_runs import settings_of
 
 from .runs import contents, write_config
 from .test_overrides import load

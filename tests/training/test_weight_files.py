@@ -22,7 +22,7 @@ from torch.nn.utils import parametrize, prune
 
 from regrow.pure import SparsityWarning
 from regrow.stateful import dense_state_dict, load_compact, save_compact, sparsify, to_sparse_layers
-from regrow.stateful.cli import file_report
+from regrow.stateful.cli import file_commands
 from regrow.stateful.cli.starting_weights import load_weights
 from regrow.stateful.host import extras
 from tests.stacks.ranks import on_ranks
@@ -145,7 +145,7 @@ def test_inspect_holds_about_one_tensor_at_a_time(regrow, monkeypatch, name):
     """Count the tensors that are alive, and on Linux the resident pages of the files, whenever one is counted."""
     size = 1 << 20
     path = FORMS[name]({f"layer{index}.weight": torch.ones(size // 2048, 512) for index in range(12)})
-    count, peaks = file_report._count, []
+    count, peaks = file_commands._count, []
 
     def alive():
         tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor and not value.is_meta]
@@ -172,7 +172,7 @@ def test_inspect_holds_about_one_tensor_at_a_time(regrow, monkeypatch, name):
     gc.collect()
     gc.freeze()  # so that only what is made from here on is listed
     try:
-        monkeypatch.setattr(file_report, "_count", watch)
+        monkeypatch.setattr(file_commands, "_count", watch)
         monkeypatch.setattr("regrow.stateful.files.stored._REMAP_BYTES", size)
         regrow("inspect", path)
     finally:
