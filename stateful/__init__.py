@@ -2,7 +2,7 @@
 
 from ..pure.public import publish
 from .files.compact import load_compact, save_compact
-from .files.migrations.pickles import provide_old_modules
+from .files.migrations import provide_old_modules
 from .layers.convolution import SparseConv2d
 from .layers.linear import SparseLinear
 from .layers.replacing import to_dense_layers

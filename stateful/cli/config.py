@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files.checkpoint import read_checkpoint
-from ..files.migrations.trainer_checkpoints import LATER_CONFIG_KEYS
+from ..files.migrations import LATER_CONFIG_KEYS
 from .config_keys import DEFAULTS, completed, normalized
 from .config_values import Config, KeyPath, map_values
 from .environment import VARIABLE, check_no_secrets

@@ -14,7 +14,7 @@ from ...pure.config import SparsityConfig, as_configs, parsed_of
 from ...pure.config.checks import check_is_reached
 from ...pure.config.timing import last_update
 from ...pure.schedules.values import is_constant
-from ..files.migrations.optimizers import upgrade_optimizer_section
+from ..files.migrations import upgrade_optimizer_section
 from ..host import random_state
 from ..model.inputs import Inputs
 from ..optimizers.factory import make_optimizer

@@ -9,7 +9,7 @@ import torch
 
 from ..layers.sparse_entries import read_sparse, sparse_prefixes
 from .atomic import replacing
-from .migrations.trainer_checkpoints import upgrade_checkpoint
+from .migrations import upgrade_checkpoint
 from .torch_file import TorchFile, save_to
 
 FORMAT = "regrow.checkpoint"

@@ -17,7 +17,7 @@ from ...pure.kernels.operators import is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from ...pure.masks.positions import as_dense_mask, is_kept, padded
 from ...pure.torch_private import buffers_by_name
-from ..files.migrations.pickles import without_caches
+from ..files.migrations import without_caches
 from ..host import registry
 from ..inplace.tensors import check_kernels
 from ..inplace.writes import Write, commit

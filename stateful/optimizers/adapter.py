@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ...pure.optimizers.rule import Rule, State, initial_state
 from ...pure.scalars import as_float, is_zero
-from ..files.migrations.optimizers import upgrade_rule
-from ..files.migrations.pickles import without_caches
+from ..files.migrations import upgrade_rule, without_caches
 from ..host.graph_capture import refuse_graph_capture
 from ..inplace.tensors import placed_like
 from .backends import make_backends

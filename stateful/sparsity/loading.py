@@ -14,7 +14,7 @@ from ...pure.checks import check_integer
 from ...pure.config import ParsedConfig
 from ...pure.masks.checks import as_mask, check_mask_shape, has_pattern
 from ...pure.masks.positions import are_positions, as_dense_mask, as_positions
-from ..files.migrations.masks import accept_patterns_along_stored_axes, sparse_in_earlier_releases
+from ..files.migrations import accept_patterns_along_stored_axes, sparse_in_earlier_releases
 from ..inplace.tensors import whole
 from ..inplace.visit import cloned
 from ..inplace.writes import Write, commit

@@ -13,8 +13,7 @@ from ... import pure
 from ...pure.checks import check_keys
 from ...pure.config import ParsedConfig
 from ...pure.parameters.selection import assign
-from ..files.migrations.masks import upgrade_parameter
-from ..files.migrations.pickles import upgrade_sparsity
+from ..files.migrations import upgrade_parameter, upgrade_sparsity
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..inplace.tensors import local

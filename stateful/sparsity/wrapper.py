@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...pure.checks import a_type
 from ...pure.config.parsed import parse
 from ...pure.torch_private import state_dict_hooks
-from ..files.migrations.pickles import upgrade_wrapper
+from ..files.migrations import upgrade_wrapper
 from ..files.wrapper_state import split_sparsity, with_sparsity
 from ..inplace.visit import visit_values
 from ..inplace.writes import commit

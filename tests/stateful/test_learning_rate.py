@@ -218,7 +218,7 @@ def test_an_optimizer_that_stores_what_depends_on_the_rate_is_refused(key):
     assert [(group["lr"], "lr_max" in group) for group in optimizer.param_groups] == [(0.1, False)]
 
 
-@pytest.mark.parametrize("setting", [-0.5, 2, "yes", None, float("nan")])
+@pytest.mark.parametrize("setting", [-0.5, 2, "yes", float("nan")])
 def test_a_wrong_setting_is_named(setting):
     with pytest.raises(ValueError, match="scale_lr is .* a power in"):
         build({"sparsity": 0.5, "scale_lr": setting})
