@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from ...pure.checks import check_integer
-from ...pure.config import as_configs
-from ...pure.config.sparsity_config import solver_for
+from ...pure.config import SparsityConfig
 from ...pure.masks.selection.kernel import count_true
 from ..host.extras import require
 from ..model.transformers.language_models import batches_of, perplexity, token_rows
@@ -31,8 +30,9 @@ _CONTEXT = 256
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
     """Run ``regrow prune``. All input is checked before the long work, the cheapest checks first."""
-    config = {key: value for key in _SETTINGS if (value := getattr(arguments, key)) is not None}
-    _check_options(arguments, config)
+    _check_options(arguments)
+    given = {key: getattr(arguments, key) for key in _SETTINGS}
+    config = SparsityConfig(**{key: value for key, value in given.items() if value is not None})
     device = choose_device(arguments.device)
     text = _read_text(arguments.text)
     _check_can_write(arguments.out)
@@ -69,12 +69,11 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
     print(f"Wrote {arguments.out}.")
 
 
-def _check_options(arguments: argparse.Namespace, config: dict[str, Any]) -> None:
+def _check_options(arguments: argparse.Namespace) -> None:
     if arguments.sparsity is None and ":" not in (arguments.pattern or ""):
         raise ValueError("--sparsity is missing. Give one, such as 0.5, or an N:M pattern, such as --pattern 2:4.")
     if (arguments.pattern or "").lower() == "units":
         raise ValueError("--pattern is 'units', which this command does not support: use prune and shrink, in Python.")
-    solver_for(as_configs(config)[0], is_calibrated=True)
     check_integer("--rows", arguments.rows, 1)
     check_integer("--test-rows", arguments.test_rows, 1)
     if arguments.context is not None:

@@ -34,8 +34,10 @@ def with_algorithm_defaults(section: Any) -> Any:
         return section | {"groups": with_algorithm_defaults(section["groups"])}
     if not isinstance(section, dict) or (name := _algorithm_of(section)) not in _TIMING:
         return section
-    filled, key = dict(section), _sparsity_key(section)
-    has_pattern, has_globs = not section.keys().isdisjoint(_PATTERN_KEYS), isinstance(section.get("distribution"), dict)
+    filled = dict(section)
+    key = _sparsity_key(section)
+    has_pattern = any(one in section for one in _PATTERN_KEYS)
+    has_globs = isinstance(section.get("distribution"), dict)
     if not (has_pattern or has_globs or section.get("init_method") == "from_zeros"):
         filled.setdefault(key, DEFAULT_SECTION["sparsity"])
     # The defaults belong together, so a section that has a timing of its own means what it does in sparsify.
