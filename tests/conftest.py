@@ -1,9 +1,11 @@
 import gc
+import signal
 
 import pytest
 import torch
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores Ctrl-C in its background jobs
 
 
 @pytest.fixture(autouse=True, scope="module")
