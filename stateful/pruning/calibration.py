@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ...pure import input_statistics
+from ...pure import Solver, input_statistics
 from ...pure.checks import a_type, listed
 from ...pure.one_shot.precision import without_autocast
 from ...pure.plan import all_finite
 from ..host import random_state
+from ..host.replicas import Replicas
 from ..host.warning import warn
 from ..model.info import ParameterInfo
 from ..model.inputs import Inputs
 from ..model.products import Product
 from .replay import Block, Observer, Pass, Replay
+from .weight_store import WeightStore
 
 _FEWEST_SAMPLES = 64  # with fewer, the solvers can do worse than magnitude, in narrow and in wide layers alike
 _WHAT_A_BATCH_IS = (
@@ -44,7 +46,13 @@ class Calibration:
     """A model with its batches. Making it runs as few of them as show how the weights are used, and changes nothing."""
 
     def __init__(
-        self, model: nn.Module, calibration: Any, calibrated: list[ParameterInfo], watched: list[ParameterInfo]
+        self,
+        model: nn.Module,
+        calibration: Any,
+        calibrated: list[ParameterInfo],
+        watched: list[ParameterInfo],
+        store: WeightStore,
+        replicas: Replicas,
     ) -> None:
         self._model = model
         self._replay = Replay(model, calibrated)
@@ -58,13 +66,16 @@ class Calibration:
             self._trace = self._survey()
             self._check_replay()
 
-    def run(self, diagonal_only: Mapping[ParameterInfo, bool], solve: _Solve) -> None:
-        """Call ``solve`` once for each weight in ``diagonal_only``, as soon as its statistics are complete.
+    def run(
+        self, solvers: Mapping[ParameterInfo, Solver], solve: _Solve, write: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        """Call ``solve`` once for each weight in ``solvers``, as soon as its statistics are complete.
 
         Later blocks are fed by the weights as ``solve`` leaves them. A weight that several blocks use waits for the
         last of them. One that no batch multiplies by comes at the end, with ``None``.
         """
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
+        diagonal_only = {info: solver.diagonal for info, solver in solvers.items()}
         with self._replay.attached():
             _Gatherer(self._replay, self._trace, diagonal_only, solve).run(self._batches)
 

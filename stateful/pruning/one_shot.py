@@ -31,6 +31,7 @@ from ..sparsity.selection import Selection, make_groups, select_by_configs
 from ..sparsity.weights import has_weights_outside, make_weight
 from .backup import Backup
 from .calibration import Calibration
+from .weight_store import WeightStore
 
 
 def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, progress: bool = True) -> Any:
@@ -171,13 +172,13 @@ class Pruning:
             count_one(info.name)
 
         with _progress_bar(len(losing), progress) as count_one:
-            diagonal_only = {}
+            solvers = {}
             for info in losing:
                 if info in self._calibration.samples:
-                    diagonal_only[info] = self._solvers[info].diagonal
+                    solvers[info] = self._solvers[info]
                 else:  # pruned first, so that the calibrated layers adapt to it
                     solve(info, None)
-            self._calibration.run(diagonal_only, solve)
+            self._calibration.run(solvers, solve, lambda buffer, values: commit([partial(buffer.copy_, values)]))
         if uncalibrated:
             warn(
                 f"{listed(uncalibrated)} cannot be calibrated, and got magnitude pruning: only linear layers, "
@@ -222,7 +223,7 @@ def _calibration_for(model: nn.Module, batches: Any, entries: list[_Entry]) -> C
             watched += [info for info in entry.infos if info.layer is None and not is_sharded(info.param)]
     if not calibrated and not watched:
         return None
-    calibration = Calibration(model, batches, calibrated, watched)
+    calibration = Calibration(model, batches, calibrated, watched, WeightStore(model), Replicas(False))
     names = [info.name for info in calibration.unreached]
     advice = "Give batches that reach them, or prune them without calibration."
     if len(names) == sum(len(entry.infos) for entry in entries):

@@ -15,8 +15,10 @@ from regrow import pure
 from regrow.pure import Solver
 from regrow.pure.one_shot.solvers import SOLVERS
 from regrow.stateful import prune
+from regrow.stateful.host.replicas import Replicas
 from regrow.stateful.model.catalog import Catalog
 from regrow.stateful.pruning import calibration, replay
+from regrow.stateful.pruning.weight_store import WeightStore
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::regrow.pure.SparsityWarning")
@@ -298,7 +300,8 @@ def test_the_statistics_of_a_convolution_give_the_size_of_its_outputs(make, size
 def statistics_of(model, batches):
     found, infos = {}, [info for info in Catalog.of(model).infos.values() if info.by_default]
     note = lambda info, statistics: found.update({info.name: statistics})  # noqa: E731
-    calibration.Calibration(model, batches, infos, []).run(dict.fromkeys(infos, False), note)
+    calibrated = calibration.Calibration(model, batches, infos, [], WeightStore(model), Replicas(False))
+    calibrated.run(dict.fromkeys(infos, SOLVERS["admm"]), note, None)
     return found
 
 
