@@ -1,0 +1,62 @@
+"""Read the unlabelled batches that a user gives, and take their padding out."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ...pure.checks import a_type
+from ..host import random_state
+from ..model.inputs import Inputs
+from ..model.padding import Padding
+
+WHAT_A_BATCH_IS = (
+    "A batch holds the model's inputs without targets: a tensor, a tuple of arguments, or a dict of keyword arguments. "
+    "A dict whose keys do not fit forward is passed as one argument."
+)
+
+
+class Batch(NamedTuple):
+    """The inputs of one call, and the padding that is still in them since the model does not run without it."""
+
+    inputs: Inputs
+    padding: Padding | None = None
+
+    def real_rows(self, rows: Tensor) -> Tensor:
+        """``rows``, of shape ``(..., features)``, without those that their shape shows to be padding."""
+        return rows if self.padding is None else self.padding.real_rows(rows)
+
+
+def read_batches(model: nn.Module, given: Any, name: str = "calibration") -> list[Inputs]:
+    """Copy an iterable of batches, or one batch, that came as the argument ``name``. Empty batches are left out."""
+    if isinstance(given, Tensor | Mapping | PackedSequence):
+        given = [given]
+    if isinstance(given, str) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise TypeError(f"{name} is {a_type(given)}, but must be a list or a loader of batches.")
+    batches = []
+    with random_state.preserved(torch.device("cpu")):  # a loader draws its seed
+        for number, batch in enumerate(given):
+            if isinstance(batch, list):  # what a loader makes of a tuple
+                batch = tuple(batch)
+            if not isinstance(batch, Tensor | Mapping | tuple):
+                raise TypeError(f"In {name}, batch {number} is {a_type(batch)}. {WHAT_A_BATCH_IS}")
+            inputs = Inputs.of(batch, model).copy()
+            if any(not isinstance(leaf, Tensor) or leaf.numel() for leaf in inputs.leaves()):
+                batches.append(inputs)
+    return batches
+
+
+def without_padding(model: nn.Module, inputs: Inputs, run: Callable[[Batch], object]) -> list[Batch]:
+    """The parts of a batch without padding. If ``run`` raises on the smallest, the batch with its padding."""
+    padding = inputs.padding(model)
+    if padding is None:
+        return [Batch(inputs)]
+    try:
+        parts = [Batch(Inputs(args, kwargs)) for args, kwargs in padding.parts()]
+        if parts:
+            run(min(parts, key=lambda part: sum(map(Tensor.numel, part.inputs.tensors()))))
+    except Exception:  # such as that of a model which takes only one length
+        return [Batch(inputs, padding)]
+    return parts
