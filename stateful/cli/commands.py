@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add = partial(_add, command("prune", "prune a pretrained language model without training it", details))
     add("model", "a causal language model of Transformers: its name on the hub, or its folder", metavar="MODEL")
     add("out", "the folder to write, which must be new or empty", type=Path, metavar="OUT")
-    text = "UTF-8 text: the first four fifths calibrate the pruning, and the last fifth measures perplexity"
+    text = "UTF-8 text or JSON Lines: the first four fifths calibrate, and the last fifth measures perplexity"
     add("--text", text, type=Path, required=True, metavar="FILE")
     add("--sparsity", "the share of weights to set to zero, such as 0.5; a pattern like 2:4 needs none", type=float)
     add("--pattern", "2:4 keeps 2 of every 4 weights, and 4x4 prunes whole blocks (default: single weights)")

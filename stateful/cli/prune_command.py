@@ -20,12 +20,12 @@ from ...pure.checks import check_integer
 from ...pure.config import SparsityConfig
 from ...pure.masks.selection.kernel import count_true
 from ..host.extras import require
-from ..model.transformers.language_models import batches_of, perplexity, token_rows
+from ..model.transformers.language_models import batches_of, perplexity
 from ..pruning.one_shot import Pruning
 from ..training.distributed import choose_device
+from .text_rows import calibration_and_held_out_rows, read_passages
 
 _SETTINGS = ("sparsity", "pattern", "method", "distribution", "max_sparsity", "exclude")
-_CONTEXT = 256
 
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
@@ -34,7 +34,7 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
     given = {key: getattr(arguments, key) for key in _SETTINGS}
     config = SparsityConfig(**{key: value for key, value in given.items() if value is not None})
     device = choose_device(arguments.device)
-    text = _read_text(arguments.text)
+    passages = read_passages(arguments.text)
     _check_can_write(arguments.out)
     earlier_partials = _partial_folders(arguments.out)
     require("regrow prune", "transformers", "tqdm", extra="transformers")
@@ -43,7 +43,7 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
     with pretrained.quiet():
         text_config = pretrained.load_text_config(arguments.model)
         tokenizer = pretrained.load_tokenizer(arguments.model)
-        calibration, held_out = _token_rows(arguments, text, tokenizer, text_config)
+        calibration, held_out = calibration_and_held_out_rows(arguments, passages, tokenizer, text_config)
         model = pretrained.load_model(arguments.model, arguments.dtype).to(device)
         processor_files = pretrained.processor_files(arguments.model)
         pruning = Pruning(model, config, batches_of(calibration))
@@ -78,45 +78,6 @@ def _check_options(arguments: argparse.Namespace) -> None:
     check_integer("--test-rows", arguments.test_rows, 1)
     if arguments.context is not None:
         check_integer("--context", arguments.context, 2)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: byte {error.start} cannot be decoded.") from None
-    if not text.strip():
-        raise ValueError(f"{path} has no text.")
-    return text
-
-
-def _token_rows(arguments: argparse.Namespace, text: str, tokenizer: Any, config: Any) -> tuple[Tensor, Tensor]:
-    """Rows for calibration from the first four fifths of the text, and held-out rows from the last."""
-    longest = getattr(config, "max_position_embeddings", None)
-    if not isinstance(longest, int) or longest <= 0:
-        longest = math.inf
-    context = int(arguments.context or min(_CONTEXT, longest))
-    if context > longest:
-        raise ValueError(f"--context is {context}, but {arguments.model} takes at most {longest} tokens.")
-    rows = token_rows(tokenizer, text, context)
-    if len(rows) < 2:
-        raise ValueError(
-            f"{arguments.text} is too short: it needs two rows of {context} tokens, to calibrate on one and hold one "
-            "out. Give a longer text, or a smaller --context."
-        )
-    if rows.max() >= config.vocab_size:
-        raise ValueError(
-            f"The tokenizer of {arguments.model} gives the token id {int(rows.max())}, but the model's vocabulary has "
-            f"only {config.vocab_size} tokens. Save the model's own tokenizer with it."
-        )
-    held_out = max(len(rows) // 5, 1)
-    return _spread(rows[:-held_out], arguments.rows), _spread(rows[-held_out:], arguments.test_rows)
-
-
-def _spread(rows: Tensor, count: int) -> Tensor:
-    """At most ``count`` of ``rows``, evenly spaced."""
-    count = min(count, len(rows))
-    return rows[torch.arange(count) * len(rows) // count]
 
 
 def _check_can_write(out: Path) -> None:

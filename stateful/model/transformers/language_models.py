@@ -34,23 +34,21 @@ def _heads(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
 
 def token_rows(tokenizer: Any, text: str, context: int) -> Tensor:
     """Cut ``text`` into as many whole rows of ``context`` tokens as it gives, each of which starts as a text does."""
-    start = _start_of_a_text(tokenizer, text.strip()[:100])
+    start = start_of_a_text(tokenizer, text.strip()[:100], context)
     length = context - len(start)
-    if length < 1:
-        raise ValueError(f"A row of {context} tokens has no room for text after the {len(start)} that start each text.")
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
     rows = tokens[: len(tokens) // length * length].view(-1, length)
     return torch.cat([rows.new_tensor(start).expand(len(rows), -1), rows], 1)
 
 
-def _start_of_a_text(tokenizer: Any, sample: str) -> list[int]:
-    """The special tokens, such as BOS, that the tokenizer puts before a text."""
+def start_of_a_text(tokenizer: Any, sample: str, context: int) -> list[int]:
+    """The special tokens, such as BOS, that the tokenizer puts before a text. They must leave room in a row."""
     whole = tokenizer(sample, add_special_tokens=True, verbose=False)["input_ids"]
     bare = tokenizer(sample, add_special_tokens=False, verbose=False)["input_ids"]
-    for count in range(len(whole)):
-        if whole[count : count + len(bare)] == bare:
-            return whole[:count]
-    return []
+    count = next((index for index in range(len(whole)) if whole[index : index + len(bare)] == bare), 0)
+    if count >= context:
+        raise ValueError(f"A row of {context} tokens has no room for text after the {count} that start each text.")
+    return whole[:count]
 
 
 def batches_of(rows: Tensor) -> list[dict[str, Any]]:
