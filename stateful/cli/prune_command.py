@@ -11,10 +11,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from ...pure.checks import check_integer
 from ...pure.config import SparsityConfig

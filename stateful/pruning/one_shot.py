@@ -1,10 +1,8 @@
 """``prune``: prune a trained model in one call."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +16,7 @@ from ...pure.masks.budgets.shares import matches
 from ...pure.masks.checks import as_mask, check_mask_shape
 from ...pure.masks.selection.kernel import count_true
 from ...pure.schedules.values import is_constant
+from ..host.progress import progress_bar
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..host.warning import warn
@@ -171,7 +170,7 @@ class Pruning:
             self._masks[info.name] = mask
             count_one(info.name)
 
-        with _progress_bar(len(losing), progress) as count_one:
+        with progress_bar("Pruning", len(losing), "layer", progress) as count_one:
             solvers = {}
             for info in losing:
                 if info in self._calibration.samples:
@@ -258,20 +257,3 @@ def _without_void_globs(config: ParsedConfig, before: list[str], after: list[str
 
     by_glob = {glob: sparsity for glob, sparsity in config.by_glob.items() if not is_void(glob)}
     return replace(config, distribution=by_glob) if by_glob else config
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, is_wanted: bool) -> Iterator[Callable[[str], object]]:
-    """Gives the function to call with the name of each finished weight."""
-    if not is_wanted or find_spec("tqdm") is None:
-        yield lambda name: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(total=total, desc="Pruning", unit="layer", smoothing=0, dynamic_ncols=True) as bar:
-
-        def count_one(name: str) -> None:
-            bar.set_postfix_str(name, refresh=False)
-            bar.update()
-
-        yield count_one

@@ -14,7 +14,9 @@ from regrow.stateful.model.transformers.language_models import token_rows
 
 COUNT = 50_000
 BOS, EOS, USER, UNKNOWN = range(COUNT, COUNT + 4)
-VOCABULARY = {word: index for index, word in enumerate([*map("{:05}".format, range(COUNT)), "<s>", "</s>", "user", "?"])}
+VOCABULARY = {
+    word: index for index, word in enumerate([*map("{:05}".format, range(COUNT)), "<s>", "</s>", "user", "?"])
+}
 TURNS = "{% for message in messages %} {{ message.role }} {{ message.content }} </s>{% endfor %}"
 
 
@@ -52,7 +54,9 @@ def chat(start, stop):
 def rows_of(content, tokenizer, name="text", context=6):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     arguments = Namespace(text=Path(name), model="model", context=context, rows=8, test_rows=2)
-    return calibration_and_held_out_rows(arguments, read_passages(Path(name)), tokenizer, Namespace(vocab_size=2 * COUNT))
+    return calibration_and_held_out_rows(
+        arguments, read_passages(Path(name)), tokenizer, Namespace(vocab_size=2 * COUNT)
+    )
 
 
 @pytest.mark.parametrize(
