@@ -33,6 +33,7 @@ from .optimizers.factory import make_optimizer
 from .optimizers.scheduler import HyperParameterScheduler
 from .pruning.conversion import Conversion, to_sparse_layers
 from .pruning.one_shot import prune
+from .pruning.recovery import Recovery, recover
 from .pruning.sensitivity import sensitivity
 from .pruning.sensitivity_table import Sensitivity
 from .pruning.shrinking import load_shrunk, shrink
@@ -62,6 +63,7 @@ __all__ = [
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "Recovery",
     "Report",
     "RigL",
     "Row",
@@ -83,6 +85,7 @@ __all__ = [
     "make_optimizer",
     "make_update_schedule",
     "prune",
+    "recover",
     "save_compact",
     "sensitivity",
     "shrink",

@@ -1,0 +1,112 @@
+"""Run a model and its teacher on the same batches, for the loss between their outputs and its gradients."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...pure.recovery.loss import at_least_float32, output_error, relative_error, target_size
+from ..model.inputs import Inputs
+from ..model.outputs import Output, main_outputs
+from .batches import WHAT_A_BATCH_IS, Batch, without_padding
+from .model_state import ModelState
+
+T = TypeVar("T")
+Parts: TypeAlias = list[Batch]  # one batch of the user's, as the calls that leave its padding out
+
+
+class Distillation:
+    """A model with its teacher. What a call leaves in their attributes and buffers is undone before the next."""
+
+    def __init__(self, model: nn.Module, teacher: nn.Module) -> None:
+        self._model = model
+        self._teacher = teacher
+        self._state = ModelState(nn.ModuleList([model, teacher]))
+
+    def parts_of(self, inputs: Inputs) -> Parts:
+        return without_padding(self._model, inputs, lambda part: self._undone_after(partial(self._compare, part)))
+
+    def measure(self, batches: list[Parts]) -> tuple[Tensor, Tensor]:
+        """The error and the target's size of each output, summed over ``batches``."""
+
+        def error_and_size(part: Batch) -> Tensor:
+            return torch.stack(self._compare(part)).cpu()
+
+        found = [self._undone_after(partial(error_and_size, part)) for parts in batches for part in parts]
+        errors, sizes = torch.stack(found).sum(0)
+        return errors, sizes
+
+    def gradients(self, parts: Parts, params: list[Tensor], sizes: Tensor, scale: float) -> list[Tensor]:
+        """The gradients of ``scale`` times the loss on one batch, in at least float32."""
+        totals = [at_least_float32(torch.zeros_like(param)) for param in params]
+
+        @torch.enable_grad()
+        def add_gradients(part: Batch) -> None:
+            errors, _ = self._compare(part)
+            loss = relative_error(errors, sizes.to(errors.device)) * scale
+            grads = torch.autograd.grad(loss, params, allow_unused=True) if loss.requires_grad else []
+            if all(grad is None for grad in grads):
+                raise ValueError(
+                    "The model's output has no gradient for any parameter that recover trains. Its forward pass must "
+                    "not run under no_grad, detach its result, or end in a choice such as argmax."
+                )
+            for total, grad in zip(totals, grads, strict=True):
+                if grad is not None:
+                    total.add_(grad.detach())
+
+        for part in parts:
+            self._undone_after(partial(add_gradients, part))
+        return totals
+
+    def _undone_after(self, call: Callable[[], T]) -> T:
+        results = []
+        torch.clear_autocast_cache()  # it holds casts of the weights as they were
+        self._state.undone_after(lambda: results.append(call()))
+        return results[0]
+
+    def _compare(self, part: Batch) -> tuple[Tensor, Tensor]:
+        """The error and the target's size of each output."""
+        # The teacher comes first and its draws are undone, so that a model which samples gets the teacher's numbers.
+        targets = _outputs("teacher", lambda: part.inputs.to(device_of(self._teacher)).evaluate(self._teacher))
+        device = device_of(self._model)
+        outputs = _outputs("model", lambda: part.inputs.to(device).copy().call(self._model))
+        shapes, target_shapes = ([tuple(one.values.shape) for one in found] for found in (outputs, targets))
+        if shapes != target_shapes:
+            raise ValueError(
+                f"The teacher's outputs have the shapes {target_shapes}, but the model's have {shapes}. The teacher "
+                "must predict the same things, as the model did before it was pruned."
+            )
+        errors, sizes = [], []
+        for output, target in zip(outputs, targets, strict=True):
+            is_logits = output.is_logits or target.is_logits
+            values, wanted = (_real_entries(part, one.values.to(device), is_logits) for one in (output, target))
+            errors.append(output_error(values, wanted, is_logits))
+            sizes.append(target_size(wanted, is_logits))
+        return torch.stack(errors), torch.stack(sizes)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's inputs go. One that Accelerate has offloaded moves them on by itself."""
+    return next((param.device for param in model.parameters() if not param.is_meta), torch.device("cpu"))
+
+
+def _outputs(name: str, call: Callable[[], object]) -> list[Output]:
+    try:
+        outputs = main_outputs(call())
+    except Exception as error:
+        error.add_note(f"recover has called the {name} on a batch. {WHAT_A_BATCH_IS}")
+        raise
+    if not outputs:
+        raise ValueError(
+            f"The {name}'s output holds no floating-point tensor, so it gives no gradient. It must return scores such "
+            "as logits, as a tensor or in a tuple, list or dict."
+        )
+    return outputs
+
+
+def _real_entries(part: Batch, values: Tensor, is_logits: bool) -> Tensor:
+    """An output without its padding. It may have a row for each position, or a single number."""
+    values = part.real_rows(values)
+    return values if is_logits else part.real_rows(values[..., None])
