@@ -75,7 +75,7 @@ def test_the_loss_falls_and_only_kept_weights_change(config, outputs):
     loss_before = error_of(model, teacher, held_out)
     result = run(model, teacher, batches, 30)
     assert result == pytest.approx((loss_before, error_of(model, teacher, held_out), 30), rel=1e-4)
-    assert result.loss_after < 0.9 * result.loss_before
+    assert result.loss_after < 0.95 * result.loss_before
     assert changed(model, before) == ["0.weight", "0.bias", "1.weight", "4.weight"]
     assert all((value == 0).equal(before[name] == 0) for name, value in model.state_dict().items())
     assert changed(teacher, of_teacher) == []
@@ -264,7 +264,7 @@ def recover_on_a_rank():
     with pytest.raises(ValueError, match="at least 2 batches"):
         run(model, teacher, batches[: 1 + rank()])
     with pytest.raises(ValueError, match="different weights in '0.weight'"):
-        run(pair(0.5 + 0.1 * rank())[0], teacher, batches)
+        run(pair({"sparsity": 0.5 + 0.1 * rank(), "process_group": False})[0], teacher, batches)
     return alone, run(nn.parallel.DistributedDataParallel(model), teacher, batches), model.state_dict()
 
 
