@@ -76,7 +76,7 @@ budgets = st.sampled_from(
 @st.composite
 def configs(draw):
     """The first layer may have a config of its own, which may be one of magnitude."""
-    solvers = ["wanda", "sparsegpt", "admm"]
+    solvers = ["wanda", "sparsegpt", "admm", "guided"]
     entries = [{**draw(budgets), "method": draw(st.sampled_from(solvers))}]
     if draw(st.booleans()):
         method = draw(st.sampled_from(["magnitude", *solvers]))
@@ -88,7 +88,7 @@ def configs(draw):
 @given(
     model=networks,
     config=configs(),
-    lengths=st.lists(st.integers(6, 9), min_size=2, max_size=3),
+    lengths=st.lists(st.integers(6, 9), min_size=2, max_size=3).map(sorted),  # as prune orders the rows
     extra=st.integers(0, 3),
     on_the_left=st.booleans(),
     by_name=st.booleans(),

@@ -49,6 +49,8 @@ from .masks.structure.patterns import (
 )
 from .masks.structure.shapers import InputGroupScoreShaper, OutputGroupScoreShaper, ScoreFlattener, ScoreShaper
 from .one_shot.admm import prune_admm
+from .one_shot.guidance import GuidedStatistics
+from .one_shot.guided import prune_guided
 from .one_shot.solvers import Solver
 from .one_shot.sparsegpt import prune_sparsegpt
 from .one_shot.statistics import convolution_inputs, input_statistics
@@ -112,6 +114,7 @@ __all__ = [
     "Axes",
     "Blocks",
     "Channels",
+    "GuidedStatistics",
     "InputGroupScoreShaper",
     "InputGroups",
     "NOfM",
@@ -183,6 +186,7 @@ __all__ = [
     "polynomial_schedule",
     "power_schedule",
     "prune_admm",
+    "prune_guided",
     "prune_sparsegpt",
     "prune_wanda",
     "radam_init",

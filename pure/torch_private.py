@@ -20,6 +20,9 @@ __all__ += ["tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+grouped_mm = torch._grouped_mm
+"""What ``functional.grouped_mm`` calls, and thus what a ``TorchFunctionMode`` sees of it."""
+
 HANDLES_GRAD_SCALING = "_step_supports_amp_scaling"
 """An optimizer with this attribute true is stepped by ``GradScaler`` even after an overflow, and skips by itself."""
 

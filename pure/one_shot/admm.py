@@ -6,12 +6,12 @@ from torch import Tensor
 from ..masks.selection.best import keep_best, share_of
 from ..masks.structure.patterns import Pattern
 from ..scalars import Scalar
-from .problem import Problem, cholesky, identity_like
+from .problem import Problem, cholesky
 from .solving import Solution, as_operator, solve
 
 _ROUNDS = 20
 _CHOOSING_ROUNDS = 15
-_DAMPING = 0.1
+_RIDGE = 0.1
 # Mean squares of an input, as shares of that of all inputs.
 _FAINTEST = 1e-8  # a fainter input counts as this, which bounds the corrections of its weights
 _DEAD = 1e-20  # for an input that is always zero, so that its weights are pruned first
@@ -44,22 +44,43 @@ def prune_admm(
 
 
 def _admm(problem: Problem) -> Solution:
-    scale = torch.where(problem.diagonal > 0, problem.diagonal.clamp(min=_FAINTEST), _DEAD).sqrt()
-    identity = identity_like(problem.statistics)
-    factor = cholesky(problem.statistics / scale / scale.mT + (_DAMPING + 1) * identity)
-    inverse_factor = torch.linalg.solve_triangular(factor, identity, upper=False)
-    inverse = inverse_factor.mT @ inverse_factor
-    del factor, inverse_factor
-    dense = total = problem.matrices * scale  # W, and V + U
+    scale = input_scale(problem)
+    inputs = problem.statistics / scale / scale.mT
+    change, mask = choose_gradually(problem, problem.matrices * scale, inputs, _RIDGE, rounds=_ROUNDS)
+    return problem.matrices + change / scale, mask
+
+
+def input_scale(problem: Problem) -> Tensor:
+    """The root mean square of each input. Dividing the inputs by it gives their statistics a diagonal of 1."""
+    return torch.where(problem.diagonal > 0, problem.diagonal.clamp(min=_FAINTEST), _DEAD).sqrt()
+
+
+def choose_gradually(
+    problem: Problem,
+    weight: Tensor,
+    inputs: Tensor,
+    ridge: Scalar,
+    errors: Tensor | None = None,
+    row_scale: Scalar = 1,
+    rounds: int = _CHOOSING_ROUNDS,
+) -> Solution:
+    """The rounds of ADMM, for a ``weight`` and statistics that are scaled. Return the weight's change, and the mask."""
+    damped = inputs.clone()
+    damped.diagonal(0, -2, -1).add_(ridge + 1)
+    inverse = torch.cholesky_inverse(cholesky(damped))
+    del damped
+    pull = 0 if errors is None else errors @ inverse  # towards the dense model's outputs
     nonzero = problem.matrices != 0
-    for number in range(1, _ROUNDS + 1):
+    total = weight + pull  # V + U
+    for number in range(1, rounds + 1):
         if number <= _CHOOSING_ROUNDS:
-            mask = _partly_pruned(problem, total.abs() * nonzero, 1 - (1 - number / _CHOOSING_ROUNDS) ** 3)
+            share = 1 - (1 - number / _CHOOSING_ROUNDS) ** 3
+            mask = _partly_pruned(problem, total.abs() * nonzero * row_scale, share)
         dual = torch.where(mask & nonzero, 0, total)
         # Z is total - dual, and W H (H + I)⁻¹ is W - W (H + I)⁻¹.
-        change = (total - 2 * dual - dense) @ inverse + dual
-        total = dense + change
-    return problem.matrices + change / scale, mask
+        change = (total - 2 * dual - weight) @ inverse + dual + pull
+        total = weight + change
+    return change, mask
 
 
 def _partly_pruned(problem: Problem, score: Tensor, share: float) -> Tensor:

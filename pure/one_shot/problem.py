@@ -1,6 +1,6 @@
 """One layer to prune, in the form in which every solver takes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,10 +14,12 @@ class Problem(NamedTuple):
 
     matrices: Tensor  # the weight as (groups, outputs, inputs), in float32 or wider
     statistics: Tensor  # each group's, scaled so that the mean of the diagonal is 1, or all zero
+    divisor: Tensor  # by which they were divided for that
     kept: Tensor  # how many units each competition of the pattern keeps
     positions: Tensor | None  # those in matrices, as (competitions, units, weights of a unit); None if unstructured
     kernel: int  # how many consecutive columns belong to one input channel
     run: int  # the M of N:M, or 0 under another pattern
+    guidance: Sequence[Tensor]  # the further fields of GuidedStatistics, each a stack of matrices; or empty
 
     @property
     def diagonal(self) -> Tensor:
@@ -49,7 +51,9 @@ def identity_like(matrices: Tensor) -> Tensor:
 def cholesky(matrices: Tensor) -> Tensor:
     """The lower factors of damped statistics. Where there is none, the inputs are taken to be uncorrelated."""
     factors, failed = torch.linalg.cholesky_ex(matrices)
-    return torch.where(failed[:, None, None] == 0, factors, identity_like(matrices) * diagonal_of(matrices).sqrt())
+    if failed.any():
+        return torch.where(failed[:, None, None] == 0, factors, identity_like(matrices) * diagonal_of(matrices).sqrt())
+    return factors
 
 
 def diagonal_of(statistics: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..checks import choose
 from ..masks.structure.patterns import Pattern
 from .admm import prune_admm
+from .guided import prune_guided
 from .sparsegpt import prune_sparsegpt
 from .wanda import prune_wanda
 
@@ -20,6 +21,8 @@ class Solver:
     Attributes:
         prune_layer: A function with the arguments and the result of :func:`~regrow.pure.prune_wanda`.
         diagonal: Whether it needs only the diagonal of the statistics, which takes far less time and memory.
+        guided: Whether it takes :class:`~regrow.pure.GuidedStatistics`. The layers of a block are then pruned one after
+            another, and batch norms get their dense outputs' mean and deviation back.
 
     Example:
         >>> from regrow.pure import Solver, make_mask_topk_sparsity
@@ -34,8 +37,13 @@ class Solver:
         16
     """
 
-    prune_layer: Callable[[Tensor, Tensor, float, Pattern], tuple[Tensor, Tensor]]
+    prune_layer: Callable[[Tensor, Any, float, Pattern], tuple[Tensor, Tensor]]
     diagonal: bool = False
+    guided: bool = False
+
+    def __post_init__(self) -> None:
+        if self.diagonal and self.guided:
+            raise ValueError("A solver cannot be both diagonal and guided.")
 
 
 SOLVERS = {
@@ -43,8 +51,9 @@ SOLVERS = {
     "wanda": Solver(prune_wanda, diagonal=True),
     "sparsegpt": Solver(prune_sparsegpt),
     "admm": Solver(prune_admm),
+    "guided": Solver(prune_guided, guided=True),
 }
-CALIBRATED_DEFAULT = "admm"
+CALIBRATED_DEFAULT = "guided"
 
 
 def as_solver(method: Any) -> Solver | None:

@@ -14,6 +14,7 @@ from ..masks.selection.best import batch_first, kept_at
 from ..masks.structure.axes import Axes
 from ..masks.structure.patterns import NOfM, OnAxes, Pattern, Transposed, Unstructured
 from ..scalars import Scalar, is_readable
+from .guidance import GuidedStatistics
 from .precision import without_autocast
 from .problem import Problem, diagonal_of
 
@@ -22,7 +23,8 @@ Solution: TypeAlias = tuple[Tensor, Tensor]
 
 _LIBRARY = torch.library.Library("regrow", "FRAGMENT")
 _SCHEMA = (
-    "(Tensor matrices, Tensor statistics, Tensor kept, Tensor? positions, int kernel, int run) -> (Tensor, Tensor)"
+    "(Tensor matrices, Tensor statistics, Tensor kept, Tensor? positions, int kernel, int run, Tensor[] guidance)"
+    " -> (Tensor, Tensor)"
 )
 
 
@@ -33,15 +35,20 @@ def as_operator(name: str, solver: Callable[[Problem], Solution]) -> Callable[..
 
     def run(matrices: Tensor, statistics: Tensor, *rest: Any) -> Solution:
         with without_autocast(matrices.device):
-            solved, mask = solver(Problem(matrices, _normalized(statistics).to(matrices.dtype), *rest))
+            divisor = _mean_of_diagonal(statistics)
+            scaled = (statistics / divisor).to(matrices.dtype)
+            solved, mask = solver(Problem(matrices, scaled, divisor.to(matrices.dtype), *rest))
         return solved.clone(memory_format=torch.contiguous_format), mask.contiguous()
 
     def fake(matrices: Tensor, *_: Any) -> Solution:
         return matrices.new_empty(matrices.shape), matrices.new_empty(matrices.shape, dtype=torch.bool)
 
-    def batched(info: Any, dims: tuple[int | None, ...], *fields: Any) -> tuple[Solution, tuple[int, int]]:
-        members = zip(*batch_first(info.batch_size, dims[:3], fields[:3]), strict=True)
-        solved, masks = zip(*(operator(*member, *fields[3:]) for member in members), strict=True)
+    def batched(info: Any, dims: Any, *fields: Any) -> tuple[Solution, tuple[int, int]]:
+        guidance = fields[-1]
+        guidance_dims = dims[-1] or [None] * len(guidance)
+        tensors = batch_first(info.batch_size, [*dims[:3], *guidance_dims], [*fields[:3], *guidance])
+        solutions = [operator(*member[:3], *fields[3:-1], member[3:]) for member in zip(*tensors, strict=True)]
+        solved, masks = zip(*solutions, strict=True)
         return (torch.stack(solved), torch.stack(masks)), (0, 0)
 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -57,6 +64,7 @@ def solve(
     sparsity: Scalar | None,
     pattern: Pattern | None,
     needs_all: bool = True,
+    guidance: GuidedStatistics | None = None,
 ) -> Solution:
     """Return the pruned weight and its mask. Unless the solver ``needs_all`` of ``H``, the diagonal is enough."""
     pattern, axes = _pattern_and_axes(pattern)
@@ -78,13 +86,15 @@ def solve(
     positions = None
     if pattern != Unstructured():
         positions = pattern.arrange_layers(torch.arange(weight.numel(), device=weight.device).reshape(parts.shape))[0]
+    matrices = parts.reshape(groups, rows // groups, inputs).to(torch.promote_types(weight.dtype, torch.float32))
     solution = operator(
-        parts.reshape(groups, rows // groups, inputs).to(torch.promote_types(weight.dtype, torch.float32)),
+        matrices,
         statistics if needs_all else diagonal_of(statistics),
         kept_at(_sparsity(sparsity, pattern), weight.numel() if positions is None else positions.shape[1]),
         positions,
         parts.shape[4:].numel(),
         pattern.m if isinstance(pattern, NOfM) else 0,
+        [] if guidance is None else _stacked(guidance, matrices),
     )
     solved, mask = (restore(tensor.reshape(parts.shape)).contiguous() for tensor in solution)
     fits = solved.abs() <= torch.finfo(weight.dtype).max  # a correction that the dtype cannot hold is left out
@@ -100,11 +110,30 @@ def _pattern_and_axes(pattern: Pattern | None) -> tuple[Pattern, Axes]:
     return Unstructured() if pattern is None else pattern, Axes()
 
 
-def _normalized(statistics: Tensor) -> Tensor:
-    if not statistics.abs().amax().isfinite():
+def _stacked(guidance: GuidedStatistics, matrices: Tensor) -> list[Tensor]:
+    """The fields after ``inputs``, each as one matrix for each group."""
+    groups, outputs, inputs = matrices.shape
+    shapes = {
+        "errors": (outputs, inputs),
+        "held_out_inputs": (inputs, inputs),
+        "held_out_errors": (outputs, inputs),
+        "gradients": (outputs,),
+    }
+    stacks = []
+    for name, shape in shapes.items():
+        field, expected = getattr(guidance, name), (*guidance.inputs.shape[:-2], *shape)
+        if field.shape != expected:
+            raise ValueError(f"statistics.{name} has shape {tuple(field.shape)}, but this weight needs {expected}.")
+        stacks.append(field.detach().reshape(groups, shape[0], -1).to(matrices.dtype))
+    return stacks
+
+
+def _mean_of_diagonal(statistics: Tensor) -> Tensor:
+    """That of each group, or 1 where it is 0."""
+    if not torch.stack(statistics.aminmax()).isfinite().all():
         raise ValueError("statistics has NaN or infinity, so the layer's inputs were not finite, or far too large.")
     mean = (diagonal_of(statistics) / statistics.shape[-1]).sum(-1, keepdim=True)
-    return statistics / torch.where(mean > 0, mean, 1)
+    return torch.where(mean > 0, mean, 1)
 
 
 def _sparsity(sparsity: Scalar | None, pattern: Pattern) -> Scalar:

@@ -8,8 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from .precision import without_autocast
+from .problem import diagonal_of, identity_like
 
 Sizes: TypeAlias = int | Sequence[int]
+
+_FEWEST_SAMPLES = 64
 
 
 def input_statistics(inputs: Tensor, groups: int = 1, diagonal: bool = False) -> Tensor:
@@ -33,12 +36,36 @@ def input_statistics(inputs: Tensor, groups: int = 1, diagonal: bool = False) ->
         >>> input_statistics(torch.tensor([[1.0, 2.0], [0.0, 1.0]])).tolist()
         [[1.0, 2.0], [2.0, 5.0]]
     """
+    rows = grouped_rows(inputs, groups)
+    with without_autocast(rows.device):
+        return rows.square().sum(-2, keepdim=True) if diagonal else rows.mT @ rows
+
+
+def grouped_rows(inputs: Tensor, groups: int) -> Tensor:
+    """``inputs`` in float32 or wider, as ``(groups, samples, features of a group)``. One group has no dimension."""
     if groups < 1 or not inputs.dim() or inputs.shape[-1] % groups:
         raise ValueError(f"The features of inputs of shape {tuple(inputs.shape)} do not divide into {groups} groups.")
     rows = inputs.detach().to(torch.promote_types(inputs.dtype, torch.float32))
-    rows = rows.reshape(inputs.shape[:-1].numel(), groups, inputs.shape[-1] // groups).transpose(0, 1).squeeze(0)
-    with without_autocast(rows.device):
-        return rows.square().sum(-2, keepdim=True) if diagonal else rows.mT @ rows
+    return rows.reshape(inputs.shape[:-1].numel(), groups, inputs.shape[-1] // groups).transpose(0, 1).squeeze(0)
+
+
+def samples_needed(features: int) -> int:
+    """With fewer samples, the solvers can do worse than magnitude, in narrow and in wide layers alike."""
+    return min(features, _FEWEST_SAMPLES)
+
+
+def topped_up(statistics: Tensor, samples: Tensor) -> Tensor:
+    """The statistics of a stack of experts, with uncorrelated inputs for the samples that each one lacks.
+
+    An expert that no token has reached is thus pruned by magnitude.
+    """
+    is_diagonal = statistics.shape[-2] == 1
+    lacking = (samples_needed(statistics.shape[-1]) - samples).clamp(min=0)[:, None, None]
+    if not lacking.any():
+        return statistics
+    mean_square = diagonal_of(statistics).mean(-1, keepdim=True) / samples[:, None, None].clamp(min=1)
+    added = lacking * torch.where(mean_square > 0, mean_square, 1)
+    return statistics + (added if is_diagonal else added * identity_like(statistics))
 
 
 def convolution_inputs(

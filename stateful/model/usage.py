@@ -16,7 +16,7 @@ from ..host.modes import uncompiled
 from .info import ParameterInfo
 from .inputs import Inputs
 from .names import clean_modules
-from .products import Product, ProductFinder
+from .products import Product, ProductFinder, first_result
 
 # The last is the output projection of torch's attention.
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, NonDynamicallyQuantizableLinear)
@@ -60,7 +60,7 @@ class _UsageFinder(ProductFinder):
                 self.usages[info].read_directly = True
         result = func(*args, **kwargs)
         for product in products:
-            self.usages[product.info].uses += product.uses(result)
+            self.usages[product.info].uses += product.uses(first_result(result))
         return result
 
     def before_layer(self, held: set[ParameterInfo], layer: nn.Module, args: Any) -> None:

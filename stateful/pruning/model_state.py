@@ -1,5 +1,6 @@
 """Undo what a call of a model leaves in it, such as a cache or a recurrent state."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -39,12 +40,12 @@ class ModelState:
             self._tensors.append((value, value.detach().clone()))
         return list(value) if isinstance(value, tuple) else []
 
-    def undone_after(self, call: Callable[[], object]) -> None:
-        """Make ``call``, and then go back to the snapshot."""
+    def undone_after(self, call: Callable[[], Any]) -> Any:
+        """Make ``call``, go back to the snapshot, and return the call's result."""
         # A tensor may share memory with a weight that was pruned since the snapshot, so only this call's writes count.
         versions = [version_of(tensor) for tensor, _ in self._tensors]
         try:
-            call()
+            return call()
         finally:
             commit([lambda: self._restore(versions)])
 
@@ -56,6 +57,9 @@ class ModelState:
             if version_of(tensor) != version:
                 with torch.no_grad():
                     tensor.copy_(saved)
+                if tensor.grad_fn is not None:  # it was written to in a pass that takes gradients
+                    with contextlib.suppress(RuntimeError):  # which a view refuses
+                        tensor.detach_()
 
 
 def refill(container: Any, saved: Any) -> None:

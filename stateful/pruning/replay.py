@@ -7,8 +7,10 @@ blocks runs again, so masks, positions and caches are made by the model itself.
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
@@ -18,15 +20,18 @@ from ..host import random_state
 from ..host.modes import evaluating, uncompiled
 from ..host.torch_private import intercepting_calls
 from ..model.info import ParameterInfo
-from ..model.inputs import Inputs
-from ..model.padding import Padding
-from ..model.products import Product, ProductFinder
+from ..model.products import Product, ProductFinder, first_result
+from .batches import Batch
 from .model_state import ModelState
+from .residuals import ResidualWatcher
 from .saved_call import SavedCall
+from .uses import Block, Use
+from .weight_store import WeightStore
 
-Block: TypeAlias = Hashable
-"""A module, or for a product that is made outside all blocks, the tuple of its weights' infos."""
-Observer: TypeAlias = Callable[[Block, Product], None]
+Observer: TypeAlias = Callable[[Use], None]
+"""Is shown each use of a weight. It may raise :class:`Stop`."""
+Tap: TypeAlias = Callable[[list[Use], Tensor], Tensor]
+"""Takes the uses that one call has made, with its first result, and returns the result that the model goes on with."""
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MOST_WEIGHTS = 16  # a decoder layer with cross-attention has ten
@@ -36,13 +41,9 @@ _MOST_WEIGHTS = 16  # a decoder layer with cross-attention has ten
 class Pass:
     """One batch on its way through the model."""
 
-    inputs: Inputs
-    padding: Padding | None = None  # that is still in the batch, since the model does not run without it
+    batch: Batch
     passed: list[tuple[Block, SavedCall | None]] = field(default_factory=list)  # with their results, if reused
     next: Block | None = None  # the block that it waits before; None at the start and at the end
-
-    def from_start(self) -> "Pass":
-        return Pass(self.inputs, self.padding)
 
 
 class _BlockCall(NamedTuple):
@@ -54,7 +55,7 @@ class _BlockCall(NamedTuple):
     kwargs: Any
 
 
-class _Stop(BaseException):
+class Stop(BaseException):
     """Ends a call of the model. It is no ``Exception``, so that the model does not catch it."""
 
 
@@ -62,16 +63,21 @@ class Replay(ProductFinder):
     """Runs parts of ``model``, within :meth:`attached`, and shows their products with the weights ``infos``."""
 
     _state: ModelState
+    _batch: Batch
 
-    def __init__(self, model: nn.Module, infos: list[ParameterInfo]) -> None:
+    def __init__(self, model: nn.Module, infos: list[ParameterInfo], store: WeightStore) -> None:
         super().__init__(infos)
-        self.blocks = _find_blocks(model, {info.param for info in infos})
         self.reuses_outputs = True  # or else a batch's passed blocks run again: right for any model, but slow
+        self._blocks = _find_blocks(model, {info.param for info in infos})
         self._model = model
-        self._device = next(model.parameters()).device
+        self._store = store
         self._on_block: Callable[[_BlockCall], Any] | None = None
-        self._observer: Observer | None = None
+        self._tap: Tap | None = None
         self._running: Block | None = None
+        self._counts: Counter[Hashable] = (
+            Counter()
+        )  # of the blocks' calls and their products, in this call of the model
+        self._residuals = ResidualWatcher()
         self._read_parameters: set[Tensor] | None = None
         self._outputs: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # of saved calls, by id
         self._read_outputs: list[Tensor] = []
@@ -79,62 +85,89 @@ class Replay(ProductFinder):
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         """Take over the calls of the blocks. Each call of the model starts from the state that it has now."""
-        with evaluating(self._model), uncompiled(), intercepting_calls(self.blocks, self._intercept):
+        with evaluating(self._model), uncompiled(), intercepting_calls(self._blocks, self._intercept):
             self._state = ModelState(self._model)
             try:
                 yield
             finally:
                 del self._state
 
-    def observe_all(self, batch: Pass, observer: Observer) -> set[Tensor]:
-        """Run the whole model, and show ``observer`` every product. Return the parameters that torch computed with."""
+    @contextlib.contextmanager
+    def loaded(self, block: Any) -> Iterator[None]:
+        """A context in which the weights of ``block`` are on the device. This mode does not see them load."""
+        if not self._store.away:
+            yield
+            return
+        stack = contextlib.ExitStack()
+        with without_function_modes():
+            weights = [info.param for info in block] if isinstance(block, tuple) else block.parameters()
+            stack.enter_context(self._store.loaded(weights))
+        try:
+            yield
+        finally:
+            with without_function_modes():
+                stack.close()
+
+    def observe_all(self, batch: Batch, observer: Observer) -> set[Tensor]:
+        """Run the whole model, and show ``observer`` every use. Return the parameters that torch computed with."""
         self._read_parameters = set()
         try:
-            self._run_model(batch, lambda call: self._run_block(call, observer))
+            self.run_tapped(batch, partial(self._show, observer))
             return self._read_parameters
         finally:
             self._read_parameters = None
 
-    def observe_next(self, batch: Pass, observer: Observer) -> None:
-        """Run the block that ``batch`` waits before, and show ``observer`` its products. The batch stays there."""
+    def run_tapped(self, batch: Batch, tap: Tap) -> Any:
+        """Run the whole model, pass the result of each product through ``tap``, and return the model's output."""
+        return self._run_model(batch, lambda call: self._run_block(call, tap))
+
+    def observe_next(self, one: Pass, observer: Observer) -> None:
+        """Run the block that ``one`` waits before, and show ``observer`` its uses. The batch stays there."""
+        has_run = False
 
         def on_new_block(call: _BlockCall) -> Any:
-            self._run_block(call, observer)
-            raise _Stop
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                output = self._run_block(call, partial(self._show, observer))
+                if self._residuals.is_waiting:  # the code after the block may add to its output
+                    return output
+            raise Stop
 
-        self._resume(batch, on_new_block)
+        self._resume(one, on_new_block)
 
-    def advance(self, batch: Pass, waits_before: Callable[[Block], bool]) -> None:
-        """Take ``batch`` through the block that it waits before, and on to the next that it ``waits_before``."""
-        must_pass = len(batch.passed) + (batch.next is not None)
-        batch.next = None
+    def advance(self, one: Pass, waits_before: Callable[[Block], bool], observer: Observer | None = None) -> None:
+        """Take a batch through the block that it waits before, and on to the next that it ``waits_before``."""
+        must_pass = len(one.passed) + (one.next is not None)
+        one.next = None
+        tap = None if observer is None else partial(self._show, observer)
 
         def on_new_block(call: _BlockCall) -> Any:
-            if len(batch.passed) >= must_pass and waits_before(call.block):
-                batch.next = call.block
+            if len(one.passed) >= must_pass and waits_before(call.block):
+                one.next = call.block
                 with without_function_modes():
-                    for _, earlier in batch.passed:
+                    for _, earlier in one.passed:
                         if earlier is not None:
                             earlier.drop_unused()
-                raise _Stop
+                raise Stop
             if not self.reuses_outputs:
-                batch.passed.append((call.block, None))
-                return self._run_block(call)
+                one.passed.append((call.block, None))
+                return self._run_block(call, tap)
             saved = SavedCall(call.args, call.kwargs)
-            output = self._run_block(call)
+            output = self._run_block(call, tap)
             with without_function_modes():
                 saved.record(output, call.args, call.kwargs)
-            batch.passed.append((call.block, saved))
+            one.passed.append((call.block, saved))
             self._note_outputs(saved)
             return output
 
-        self._resume(batch, on_new_block)
-        if batch.next is None:
-            batch.passed.clear()
+        self._resume(one, on_new_block)
+        if one.next is None:
+            one.passed.clear()
 
-    def _resume(self, batch: Pass, on_new_block: Callable[[_BlockCall], Any]) -> None:
-        """Run the model. The blocks that ``batch`` has passed are repeated, and the others go to ``on_new_block``."""
-        passed = iter(list(batch.passed))
+    def _resume(self, one: Pass, on_new_block: Callable[[_BlockCall], Any]) -> None:
+        """Run the model. The blocks that the batch has passed are repeated, and the others go to ``on_new_block``."""
+        passed = iter(list(one.passed))
 
         def on_block(call: _BlockCall) -> Any:
             earlier, saved = next(passed, (None, None))
@@ -152,22 +185,27 @@ class Replay(ProductFinder):
             self._note_outputs(saved)
             return output
 
-        self._run_model(batch, on_block)
+        self._run_model(one.batch, on_block)
 
     def _note_outputs(self, saved: SavedCall) -> None:
         for tensor in saved.copies():
             self._outputs[id(tensor)] = tensor
 
-    def _run_model(self, batch: Pass, on_block: Callable[[_BlockCall], Any]) -> None:
-        inputs = batch.inputs.copy().to(self._device)
+    def _run_model(self, batch: Batch, on_block: Callable[[_BlockCall], Any]) -> Any:
+        """Return the model's output, or ``None`` if it was stopped."""
+        inputs = batch.inputs.copy().to(self._store.device)
 
-        def call_model() -> None:
-            with contextlib.suppress(_Stop), random_state.preserved(self._device), self:
-                inputs.call(self._model)
+        def call_model() -> Any:
+            with contextlib.suppress(Stop), random_state.preserved(self._store.device):
+                with self:
+                    output = inputs.call(self._model)
+                self._residuals.release()
+                return output
 
-        self._on_block = on_block
+        self._batch, self._on_block = batch, on_block
+        self._counts, self._residuals = Counter(), ResidualWatcher()
         try:
-            self._state.undone_after(call_model)
+            return self._state.undone_after(call_model)
         finally:
             self._on_block = None
             self._read_outputs = []
@@ -175,36 +213,71 @@ class Replay(ProductFinder):
     def _intercept(self, block: Block, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._running is not None or self._on_block is None:  # a block within another is an ordinary module
             return function(*args, **kwargs)
+        if self._residuals.is_waiting:
+            with without_function_modes():
+                self._residuals.release()
+        self._counts[block] += 1
         return self._on_block(_BlockCall(block, function, args, kwargs))
 
-    def _run_block(self, call: _BlockCall, observer: Observer | None = None) -> Any:
-        self._running, self._observer = call.block, observer
+    def _run_block(self, call: _BlockCall, tap: Tap | None = None) -> Any:
+        self._running, self._tap = call.block, tap
         try:
-            return call.function(*call.args, **call.kwargs)
+            with self.loaded(call.block):
+                return call.function(*call.args, **call.kwargs)
         finally:
-            self._running = self._observer = None
+            self._running = self._tap = None
 
     def on_call(self, func: Callable[..., Any], args: Any, kwargs: Any, products: list[Product]) -> Any:
-        if self._read_parameters is not None:
-            self._read_parameters.update(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter))
-
-        def multiply(*args: Any, **kwargs: Any) -> Any:
-            if self._observer is not None:
-                for product in products:
-                    self._observer(self._running, product)
-            return func(*args, **kwargs)
-
+        self._residuals.before_call(func, args, kwargs)
         if products:  # outside all blocks, a product is a block of its own
+            multiply = partial(self._multiply, func, products)
             return self._intercept(tuple(product.info for product in products), multiply, *args, **kwargs)
         if getattr(func, "__name__", None) == "_pack_padded_sequence":  # its lengths went to the device with the batch
             args = (args[0], args[1].cpu(), *args[2:])
         if self._running is None:  # code between blocks will run again, so the outputs that it reads must stay saved
             self._read_outputs += [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._outputs]
-        return func(*args, **kwargs)
+        with self._reading(args, kwargs):
+            result = func(*args, **kwargs)
+        self._residuals.after_call(func, args, kwargs, result)
+        return result
+
+    def _reading(self, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[None]:
+        """Note the parameters of a call, and load them: code may read the weights of a block that is not running."""
+        if self._read_parameters is None and not self._store.away:
+            return contextlib.nullcontext()
+        parameters = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter)]
+        if self._read_parameters is not None:
+            self._read_parameters.update(parameters)
+        return self._store.loaded(parameters)
+
+    def _multiply(self, func: Callable[..., Any], products: list[Product], /, *args: Any, **kwargs: Any) -> Any:
+        with self._reading(args, kwargs):
+            result = func(*args, **kwargs)
+        if self._tap is None:
+            return result
+        uses = []
+        for product in products:
+            place = (self._running, self._counts[self._running], product.info, product.part)
+            self._counts[place] += 1
+            key = (self._batch, *place, self._counts[place])
+            uses.append(Use(self._batch, self._running, key, product, first_result(result)))
+        tapped = self._tap(uses, first_result(result))
+        return (tapped, *result[1:]) if isinstance(result, tuple) else tapped
+
+    def _show(self, observer: Observer, uses: list[Use], result: Tensor) -> Tensor:
+        """The tap that shows ``observer`` the uses, once it is known whether their result goes into a residual sum."""
+
+        def report(total: Tensor) -> None:
+            with self.loaded(uses[0].block):
+                for use in uses:
+                    observer(use._replace(result=total))
+
+        self._residuals.hold(result, report)
+        return result
 
 
-def _find_blocks(model: nn.Module, weights: set[Tensor]) -> dict[nn.Module, set[Tensor]]:
-    """Return the blocks, each with those of ``weights`` that it holds. Some hold none, such as an embedding.
+def _find_blocks(model: nn.Module, weights: set[Tensor]) -> set[nn.Module]:
+    """Return the blocks. Some hold none of ``weights``, such as an embedding.
 
     A block is an item of a list of modules, or a module beside such lists. One that holds too many weights is divided.
     """
@@ -222,4 +295,4 @@ def _find_blocks(model: nn.Module, weights: set[Tensor]) -> dict[nn.Module, set[
             else:
                 yield child
 
-    return {block: held(block) for block in blocks_in(model)}
+    return set(blocks_in(model))

@@ -17,7 +17,7 @@ def generator(device, monkeypatch):
 
 
 @pytest.mark.parametrize("config", [{"sparsity": 0.6}, {"pattern": "2:4"}], ids=["unstructured", "2:4"])
-@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm"])
+@pytest.mark.parametrize("method", ["wanda", "sparsegpt", "admm", "guided"])
 def test_batches_follow_the_model(device, method, config):
     model, expected, batches = mlp().to(device), mlp(), list(torch.randn(2, 32, 8))
     masks = prune(model, {**config, "method": method}, batches)["init_method"]

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import weakref
 from collections import Counter
 
 import pytest
@@ -17,11 +16,12 @@ from regrow.pure.one_shot.solvers import SOLVERS
 from regrow.stateful import prune
 from regrow.stateful.host.replicas import Replicas
 from regrow.stateful.model.catalog import Catalog
-from regrow.stateful.pruning import calibration, replay
+from regrow.stateful.pruning import calibration, replay, sums
 from regrow.stateful.pruning.weight_store import WeightStore
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::regrow.pure.SparsityWarning")
+ADMM = {"sparsity": 0.5, "method": "admm"}
 
 
 def by_whole_passes(model, batches, stages, sparsity=0.5):
@@ -124,7 +124,7 @@ def test_each_block_is_fed_by_the_pruned_ones_before_it(between):
     expected, untouched = copy.deepcopy(model), copy.deepcopy(batches)
     blocks = expected.blocks[:: -1 if between is backwards else 1]
     by_whole_passes(expected, batches, map(linears, [expected.stem, *blocks, expected.head]))
-    prune(model, 0.5, iter(batches))
+    prune(model, ADMM, iter(batches))
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert_same(batches, untouched)
 
@@ -144,7 +144,7 @@ def test_blocks_that_talk_behind_the_models_back_are_run_again():
     expected = copy.deepcopy(model.double())
     by_whole_passes(expected, batches, map(linears, [expected.stem, *expected.blocks, expected.head]))
     with pytest.warns(pure.SparsityWarning, match="running all earlier ones again"):
-        prune(model, 0.5, batches)
+        prune(model, ADMM, batches)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
@@ -164,7 +164,7 @@ def test_a_value_that_a_block_leaves_behind_is_that_of_the_same_batch(has_run):
         if has_run:
             model(batches[0].clone())
         with pytest.warns(pure.SparsityWarning, match="running all earlier ones again"):
-            prune(model, 0.5, [batches[0], batches[1]])
+            prune(model, ADMM, [batches[0], batches[1]])
         torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
@@ -197,7 +197,7 @@ def test_each_batch_meets_the_model_as_it_was_given():
     expected.load_state_dict(model.state_dict())
     batches = rows()
     for one in (model, expected):
-        prune(one, 0.5, batches)
+        prune(one, ADMM, batches)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     assert (model[0].last, model[0].history, model[0].cache.layers, model[0].total.any()) == (0, [], [[]], False)
 
@@ -218,7 +218,7 @@ def test_a_loader_may_reuse_its_memory():
 
     model, batches = nn.Linear(8, 8).double(), rows()
     expected = pure.prune_admm(model.weight, pure.input_statistics(torch.cat(batches)), 0.5)[0]
-    prune(model, 0.5, loader())
+    prune(model, ADMM, loader())
     torch.testing.assert_close(model.weight, expected)
 
 
@@ -252,7 +252,7 @@ def test_a_shared_or_tied_weight_is_solved_once_from_all_its_uses():
     expected = copy.deepcopy(model)
     expected[0].weight.data = pure.prune_admm(shared.weight, statistics, 0.5)[0]
     by_whole_passes(expected, batches, [[expected[-1]]])
-    assert prune(model, 0.5, batches)["param_filter"] == ["0.weight", "6.weight"]
+    assert prune(model, ADMM, batches)["param_filter"] == ["0.weight", "6.weight"]
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
@@ -271,7 +271,7 @@ def test_a_product_may_be_written_by_hand(product):
 
     model, (batch,) = ByHand(8, 6).double(), rows(1)
     expected = pure.prune_admm(model.weight, batch.T @ batch, 0.5)[0]
-    prune(model, 0.5, batch)
+    prune(model, ADMM, batch)
     torch.testing.assert_close(model.weight, expected, atol=1e-5, rtol=1e-5)
 
 
@@ -328,26 +328,20 @@ def test_a_block_runs_as_often_at_any_depth(between):
     assert most_calls(2) == most_calls(10) == 2 * 4 + 3 * 2
 
 
-def test_only_one_blocks_statistics_and_a_few_activations_are_held(monkeypatch):
-    held, made = [], []
-
-    def noted_statistics(*args, **kwargs):
-        statistics = pure.input_statistics(*args, **kwargs)
-        made.append(weakref.ref(statistics))
-        return statistics
+def test_only_one_blocks_statistics_and_a_few_activations_are_held():
+    held = []
 
     def solver(weight, statistics, *arguments):
         saved = [leaf for one in gc.get_objects() if type(one) is replay.SavedCall for leaf in one._leaves]
-        matrices = [reference for reference in made if reference() is not None]
+        matrices = [one for one in gc.get_objects() if type(one) is sums.InputSums and one._sums]
         held.append((len(matrices), sum(any(leaf.stride()) for leaf in saved)))
         return pure.prune_wanda(weight, statistics, *arguments)
 
-    monkeypatch.setattr(calibration, "input_statistics", noted_statistics)
-    monkeypatch.setitem(SOLVERS, "admm", Solver(solver))
     gc.collect()
     gc.freeze()
     try:
-        prune(nn.Sequential(nn.Sequential(*(Block() for _ in range(8)))).double(), 0.5, rows(1))
+        model = nn.Sequential(nn.Sequential(*(Block() for _ in range(8)))).double()
+        prune(model, {"sparsity": 0.5, "method": Solver(solver)}, rows(1))
     finally:
         gc.unfreeze()
     assert tuple(map(max, zip(*held, strict=True))) == (2, 1)

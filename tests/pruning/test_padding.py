@@ -37,6 +37,8 @@ class Experts(nn.Module):
 @pytest.mark.parametrize("mask", [REAL, REAL.flip(1).long(), REAL.double().log()], ids=["right", "left", "additive"])
 def test_experts_get_no_padding_from_a_mask_that_is_passed_by_position(mask):
     x, real = torch.randn(8, 8, 4).double(), REAL if mask.is_floating_point() else mask.bool()
+    by_length = real.sum(1).argsort(stable=True)  # rows that are padded alike run together, and the last are held out
+    x, mask, real = x[by_length], mask[by_length], real[by_length]
     assert_pruned_alike(Experts(), [(x, mask)], x[real][None])
 
 

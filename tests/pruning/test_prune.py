@@ -80,7 +80,7 @@ def test_a_seed_gives_the_random_masks_of_sparsify(seed):
 
 def test_the_default_method_depends_on_calibration():
     batches = rows()
-    for calibration, method in [(None, "magnitude"), (batches, "admm")]:
+    for calibration, method in [(None, "magnitude"), (batches, "guided")]:
         model, expected = mlp(), mlp()
         prune(model, 0.5, calibration)
         prune(expected, {"sparsity": 0.5, "method": method}, batches)
@@ -119,7 +119,8 @@ def test_nothing_but_the_weights_changes(method):
     batches = torch.utils.data.DataLoader(torch.randn(32, 2, 4, 4), 8, shuffle=True)
 
     def rest():
-        others = {name: value for name, value in model.state_dict().items() if name not in ("0.weight", "4.weight")}
+        changing = ["0.weight", "4.weight", *(["1.running_mean", "1.running_var"] if method == "guided" else [])]
+        others = {name: value for name, value in model.state_dict().items() if name not in changing}
         flags = [(one.training, sorted(vars(one))) for one in model.modules()]
         return (
             others,

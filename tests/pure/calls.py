@@ -166,6 +166,16 @@ def _solver(function, pattern):
     return lambda draw: (call, (draw.weight(), pure.input_statistics(draw.weight(12, 8)), draw.fraction()))
 
 
+def _guided(draw):
+    def call(weight, x, dense, gradients, sparsity):
+        e = (dense - x) @ weight.T
+        statistics = pure.GuidedStatistics(x.T @ x, e.T @ x, x[18:].T @ x[18:], e[18:].T @ x[18:], gradients)
+        return pure.prune_guided(weight, statistics, sparsity)
+
+    weight, x = draw.weight(), draw.weight(24, 8)
+    return call, (weight, x, x + 0.3 * draw.weight(24, 8), draw.weight(len(weight)).square(), draw.fraction())
+
+
 CALLS = {
     **{key: call for name in HYPERPARAMETERS for key, call in _rule_calls(name).items()},
     "apply_mask": lambda d: (pure.apply_mask, (d.score(), d.mask())),
@@ -200,6 +210,7 @@ CALLS = {
     "prune_wanda": _solver(pure.prune_wanda, pure.Unstructured()),
     "prune_sparsegpt": _solver(pure.prune_sparsegpt, pure.NOfM(2, 4)),
     "prune_admm": _solver(pure.prune_admm, pure.Blocks(2, 2)),
+    "prune_guided": _guided,
     "magnitude_score": _score(pure.magnitude_score),
     "gradient_score": _score(pure.gradient_score),
     "random_score": _score(pure.random_score),

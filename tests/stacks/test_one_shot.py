@@ -9,7 +9,7 @@ import transformers as tf
 from torch.nn.utils.rnn import pad_sequence
 
 from regrow.stateful import prune
-from regrow.stateful.pruning import calibration
+from regrow.stateful.pruning import survey
 from tests.stacks.gpt2 import tiny_gpt2
 
 pytestmark = pytest.mark.filterwarnings("error::regrow.pure.SparsityWarning")
@@ -55,7 +55,7 @@ def test_saved_outputs_give_what_running_every_earlier_block_gives(make, monkeyp
     assert not any("lm_head" in name or "predictions.decoder" in name for name in masks)
     assert all(torch.equal(model.get_parameter(name) != 0, mask) for name, mask in masks.items())
 
-    monkeypatch.setattr(calibration, "_is_repeatable", lambda *_: False)
+    monkeypatch.setattr(survey, "_is_repeatable", lambda *_: False)
     with pytest.warns(match="running all earlier ones again"):
         prune(slow, {"sparsity": 0.5, "method": "sparsegpt"}, [batch, batch])
     torch.testing.assert_close(model.state_dict(), slow.state_dict())
