@@ -170,7 +170,7 @@ def solver_for(config: SparsityConfig, is_calibrated: bool) -> Solver | None:
     return solver
 
 
-def config_that_keeps(config: SparsityConfig, masks: dict[str, Tensor]) -> dict[str, Any]:
+def config_that_keeps(config: SparsityConfig, masks: Mapping[str, Tensor]) -> dict[str, Any]:
     """The config with which ``sparsify`` goes on from ``masks``: with their pattern, and any algorithm."""
     left_out = ["method", "exclude", "rescale"]
     if parsed_of(config).algorithm is None:

@@ -37,7 +37,8 @@ def _run(args: argparse.Namespace) -> None:
     elif args.command == "export":
         file_commands.export(args.file, args.destination, overwrite=args.overwrite)
     elif args.command == "prune":
-        prune_command.prune_language_model(args)
+        with distributed.process_group():
+            prune_command.prune_language_model(args)
     elif args.command == "compare":
         require("regrow compare", "filelock", "matplotlib", "numpy", "yaml")
         from .compare_command import compare

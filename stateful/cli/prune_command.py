@@ -1,24 +1,29 @@
 """``regrow prune``: prune a pretrained language model in one shot, and write it as an ordinary Transformers folder."""
 
 import argparse
-import errno
-import glob
 import math
 import os
-import secrets
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
+
+import torch
+from torch import Tensor, nn
 
 from ...pure.checks import check_integer
 from ...pure.config import SparsityConfig
 from ...pure.masks.selection.kernel import count_true
 from ..host.extras import require
+from ..host.replicas import Replicas
 from ..model.transformers.language_models import batches_of, perplexity
 from ..pruning.one_shot import Pruning
-from ..training.distributed import choose_device
+from ..pruning.ranks import PruningRanks
+from ..pruning.weight_store import WeightStore
+from ..training.distributed import choose_device, on_first_rank, rank, world_size
+from . import output_folder
+from .messages import counted
+from .saved_work import SavedWork, remove_saved_work
 from .text_rows import calibration_and_held_out_rows, read_passages
 
 _SETTINGS = ("sparsity", "pattern", "method", "distribution", "max_sparsity", "exclude")
@@ -31,38 +36,101 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
     config = SparsityConfig(**{key: value for key, value in given.items() if value is not None})
     device = choose_device(arguments.device)
     passages = read_passages(arguments.text)
-    _check_can_write(arguments.out)
-    earlier_partials = _partial_folders(arguments.out)
-    require("regrow prune", "transformers", "tqdm", extra="transformers")
+    on_first_rank(partial(output_folder.check_can_write, arguments.out))
+    earlier_partials = on_first_rank(partial(output_folder.partial_folders, arguments.out))
+    require("regrow prune", "transformers", "accelerate", "tqdm", extra="transformers")
     from ..model.transformers import pretrained
 
-    with pretrained.quiet():
-        text_config = pretrained.load_text_config(arguments.model)
-        tokenizer = pretrained.load_tokenizer(arguments.model)
-        calibration, held_out = calibration_and_held_out_rows(arguments, passages, tokenizer, text_config)
-        model = pretrained.load_model(arguments.model, arguments.dtype).to(device)
-        processor_files = pretrained.processor_files(arguments.model)
-        pruning = Pruning(model, config, batches_of(calibration))
-
-        used = "" if arguments.method == "magnitude" else f"{len(calibration)} to calibrate on and "
-        print(f"Rows of {held_out.shape[1]} tokens: {used}{len(held_out)} held out.")
-        before = perplexity(model, held_out)
-        if math.isnan(before):
-            raise ValueError(f"{arguments.model} gives NaN before any pruning. In float16, try --dtype float32.")
-        print(f"Held-out perplexity before: {before:.2f}", flush=True)
-        masks = pruning.run(progress=True)["init_method"].values()
-        size = sum(mask.numel() for mask in masks)
-        kept = sum(map(count_true, masks))
-        print(f"Pruned {size - kept:,} of the {size:,} weights in {len(masks)} layers ({1 - kept / size:.1%}).")
-        print(f"Held-out perplexity after: {perplexity(model, held_out):.2f}", flush=True)
+    ranks = PruningRanks()
+    with pretrained.quiet(), output_folder.scratch_folder(arguments.out) as scratch:
+        with ranks.failing_together():
+            text_config = pretrained.load_text_config(arguments.model)
+            tokenizer = pretrained.load_tokenizer(arguments.model)
+            calibration, held_out = calibration_and_held_out_rows(arguments, passages, tokenizer, text_config)
+            _check_enough_rows(arguments, calibration)
+            processor_files = pretrained.processor_files(arguments.model)
+            model = pretrained.load_model(arguments.model, arguments.dtype, scratch)
+            saved = _saved_work(arguments, config, device, calibration, pretrained.model_files(arguments.model))
+            with output_folder.temporary_files_in(scratch):
+                _prune(arguments, model, config, WeightStore(model, device), calibration, held_out, ranks, saved)
+        if rank() > 0:
+            return
         for folder in earlier_partials:  # what has been there all this time is left over from a killed run
             shutil.rmtree(folder, ignore_errors=True)
-        with _new_folder(arguments.out) as folder:
-            model.save_pretrained(folder)
+        with output_folder.new_folder(arguments.out) as folder:
+            pretrained.save_model(model, folder)
             tokenizer.save_pretrained(folder)
             for name, path in processor_files.items():
                 shutil.copyfile(path, folder / name)
+    remove_saved_work(Path(os.path.realpath(arguments.out)))
     print(f"Wrote {arguments.out}.")
+
+
+def _prune(
+    arguments: argparse.Namespace,
+    model: nn.Module,
+    config: SparsityConfig,
+    store: WeightStore,
+    calibration: Tensor,
+    held_out: Tensor,
+    ranks: Replicas,
+    saved: SavedWork | None,
+) -> None:
+    store.open()
+    with store.loading_on_use():
+        pruning = Pruning(model, config, batches_of(_own_share(calibration)), store, ranks)
+    used = "" if arguments.method == "magnitude" else f"{len(calibration)} to calibrate on and "
+    _say(f"Rows of {held_out.shape[1]} tokens: {used}{len(held_out)} held out.")
+    with store.loading_on_use():
+        before = _perplexity(model, held_out, ranks)
+    if math.isnan(before):
+        raise ValueError(f"{arguments.model} gives NaN before any pruning. In float16, try --dtype float32.")
+    _say(f"Held-out perplexity before: {before:.2f}")
+    if saved is not None and saved.names():
+        _say(f"Going on from an earlier run, which has finished {counted(len(saved.names()), 'layer')}.")
+    with store.loading_on_use():
+        masks = pruning.run(progress=rank() == 0, solutions=saved)["init_method"].values()
+    size = sum(mask.numel() for mask in masks)
+    kept = sum(map(count_true, masks))
+    _say(f"Pruned {size - kept:,} of the {size:,} weights in {len(masks)} layers ({1 - kept / size:.1%}).")
+    with store.loading_on_use():
+        after = _perplexity(model, held_out, ranks)
+    _say(f"Held-out perplexity after: {after:.2f}")
+    store.close()
+
+
+def _saved_work(
+    arguments: argparse.Namespace, config: SparsityConfig, device: torch.device, calibration: Tensor, files: list[Path]
+) -> SavedWork | None:
+    """The first rank keeps it for all. Pruning by magnitude is too quick to need any."""
+    if rank() > 0 or arguments.method == "magnitude":
+        return None
+    versions = [version(name) for name in ("regrow", "torch", "transformers")]
+    settings = config, arguments.dtype, device.type, world_size(), calibration.tolist(), versions
+    return SavedWork(Path(os.path.realpath(arguments.out)), files, settings)
+
+
+def _own_share(rows: Tensor) -> Tensor:
+    return rows[rank() :: world_size()]
+
+
+def _perplexity(model: nn.Module, rows: Tensor, ranks: Replicas) -> float:
+    own = _own_share(rows)
+    total_loss = len(own) * math.log(perplexity(model, own)) if len(own) else 0.0
+    return math.exp(sum(ranks.gather(total_loss)) / len(rows))
+
+
+def _say(line: str) -> None:
+    if rank() == 0:
+        print(line, flush=True)
+
+
+def _check_enough_rows(arguments: argparse.Namespace, calibration: Tensor) -> None:
+    if len(calibration) < world_size():
+        raise ValueError(
+            f"There are {world_size()} ranks, but only {counted(len(calibration), 'row')} to calibrate on. Raise "
+            "--rows, or give a longer text."
+        )
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -74,53 +142,3 @@ def _check_options(arguments: argparse.Namespace) -> None:
     check_integer("--test-rows", arguments.test_rows, 1)
     if arguments.context is not None:
         check_integer("--context", arguments.context, 2)
-
-
-def _check_can_write(out: Path) -> None:
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise ValueError(f"{out} exists, and is not an empty folder. Name a new folder to write.")
-    target = Path(os.path.realpath(out))
-    if os.path.ismount(target) or target == Path.cwd():
-        raise ValueError(
-            f"{out} is the current folder or a mount point, so the finished model cannot be moved there in one step. "
-            "Name a new folder inside it."
-        )
-    nearest = next(parent for parent in target.parents if parent.exists())
-    try:
-        os.rmdir(tempfile.mkdtemp(dir=nearest))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(out)) from None
-
-
-def _partial_folders(out: Path) -> list[Path]:
-    """The folders that other runs have begun to fill for ``out``."""
-    target = Path(os.path.realpath(out))
-    return list(target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"))
-
-
-@contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
-    """A folder to fill beside ``out``, which takes its place once it is whole and on disk."""
-    target = Path(os.path.realpath(out))
-    unique_name = f"{target.name}.{secrets.token_hex(4)}"
-    folder = target.with_name(f".{unique_name}.partial")
-    folder.mkdir(parents=True)
-    try:
-        if target.is_dir():
-            shutil.copymode(target, folder)
-        yield folder
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    except BaseException as error:
-        shutil.rmtree(folder, ignore_errors=True)
-        if isinstance(error, Exception):  # safetensors has an error of its own for a full disk
-            raise OSError(errno.EIO, " ".join(str(error).split()).rstrip("."), os.fspath(out)) from error
-        raise
-    try:
-        with suppress(FileNotFoundError):
-            target.rmdir()  # which fails if it has been filled meanwhile; Windows renames onto no folder
-        folder.rename(target)
-    except OSError as error:
-        kept = folder.rename(target.with_name(unique_name))  # where no later run takes it for a leftover
-        raise ValueError(f"Cannot write {out}: {error.strerror}. The pruned model is in {kept}.") from None

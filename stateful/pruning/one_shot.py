@@ -1,9 +1,8 @@
 """``prune``: prune a trained model in one call."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,18 +21,23 @@ from ..host.replicas import Replicas
 from ..host.warning import warn
 from ..inplace.tensors import is_sharded, whole
 from ..inplace.writes import commit
+from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
 from ..model.maskable import refuse_sparse_layers
 from ..model.transformers.language_models import catalog_for_pruning
 from ..sparsity.first_masks import first_masks, pruning_writes
+from ..sparsity.group import Group
 from ..sparsity.selection import Selection, make_groups, select_by_configs
 from ..sparsity.weights import has_weights_outside, make_weight
-from .backup import Backup
+from .away_masks import AwayWeight, MaskFile
 from .calibration import Calibration
-from .weight_store import WeightStore
+from .ranks import PruningRanks
+from .weight_store import TensorsOnDisk, WeightStore
 
 
-def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, progress: bool = True) -> Any:
+def prune(
+    model: nn.Module, config: ConfigLike, calibration: Any = None, *, device: Any = None, progress: bool = True
+) -> Any:
     """Prune a trained model in place, in one call.
 
     Without ``calibration``, each layer keeps its weights of largest magnitude. With it, the model's blocks are pruned
@@ -56,6 +60,10 @@ def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, prog
         calibration: A list or a loader of input batches, without labels. Each batch is a tensor, a tuple of the
             model's arguments, or a dict of its keyword arguments. A single tensor or dict counts as one batch.
             Positions that an ``attention_mask`` or a ``key_padding_mask`` marks as padding are left out.
+            Where several ranks run, each gives its own batches, and all end with the same weights; the config's
+            ``process_group`` says which ranks those are.
+        device: Where to compute, one block at a time, while the model stays where it is. The default is the model's
+            own device. For this, and for models that Accelerate has offloaded, see :doc:`/guides/large-models`.
         progress: Whether calibration shows a progress bar, if tqdm is installed.
 
     Returns:
@@ -80,14 +88,32 @@ def prune(model: nn.Module, config: ConfigLike, calibration: Any = None, *, prog
         :func:`~regrow.pure.prune_sparsegpt` and :func:`~regrow.pure.prune_admm` cite the other methods.
     """
     progress = check_flag("progress", progress)
-    pruning = Pruning(model, config, calibration)
-    backup = Backup()
+    check_is_module(model)
+    configs = as_configs(config)
+    ranks = PruningRanks(shared_setting(configs, "process_group", None))
+    store = None
     try:
-        return pruning.run(progress, backup.add)
+        with ranks.failing_together():
+            store = WeightStore(model, device)
+            store.open()
+            result = Pruning(model, configs, calibration, store, ranks).run(progress)
+        store.close()
+        return result
     except BaseException as error:
-        backup.restore()
+        if store is not None:
+            store.undo()
         error.add_note("prune has left the model as it was.")
         raise
+
+
+class Solutions(Protocol):
+    """The pruned values and the mask of each weight that has been solved, kept so that a later run can go on."""
+
+    def names(self) -> set[str]: ...
+
+    def load(self, name: str) -> tuple[Tensor, Tensor]: ...
+
+    def save(self, name: str, values: Tensor, mask: Tensor) -> None: ...
 
 
 class _Entry(NamedTuple):
@@ -102,25 +128,29 @@ class _Entry(NamedTuple):
 class Pruning:
     """One call of :func:`prune`. Making it checks the config and the batches against the model, and changes nothing."""
 
-    def __init__(self, model: nn.Module, config: ConfigLike, calibration: Any) -> None:
-        check_is_module(model)
+    def __init__(
+        self, model: nn.Module, config: ConfigLike, calibration: Any, store: WeightStore, replicas: Replicas
+    ) -> None:
         self._configs = as_configs(config)
+        self._store, self._replicas = store, replicas
+        self._seed = as_seed(shared_setting(self._configs, "seed", 0))
         solvers = [solver_for(one, calibration is not None) for one in self._configs]
         parsed = [replace(parsed_of(one), init_method=parsed_of(one).init_method or "topk") for one in self._configs]
-        catalog = catalog_for_pruning(model)
+        catalog = _catalog_of(model, store)
         shares = [infos for _, infos in select_by_configs(catalog, parsed).groups]
         entries = list(map(_Entry, self._configs, parsed, solvers, shares))
         for entry in entries:
-            _check_can_prune(entry)
-        self._calibration = _calibration_for(model, calibration, entries)
-        entries = _without_dense_layers(entries, self._calibration)
+            _check_can_prune(entry, store)
+        self._calibration = _calibration_for(model, calibration, entries, store, replicas)
+        entries = _without_dense_layers(entries, self._calibration, store)
 
-        # Each rank calibrates by itself. By magnitude, all of them get the first one's masks.
-        self._replicas = Replicas(shared_setting(self._configs, "process_group", False if any(solvers) else None))
-        self._seed = as_seed(shared_setting(self._configs, "seed", 0))
-        groups = make_groups(Selection(catalog, [(entry.config, entry.infos) for entry in entries]), self._replicas)
+        groups = make_groups(Selection(catalog, [(entry.config, entry.infos) for entry in entries]), replicas)
+        self._mask_file = MaskFile()
+        for group in groups:
+            for index, weight in enumerate(group.weights):
+                if weight.param in store.away:
+                    group.weights[index] = AwayWeight(weight.info, store, self._mask_file)
         self._entries = dict(zip(groups, entries, strict=True))
-        self._by_magnitude = [group for group, entry in self._entries.items() if entry.solver is None]
         self._solvers: dict[ParameterInfo, Solver] = {}
         self._patterns: dict[ParameterInfo, OnAxes] = {}
         for entry in entries:
@@ -128,56 +158,82 @@ class Pruning:
                 self._solvers.update(dict.fromkeys(entry.infos, entry.solver))
                 self._patterns.update({info: OnAxes(entry.config.pattern, info.axes) for info in entry.infos})
         # Until a solver replaces them, the magnitude masks say how many weights each layer keeps, under any budget.
-        solved_groups = [group for group in groups if group not in self._by_magnitude]
-        masks, _ = first_masks(solved_groups, self._replicas, self._seed)
-        self._masks = {weight.name: mask for weight, mask in masks.items()}
+        masks, _ = first_masks(groups, replicas, self._seed)
+        self._masks = {weight.info: mask for weight, mask in masks.items()}  # or their placeholders in the mask file
 
     @torch.no_grad()
-    def run(self, progress: bool, before_change: Callable[[ParameterInfo], object] = lambda info: None) -> Any:
-        """Prune, and return the config that keeps the masks."""
-        masks, _ = first_masks(self._by_magnitude, self._replicas, self._seed)
-        for weight in masks:
-            before_change(weight.info)
-        commit(pruning_writes(self._by_magnitude, masks))
-        self._masks.update({weight.name: weight.mask for group in self._by_magnitude for weight in group.weights})
+    def run(self, progress: bool, solutions: Solutions | None = None) -> Any:
+        """Prune, and return the config that keeps the masks. Only the first rank may have ``solutions``."""
+        for group, entry in self._entries.items():
+            if entry.solver is None:
+                for weight in group.weights:
+                    self._prune_by_first_mask(weight.info, group.config)
         if self._solvers:
-            self._solve_all(progress, before_change)
+            self._solve_all(progress, solutions)
         is_gradual = any(group.config.algorithm or not is_constant(group.config.sparsity) for group in self._entries)
-        if is_gradual and all(mask.all() for mask in self._masks.values()):
+        if is_gradual and all(self._mask_of(info).all() for info in self._masks):
             raise ValueError(
                 "prune would remove nothing: it uses the sparsity at step 0, where this config is dense. Give prune a "
                 "constant sparsity, or give this config to sparsify to prune gradually during training."
             )
-        configs = []
-        for group, entry in self._entries.items():
-            configs.append(config_that_keeps(entry.given, {one.name: self._masks[one.name] for one in group.weights}))
+        configs = [config_that_keeps(entry.given, self._masks_of(group)) for group, entry in self._entries.items()]
         return configs[0] if len(self._configs) == 1 else configs
 
-    def _solve_all(self, progress: bool, before_change: Callable[[ParameterInfo], object]) -> None:
+    def _mask_of(self, info: ParameterInfo) -> Tensor:
+        return self._mask_file.get(self._masks[info])
+
+    def _set_mask(self, info: ParameterInfo, mask: Tensor) -> None:
+        self._masks[info] = self._mask_file.put(mask) if info.param in self._store.away else mask
+
+    def _masks_of(self, group: Group) -> Mapping[str, Tensor]:
+        """A group's masks, each on the device of its weight. Those of an offloaded model stay on disk."""
+        if self._store.is_offloaded:
+            return TensorsOnDisk({one.name: self._masks[one.info] for one in group.weights}, self._mask_file.get)
+        return {one.name: self._mask_of(one.info).to(self._store.original(one.param).device) for one in group.weights}
+
+    def _prune_by_first_mask(self, info: ParameterInfo, config: ParsedConfig) -> None:
+        weight = make_weight(info)
+        if info in self._masks:  # a sparse layer keeps the weights that it has
+            with self._store.changing([info.param] if info.gain is None else [info.param, info.gain]):
+                commit(pruning_writes([Group(config, [weight])], {weight: self._mask_of(info)}))
+        self._set_mask(info, weight.mask)
+
+    def _solve_all(self, progress: bool, solutions: Solutions | None) -> None:
         assert self._calibration is not None
-        losing = [info for info in self._solvers if has_weights_outside(info.param, self._masks[info.name])]
+        losing = self._replicas.gather([info.name for info in self._solvers if self._loses_weights(info)])[0]
+        known = self._replicas.gather(set() if solutions is None else solutions.names())[0]
         uncalibrated = []
 
-        def solve(info: ParameterInfo, statistics: Tensor | None) -> None:
-            if statistics is None:
+        def solve(info: ParameterInfo, statistics: Any) -> None:
+            with self._store.loaded([info.param]):
+                if solutions is not None and info.name in known:
+                    values, mask = solutions.load(info.name)
+                elif statistics is None:
+                    mask = self._mask_of(info)
+                    values = apply_mask(info.param, mask)
+                else:
+                    values, mask = self._solution(info, statistics)
+                if self._replicas.several:
+                    values, mask = self._replicas.from_rank0(values), self._replicas.from_rank0(mask)
+                self._store.write(info.param, values)
+                info.make_safe_to_prune()
+            self._set_mask(info, mask.to(info.param.device))
+            if statistics is None and info.name not in known:
                 uncalibrated.append(info.name)
-                mask = self._masks[info.name]
-                values = apply_mask(info.param, mask)
-            else:
-                values, mask = self._solution(info, statistics)
-            before_change(info)
-            commit([partial(info.param.copy_, values), info.make_safe_to_prune])
-            self._masks[info.name] = mask
+            if statistics is not None and solutions is not None:
+                solutions.save(info.name, values, mask)
             count_one(info.name)
 
         with progress_bar("Pruning", len(losing), "layer", progress) as count_one:
-            solvers = {}
-            for info in losing:
+            solvers: dict[ParameterInfo, Any] = {}
+            for info, solver in self._solvers.items():
+                if info.name not in losing:
+                    continue
                 if info in self._calibration.samples:
-                    solvers[info] = self._solvers[info]
+                    solvers[info] = None if info.name in known else solver
                 else:  # pruned first, so that the calibrated layers adapt to it
                     solve(info, None)
-            self._calibration.run(solvers, solve, lambda buffer, values: commit([partial(buffer.copy_, values)]))
+            self._calibration.run(solvers, solve, self._store.write)
         if uncalibrated:
             warn(
                 f"{listed(uncalibrated)} cannot be calibrated, and got magnitude pruning: only linear layers, "
@@ -185,16 +241,31 @@ class Pruning:
                 "their own config with method='magnitude'."
             )
 
-    def _solution(self, info: ParameterInfo, statistics: Tensor) -> tuple[Tensor, Tensor]:
+    def _loses_weights(self, info: ParameterInfo) -> bool:
+        with self._store.loaded([info.param]):
+            return has_weights_outside(info.param, self._mask_of(info))
+
+    def _solution(self, info: ParameterInfo, statistics: Any) -> tuple[Tensor, Tensor]:
         """The solver's weight and mask. They are checked, since the solver may be the user's own."""
-        sparsity = 1 - count_true(self._masks[info.name]) / info.shape.numel()
+        sparsity = 1 - count_true(self._mask_of(info)) / info.shape.numel()
         values, mask = self._solvers[info].prune_layer(info.param.detach(), statistics, sparsity, self._patterns[info])
         check_mask_shape(mask, info.name, info.shape, "the solver's result")
         mask = as_mask(mask, info.name, "the solver's result")
         return apply_mask(values, mask), mask
 
 
-def _check_can_prune(entry: _Entry) -> None:
+def _catalog_of(model: nn.Module, store: WeightStore) -> Catalog:
+    catalog = catalog_for_pruning(model)
+    for info in catalog.infos.values():
+        if info.frozen and info.param in store.away:
+            with store.loaded([info.param]):
+                _ = info.is_constant  # this reads the values, and the answer is remembered
+    return catalog
+
+
+def _check_can_prune(entry: _Entry, store: WeightStore) -> None:
+    if entry.config.units is not None and store.away:
+        raise ValueError("The pattern 'units' needs the whole model on one device: load it there, and give no device.")
     if entry.solver is not None or entry.config.init_method not in ("topk", "from_zeros"):
         refuse_sparse_layers(entry.infos)
     for info in entry.infos:
@@ -208,11 +279,14 @@ def _check_can_prune(entry: _Entry) -> None:
                 f"{info.name!r} is {info.param.dtype}, which cannot be calibrated: exclude it, or use "
                 "method='magnitude'."
             )
-        if not plan.all_finite([info.param.detach()]):
-            raise ValueError(f"{info.name!r} has weights that are NaN or infinite, so it cannot be calibrated.")
+        with store.loaded([info.param]):
+            if not plan.all_finite([info.param.detach()]):
+                raise ValueError(f"{info.name!r} has weights that are NaN or infinite, so it cannot be calibrated.")
 
 
-def _calibration_for(model: nn.Module, batches: Any, entries: list[_Entry]) -> Calibration | None:
+def _calibration_for(
+    model: nn.Module, batches: Any, entries: list[_Entry], store: WeightStore, replicas: Replicas
+) -> Calibration | None:
     """Try the batches on the model, unless no weight depends on them, and name the weights that they do not reach."""
     calibrated, watched = [], []
     for entry in entries:
@@ -222,7 +296,7 @@ def _calibration_for(model: nn.Module, batches: Any, entries: list[_Entry]) -> C
             watched += [info for info in entry.infos if info.layer is None and not is_sharded(info.param)]
     if not calibrated and not watched:
         return None
-    calibration = Calibration(model, batches, calibrated, watched, WeightStore(model), Replicas(False))
+    calibration = Calibration(model, batches, calibrated, watched, store, replicas)
     names = [info.name for info in calibration.unreached]
     advice = "Give batches that reach them, or prune them without calibration."
     if len(names) == sum(len(entry.infos) for entry in entries):
@@ -232,13 +306,13 @@ def _calibration_for(model: nn.Module, batches: Any, entries: list[_Entry]) -> C
     return calibration
 
 
-def _without_dense_layers(entries: list[_Entry], calibration: Calibration | None) -> list[_Entry]:
+def _without_dense_layers(entries: list[_Entry], calibration: Calibration | None, store: WeightStore) -> list[_Entry]:
     """Leave out the weights that no batch reaches, and those that are all zero, which have nothing to be ranked by."""
     remaining = []
     for entry in entries:
         dense = set() if calibration is None else set(calibration.unreached)
         if entry.config.init_method == "topk" and entry.config.units is None:
-            dense.update(info for info in entry.infos if info.layer is None and not whole(info.param).any())
+            dense.update(info for info in entry.infos if info.layer is None and _is_all_zero(info, store))
         infos = [info for info in entry.infos if info not in dense]
         if infos:
             remaining.append(entry._replace(infos=infos))
@@ -247,6 +321,11 @@ def _without_dense_layers(entries: list[_Entry], calibration: Calibration | None
     before = [info.name for entry in entries for info in entry.infos]
     after = [info.name for entry in remaining for info in entry.infos]
     return [entry._replace(config=_without_void_globs(entry.config, before, after)) for entry in remaining]
+
+
+def _is_all_zero(info: ParameterInfo, store: WeightStore) -> bool:
+    with store.loaded([info.param]):
+        return not whole(info.param).any()
 
 
 def _without_void_globs(config: ParsedConfig, before: list[str], after: list[str]) -> ParsedConfig:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ...pure import plan, rescale_kept
 from ...pure.config.checks import known_weaknesses
+from ...pure.lookup import Lookup
 from ...pure.masks.budgets.pruned_layers import limits_after, limits_before
 from ...pure.masks.budgets.shares import share_out
+from ...pure.masks.compressed import resizable
 from ..host.replicas import Replicas
 from ..host.warning import warn
 from ..inplace.tensors import placed_like, whole
@@ -35,16 +37,24 @@ def first_masks(
         if config.score is not None or (config.algorithm is not None and config.algorithm.reads_grad):
             gradients = {weight: Gradient(weight.param.grad) for weight in group.weights}
         layers = group.layers(gradients, seed, step)
-        masks.update(group.first_masks(layers, step))
+        own = group.first_masks(layers, step)
         if config.units is None and not plan.adopts(config.init_method):  # a budget of units gives no weight a sparsity
             targets.update(plan.target_sparsities(layers, share_out(layers, config.budget_at(step))))
-        _set_limits(group, limits_after(layers, masks), replicas)
+        _set_limits(group, limits_after(layers, own), replicas)
+        masks.update(_of_first_rank(own, layers, replicas))
         for message in known_weaknesses(config):
             warn(message)
     weights = {weight.name: weight for group in groups for weight in group.weights}
-    for name in replicas.differing(masks):
-        masks[name] = placed_like(replicas.from_rank0(masks[name]), weights[name].param)
     return {weights[name]: mask for name, mask in masks.items()}, targets
+
+
+def _of_first_rank(masks: dict[str, Tensor], layers: Sequence[plan.Layer], replicas: Replicas) -> dict[str, Tensor]:
+    by_name = {layer.name: layer for layer in resizable(layers) if layer.name in masks}
+    whole_masks = Lookup(by_name, lambda layer: layer.whole(masks[layer.name]))
+    agreed = dict(masks)
+    for name in replicas.differing(whole_masks):
+        agreed[name] = by_name[name].stored(replicas.from_rank0(whole_masks[name]).to(masks[name].device))
+    return agreed
 
 
 def _set_limits(group: Group, limits: Mapping[str, Tensor], replicas: Replicas) -> None:

@@ -52,6 +52,15 @@ class Simulated(torch.Tensor):
     def __repr__(self):
         return f"Simulated({self.host})"
 
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, values):
+        torch.Tensor.data.__set__(self, values)
+        self.host = values.host
+
     def tolist(self):
         return self.cpu().tolist()
 

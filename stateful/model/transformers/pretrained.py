@@ -1,8 +1,10 @@
 """Load a causal language model and its tokenizer, from a folder or the hub. No code that comes with them is run."""
 
 import contextlib
+import logging
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import transformers
 from ....pure.checks import a_type, listed
 from ...files.stored import StoredTensor, tie_key
 from ...files.weight_file import open_weights
+from .disk import match_ordinary_loading
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -31,19 +34,22 @@ _CONSTANT = re.compile(
     r"(^|\.)((attn|attention|crossattention)\.bias|masked_bias|causal_mask|inv_freq|(cos|sin)_cached|position_ids"
     r"|_float_tensor|version)$"
 )
+_SMALLEST_SHARD = 100_000_000  # bytes. A shard is in memory while it is written.
 _IN_PYTHON = "in Python, with regrow.stateful.prune(model, config, batches)"
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Silence Transformers' advice, which concerns its own API. What matters of it is checked here."""
-    logging: Any = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
+    """Silence the advice of Transformers and Accelerate, which concerns their API. What matters is checked here."""
+    transformers.utils.logging.get_verbosity()  # the first call sets its logger up
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "accelerate"))}
     try:
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def load_text_config(name: str) -> Any:
@@ -54,6 +60,8 @@ def load_text_config(name: str) -> Any:
         raise ValueError(
             f"{name} is a {config.model_type} model, and not a causal language model. Prune it {_IN_PYTHON}."
         )
+    if any(getattr(one, "quantization_config", None) is not None for one in (config, config.get_text_config())):
+        raise ValueError(f"{name} is quantized. Prune the original model, and quantize afterwards.")
     return config.get_text_config()
 
 
@@ -65,13 +73,16 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_model(name: str, dtype: str) -> Any:
-    """The model, with exactly the weights that its files hold."""
-    model, found = _load(name, transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
-    if getattr(model.config, "quantization_config", None) is not None:
-        raise ValueError(f"{name} is quantized. Prune the original model, and quantize afterwards.")
+def load_model(name: str, dtype: str, offload_folder: Path | None = None) -> Any:
+    """The model, with exactly the weights that its files hold.
+
+    With an ``offload_folder``, the weights stay in their files. Those that loading converts are written to that folder.
+    """
+    options = {} if offload_folder is None else {"device_map": {"": "disk"}, "offload_folder": offload_folder}
+    model, found = _load(name, transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True, **options)
     if missing := sorted(found["missing_keys"]):
         raise ValueError(f"{name} has no weights for {listed(missing)}, which {a_type(model)} needs.")
+    match_ordinary_loading(model)
     unused = listed(sorted(key for key in found["unexpected_keys"] if not _CONSTANT.search(key)))
     if lost := unused or _unreported_weights(name, model):
         raise ValueError(
@@ -81,13 +92,31 @@ def load_model(name: str, dtype: str) -> Any:
     return model
 
 
+def save_model(model: Any, folder: Path) -> None:
+    """Write the model in shards that are not much larger than its largest weight."""
+    shard_size = max(_SMALLEST_SHARD, *(param.nbytes for param in model.parameters()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
+        model.save_pretrained(folder, max_shard_size=shard_size)
+
+
+def model_files(name: str) -> list[Path]:
+    """The files that may hold the model's config and its weights."""
+    patterns = ("config.json", "*.index.json", "*.safetensors", "pytorch_model*.bin")
+    return sorted(path for pattern in patterns for path in _folder_of(name).glob(pattern))
+
+
+def _folder_of(name: str) -> Path:
+    return Path(str(transformers.utils.cached_file(name, "config.json"))).parent
+
+
 def _unreported_weights(name: str, model: Any) -> str | None:
     """Some classes leave out parts of the files without reporting them. Loading also renames, so sizes are compared."""
-    folder = Path(str(transformers.utils.cached_file(name, "config.json"))).parent
+    folder = _folder_of(name)
     entries = open_weights(next((folder / file for file in _WEIGHT_FILES if (folder / file).exists()), folder)).entries
     tensors = {value for key, value in entries.items() if isinstance(value, StoredTensor) and not _CONSTANT.search(key)}
     stored = sum(math.prod(tensor.shape) for tensor in tensors)
-    loaded = [value for key, value in model.state_dict().items() if not _CONSTANT.search(key)]
+    loaded = [value for key, value in model.state_dict(keep_vars=True).items() if not _CONSTANT.search(key)]
     surplus = stored - sum({tie_key(value): value.numel() for value in loaded}.values())
     if surplus <= 0 or stored == sum(value.numel() for value in loaded):  # a file may hold tied weights twice
         return None

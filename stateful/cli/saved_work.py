@@ -1,0 +1,52 @@
+"""The layers that ``regrow prune`` has finished, kept beside its output so that an interrupted run can go on."""
+
+import glob
+import hashlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from torch import Tensor
+
+from ..files.atomic import replacing
+from ..files.safetensors_file import import_safetensors, opened
+from ..pruning.away_masks import packed, unpacked
+
+_DIGITS = 16
+
+
+class SavedWork:
+    """A file for each layer. The folder is named after all that decides the result: ``files`` and ``settings``."""
+
+    def __init__(self, out: Path, files: Iterable[Path], settings: object) -> None:
+        digest = hashlib.sha256(repr(settings).encode())
+        for path in files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        self.folder = out.with_name(f".{out.name}.{digest.hexdigest()[:_DIGITS]}.resume")
+
+    def names(self) -> set[str]:
+        return {unquote(path.stem) for path in self.folder.glob("*.safetensors")}
+
+    def load(self, name: str) -> tuple[Tensor, Tensor]:
+        try:
+            with opened(self._path(name)) as file:
+                values = file.get_tensor("values")
+                return values, unpacked(file.get_tensor("mask"), values.shape)
+        except ValueError as error:
+            raise ValueError(f"{error} Delete {self.folder} to start again.") from None
+
+    def save(self, name: str, values: Tensor, mask: Tensor) -> None:
+        self.folder.mkdir(exist_ok=True)
+        with replacing(self._path(name)) as file:
+            file.write(import_safetensors().torch.save({"values": values.cpu().contiguous(), "mask": packed(mask)}))
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{quote(name, safe='')}.safetensors"
+
+
+def remove_saved_work(out: Path) -> None:
+    """Delete what any run has saved for ``out``, whatever its settings."""
+    for folder in out.parent.glob(f".{glob.escape(out.name)}.{'?' * _DIGITS}.resume"):
+        shutil.rmtree(folder, ignore_errors=True)
