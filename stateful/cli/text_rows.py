@@ -51,8 +51,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
             if found := _NOT_TEXT.search(line):
-                byte = len(line[: found.start()].encode())
-                raise ValueError(f"{path} is not UTF-8 text: byte {byte} of line {number} is no character.")
+                index, byte = len(line[: found.start()].encode()), found[0].encode(errors="surrogateescape")
+                raise ValueError(f"{path} is not UTF-8 text: byte {index} of line {number} is 0x{byte.hex()}.")
             yield number, line
 
 

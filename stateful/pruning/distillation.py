@@ -41,9 +41,12 @@ class Distillation:
     def gradients(self, parts: Parts, params: list[Tensor], sizes: Tensor, scale: float) -> list[Tensor]:
         """The gradients of ``scale`` times the loss on one batch, in at least float32."""
         totals = [at_least_float32(torch.zeros_like(param)) for param in params]
+        recurrent = [module for module in self._model.modules() if isinstance(module, nn.RNNBase)]
 
         @torch.enable_grad()
         def add_gradients(part: Batch) -> None:
+            for layer in recurrent:  # cuDNN has no backward pass for them in evaluation mode
+                layer.training, layer.dropout = True, 0.0
             errors, _ = self._compare(part)
             loss = relative_error(errors, sizes.to(errors.device)) * scale
             grads = torch.autograd.grad(loss, params, allow_unused=True) if loss.requires_grad else []

@@ -159,6 +159,19 @@ def test_checkpointed_activations_give_the_same_result():
     assert run(model, teacher, batches) == run(*pair(), batches)
 
 
+def test_a_recurrent_layer_trains_without_its_dropout_and_keeps_it():
+    batches, results = data(3), []
+    for dropout in (0.0, 0.9):
+        torch.manual_seed(0)
+        teacher = nn.LSTM(8, 4, 2, dropout=dropout)
+        model = copy.deepcopy(teacher)
+        prune(model, 0.5)
+        results.append(run(model, teacher, batches, 3))
+        assert model.dropout == dropout
+    assert results[0] == results[1]
+    assert results[0].step == 3
+
+
 def test_a_layer_that_the_teacher_shares_stays():
     model, teacher = pair()
     model[4] = teacher[4]

@@ -1,14 +1,17 @@
 """``recover`` on models of Transformers, with a teacher that Accelerate has offloaded."""
 
 import copy
+import re
 
 import accelerate
 import pytest
 import torch
 import transformers as tf
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn import functional
 
 from regrow import prune, recover
+from tests.benchmarks import recovery
 from tests.stacks.gpt2 import tiny_gpt2
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -43,3 +46,13 @@ def test_padding_counts_for_nothing(kind):
     results = [recover(pruned(teacher), teacher, batches, 4, progress=False) for batches in (plain, padded)]
     assert results[0] == pytest.approx(results[1], rel=1e-3)
     assert results[0].step > 0
+
+
+def test_the_benchmark_runs(tmp_path, capsys):
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    tiny_gpt2().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(" ".join(map(str, torch.randint(32, (1600,)).tolist())))
+    recovery.main([str(tmp_path / "text"), "--model", str(tmp_path), "--context", "16", "--steps", "2"])
+    assert re.findall(r"\| (\w+) \| (\d+%)", capsys.readouterr().out) == [("prune", "70%"), ("recover", "70%")]

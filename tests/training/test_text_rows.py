@@ -111,8 +111,8 @@ def test_json_lines_as_people_save_them(tokenizer):
         (b'{"content": "a"}', r"a.jsonl, line 3: the record has no 'text' .* keys are \['content'\]"),
         (b'{"text": null}', "a.jsonl, line 3: 'text' is not a string"),
         (b'{"messages": [{"from": "human", "value": "a"}]}', "a.jsonl, line 3: 'messages' is not a list of"),
-        (b'{"text": "caf\xe9"}', "a.jsonl is not UTF-8 text: byte 13 of line 3"),
-        ("{}".encode("utf-16-le"), "a.jsonl is not UTF-8 text: byte 1 of line 3"),
+        (b'{"text": "caf\xe9"}', "a.jsonl is not UTF-8 text: byte 13 of line 3 is 0xe9"),
+        ("{}".encode("utf-16-le"), "a.jsonl is not UTF-8 text: byte 1 of line 3 is 0x00"),
     ],
 )
 def test_a_bad_line_is_named(tokenizer, line, message):
