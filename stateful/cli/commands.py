@@ -9,7 +9,7 @@ from typing import Any
 
 from ...pure import SparsityWarning
 from ...pure.masks.budgets.shares import DISTRIBUTIONS
-from ...pure.one_shot.solvers import SOLVERS
+from ...pure.one_shot.solvers import CALIBRATED_DEFAULT, SOLVERS
 from ..host.extras import require
 from ..training import distributed
 from . import file_commands, messages, prune_command
@@ -84,7 +84,8 @@ def _parser() -> argparse.ArgumentParser:
 
     details = (
         "Calibrates on a text file, prints the held-out perplexity before and after, and writes a folder that "
-        "from_pretrained loads. Needs the 'transformers' extra."
+        "from_pretrained loads. The model need not fit in memory. After an interrupt, the same command goes on from "
+        "the last finished layer. Needs the 'transformers' extra."
     )
     add = partial(_add, command("prune", "prune a pretrained language model without training it", details))
     add("model", "a causal language model of Transformers: its name on the hub, or its folder", metavar="MODEL")
@@ -93,7 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", text, type=Path, required=True, metavar="FILE")
     add("--sparsity", "the share of weights to set to zero, such as 0.5; a pattern like 2:4 needs none", type=float)
     add("--pattern", "2:4 keeps 2 of every 4 weights, and 4x4 prunes whole blocks (default: single weights)")
-    add("--method", "how the weights are chosen; magnitude does not calibrate", choices=SOLVERS, default="admm")
+    text = "how the weights are chosen; guided is the most accurate, and magnitude does not calibrate"
+    add("--method", text, choices=SOLVERS, default=CALIBRATED_DEFAULT)
     add("--distribution", "how the layers share the sparsity (default: uniform)", choices=DISTRIBUTIONS)
     add("--max-sparsity", "no layer gets sparser than this", type=float, metavar="SPARSITY")
     text = "weights to leave dense, by name, such as '*.mlp.*'; may be repeated"
@@ -102,7 +104,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--context", text, type=int, metavar="N")
     add("--rows", "the most rows to calibrate on", type=int, default=64, metavar="N")
     add("--test-rows", "the most held-out rows to measure perplexity on", type=int, default=32, metavar="N")
-    add("--device", "cpu, an accelerator such as cuda:1, or auto", default="cpu")
+    text = "then train this many steps to give the dense model's outputs; this needs both models whole in memory"
+    add("--recover", text, type=int, metavar="STEPS")
+    add("--device", "where to compute, one block at a time: cpu, an accelerator such as cuda:1, or auto", default="cpu")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
     add("--dtype", "the dtype to compute and save in; auto is the stored one", choices=dtypes, default="auto")
 

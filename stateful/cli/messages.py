@@ -38,6 +38,8 @@ def print_error(error: Exception) -> None:
 def describe_error(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
+    if isinstance(error, OSError):  # a note may say where it was
+        return ". ".join([str(error), *getattr(error, "__notes__", [])])
     return str(error)
 
 

@@ -2,11 +2,14 @@
 
 import argparse
 import math
-import os
 import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +22,7 @@ from ..host.replicas import Replicas
 from ..model.transformers.language_models import batches_of, perplexity
 from ..pruning.one_shot import Pruning
 from ..pruning.ranks import PruningRanks
+from ..pruning.recovery import recover
 from ..pruning.weight_store import WeightStore
 from ..training.distributed import choose_device, on_first_rank, rank, world_size
 from . import output_folder
@@ -27,6 +31,14 @@ from .saved_work import SavedWork, remove_saved_work
 from .text_rows import calibration_and_held_out_rows, read_passages
 
 _SETTINGS = ("sparsity", "pattern", "method", "distribution", "max_sparsity", "exclude")
+_BYTES_TO_RECOVER = 28  # for each weight, beside the teacher
+
+
+class _Rows(NamedTuple):
+    """The rows of tokens of all ranks."""
+
+    calibration: Tensor
+    held_out: Tensor
 
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
@@ -46,13 +58,18 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
         with ranks.failing_together():
             text_config = pretrained.load_text_config(arguments.model)
             tokenizer = pretrained.load_tokenizer(arguments.model)
-            calibration, held_out = calibration_and_held_out_rows(arguments, passages, tokenizer, text_config)
-            _check_enough_rows(arguments, calibration)
+            rows = _Rows(*calibration_and_held_out_rows(arguments, passages, tokenizer, text_config))
+            _check_enough_rows(arguments, rows.calibration)
             processor_files = pretrained.processor_files(arguments.model)
-            model = pretrained.load_model(arguments.model, arguments.dtype, scratch)
-            saved = _saved_work(arguments, config, device, calibration, pretrained.model_files(arguments.model))
-            with output_folder.temporary_files_in(scratch):
-                _prune(arguments, model, config, WeightStore(model, device), calibration, held_out, ranks, saved)
+            model, teacher = pretrained.load_model(arguments.model, arguments.dtype, offload_folder=scratch), None
+            if arguments.recover is not None:
+                _check_room_to_recover(model, device)
+                model, teacher = (pretrained.load_model(arguments.model, arguments.dtype).to(device) for _ in range(2))
+            saved = _saved_work(arguments, config, device, rows.calibration, pretrained.model_files(arguments.model))
+            with output_folder.temporary_files_in(scratch), _naming_saved_work(saved):
+                _prune(arguments, model, config, device, rows, ranks, saved)
+        if teacher is not None:
+            _recover(model, teacher, rows, arguments.recover)
         if rank() > 0:
             return
         for folder in earlier_partials:  # what has been there all this time is left over from a killed run
@@ -62,7 +79,7 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
             tokenizer.save_pretrained(folder)
             for name, path in processor_files.items():
                 shutil.copyfile(path, folder / name)
-    remove_saved_work(Path(os.path.realpath(arguments.out)))
+    remove_saved_work(arguments.out)
     print(f"Wrote {arguments.out}.")
 
 
@@ -70,33 +87,48 @@ def _prune(
     arguments: argparse.Namespace,
     model: nn.Module,
     config: SparsityConfig,
-    store: WeightStore,
-    calibration: Tensor,
-    held_out: Tensor,
+    device: torch.device,
+    rows: _Rows,
     ranks: Replicas,
     saved: SavedWork | None,
 ) -> None:
+    store = WeightStore(model, device)
     store.open()
+    pruning = Pruning(model, config, batches_of(_own_share(rows.calibration)), store, ranks)
+    used = "" if arguments.method == "magnitude" else f"{len(rows.calibration)} to calibrate on and "
+    _say(f"Rows of {rows.held_out.shape[1]} tokens: {used}{len(rows.held_out)} held out.")
     with store.loading_on_use():
-        pruning = Pruning(model, config, batches_of(_own_share(calibration)), store, ranks)
-    used = "" if arguments.method == "magnitude" else f"{len(calibration)} to calibrate on and "
-    _say(f"Rows of {held_out.shape[1]} tokens: {used}{len(held_out)} held out.")
-    with store.loading_on_use():
-        before = _perplexity(model, held_out, ranks)
+        before = _perplexity(model, rows.held_out, ranks)
     if math.isnan(before):
         raise ValueError(f"{arguments.model} gives NaN before any pruning. In float16, try --dtype float32.")
     _say(f"Held-out perplexity before: {before:.2f}")
     if saved is not None and saved.names():
         _say(f"Going on from an earlier run, which has finished {counted(len(saved.names()), 'layer')}.")
-    with store.loading_on_use():
-        masks = pruning.run(progress=rank() == 0, solutions=saved)["init_method"].values()
+    masks = pruning.run(progress=rank() == 0, solutions=saved)["init_method"].values()
     size = sum(mask.numel() for mask in masks)
     kept = sum(map(count_true, masks))
     _say(f"Pruned {size - kept:,} of the {size:,} weights in {len(masks)} layers ({1 - kept / size:.1%}).")
     with store.loading_on_use():
-        after = _perplexity(model, held_out, ranks)
-    _say(f"Held-out perplexity after: {after:.2f}")
+        _say(f"Held-out perplexity after: {_perplexity(model, rows.held_out, ranks):.2f}")
     store.close()
+
+
+def _recover(model: nn.Module, teacher: nn.Module, rows: _Rows, steps: int) -> None:
+    batches = [batch for row in _own_share(rows.calibration).split(1) for batch in batches_of(row)]
+    if recover(model, teacher, batches, steps=steps, progress=rank() == 0).step == 0:
+        _say("Recovery has found no better weights, so the pruned ones stay.")
+    else:
+        _say(f"Held-out perplexity after recovery: {_perplexity(model, rows.held_out, Replicas()):.2f}")
+
+
+@contextmanager
+def _naming_saved_work(saved: SavedWork | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if saved is not None and saved.names():
+            print(f"The finished layers are in {saved.folder}. The same command goes on from there.", file=sys.stderr)
+        raise
 
 
 def _saved_work(
@@ -107,7 +139,7 @@ def _saved_work(
         return None
     versions = [version(name) for name in ("regrow", "torch", "transformers")]
     settings = config, arguments.dtype, device.type, world_size(), calibration.tolist(), versions
-    return SavedWork(Path(os.path.realpath(arguments.out)), files, settings)
+    return SavedWork(arguments.out, files, settings)
 
 
 def _own_share(rows: Tensor) -> Tensor:
@@ -127,9 +159,23 @@ def _say(line: str) -> None:
 
 def _check_enough_rows(arguments: argparse.Namespace, calibration: Tensor) -> None:
     if len(calibration) < world_size():
+        need = f"each of the {world_size()} ranks needs one"
+    elif arguments.recover is not None and len(calibration) < 2 * world_size():
+        need = "--recover needs two in each process, to train on one and hold one out"
+    else:
+        return
+    raise ValueError(f"With {counted(len(calibration), 'row')} there are too few: {need}. Give more --rows or text.")
+
+
+def _check_room_to_recover(model: nn.Module, device: torch.device) -> None:
+    import psutil  # type: ignore[import-untyped]  # it comes with Accelerate
+
+    needed = sum(_BYTES_TO_RECOVER * param.numel() + param.nbytes for param in model.parameters())
+    memory = psutil.virtual_memory().total
+    if device.type == "cpu" and needed > memory:
         raise ValueError(
-            f"There are {world_size()} ranks, but only {counted(len(calibration), 'row')} to calibrate on. Raise "
-            "--rows, or give a longer text."
+            f"--recover trains the whole model in memory, which takes about {needed / 1e9:.1f} GB, but this machine "
+            f"has {memory / 1e9:.1f} GB. Leave it out: pruning alone holds only one block at a time."
         )
 
 
@@ -140,5 +186,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--pattern is 'units', which this command does not support: use prune and shrink, in Python.")
     check_integer("--rows", arguments.rows, 1)
     check_integer("--test-rows", arguments.test_rows, 1)
+    if arguments.recover is not None:
+        check_integer("--recover", arguments.recover, 1)
     if arguments.context is not None:
         check_integer("--context", arguments.context, 2)

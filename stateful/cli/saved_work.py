@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +25,8 @@ class SavedWork:
         for path in files:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-        self.folder = out.with_name(f".{out.name}.{digest.hexdigest()[:_DIGITS]}.resume")
+        target = Path(os.path.realpath(out))
+        self.folder = target.with_name(f".{target.name}.{digest.hexdigest()[:_DIGITS]}.resume")
 
     def names(self) -> set[str]:
         return {unquote(path.stem) for path in self.folder.glob("*.safetensors")}
@@ -48,5 +50,6 @@ class SavedWork:
 
 def remove_saved_work(out: Path) -> None:
     """Delete what any run has saved for ``out``, whatever its settings."""
-    for folder in out.parent.glob(f".{glob.escape(out.name)}.{'?' * _DIGITS}.resume"):
+    target = Path(os.path.realpath(out))
+    for folder in target.parent.glob(f".{glob.escape(target.name)}.{'?' * _DIGITS}.resume"):
         shutil.rmtree(folder, ignore_errors=True)

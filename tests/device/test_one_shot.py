@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
+from regrow.pure import Solver, prune_wanda
+from regrow.pure.one_shot.solvers import SOLVERS
 from regrow.stateful import prune
-from tests.helpers import mlp
+from tests.helpers import assert_same, mlp
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +26,34 @@ def test_batches_follow_the_model(device, method, config):
     prune(expected, {**config, "method": method}, batches)
     assert {mask.device.type for mask in masks.values()} == {device.type}
     torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", SOLVERS)
+def test_a_model_that_stays_on_the_cpu_is_pruned_on_the_device(device, method):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4))
+
+    model, expected, batches, seen = make(), make(), list(torch.randn(4, 32, 8)), set()
+    config, params = {"sparsity": 0.6, "distribution": "global", "method": method}, list(model.parameters())
+    model[3].register_forward_pre_hook(lambda layer, inputs: seen.update({layer.weight.device, inputs[0].device}))
+    masks = prune(model, config, batches, device=device)["init_method"]
+    assert {one.type for one in seen} == {device.type}
+    assert all(new is old and new.is_cpu for new, old in zip(model.parameters(), params, strict=True))
+    torch.testing.assert_close(masks, prune(expected, config, batches)["init_method"])
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def test_a_failure_on_the_device_leaves_the_model_on_the_cpu_as_it_was(device):
+    def fail_on_the_second_layer(weight, *arguments):
+        if weight.shape == model[2].weight.shape:
+            raise RuntimeError("out of memory")
+        return prune_wanda(weight, *arguments)
+
+    model, config = mlp(), {"sparsity": 0.5, "method": Solver(fail_on_the_second_layer, diagonal=True)}
+    with pytest.raises(RuntimeError, match="out of memory"):
+        prune(model, config, torch.randn(64, 8), device=device)
+    assert_same(model.state_dict(), mlp().state_dict())
 
 
 class Packing(nn.Linear):

@@ -1,8 +1,13 @@
 """``regrow prune`` and the benchmarks of one-shot pruning, on a tiny language model."""
 
+import errno
+import io
+import json
+import os
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,9 +16,15 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from regrow.stateful.model.transformers.language_models import perplexity, token_rows
+from regrow.stateful import prune
+from regrow.stateful.cli import main
+from regrow.stateful.cli.saved_work import SavedWork
+from regrow.stateful.model.transformers import pretrained
+from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
 from tests.benchmarks import fine_tuning, one_shot
+from tests.helpers import assert_same
 from tests.stacks.gpt2 import MATRICES, tiny_gpt2
+from tests.stacks.ranks import on_ranks
 
 WORDS = ["one", "weight", "goes", "and", "another", "grows", "back"]
 
@@ -88,8 +99,9 @@ def add_tensors(*names):
     return add
 
 
-def deepen():
-    transformers.GPT2Config.from_pretrained("model", n_layer=3).save_pretrained("model")
+def reconfigure(**settings):
+    path = Path("model/config.json")
+    return lambda: path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +126,11 @@ def deepen():
         (write("text", "one café".encode("latin-1")), "model out --sparsity 0.5", "not UTF-8 text: byte 7"),
         (write("model/model.safetensors", b"broken"), "model out --sparsity 0.5", "Cannot load model"),
         (remove("tokenizer.json", "tokenizer_config.json"), "model out --sparsity 0.5", "has no tokenizer"),
-        (deepen, "model out --sparsity 0.5", "has no weights for 'transformer.h.2"),
+        (reconfigure(n_inner=24), "model out --sparsity 0.5", r"c_fc.weight' as \(16, 64\), but its config needs"),
+        (reconfigure(quantization_config={"quant_method": "gptq"}), "model out --sparsity 0.5", "is quantized"),
+        (None, "model new/out --sparsity 0.5 --recover 0", "--recover is 0"),
+        (None, "model new/out --sparsity 0.5 --recover 5 --rows 1", "--recover needs two"),
+        (reconfigure(n_layer=3), "model out --sparsity 0.5", "has no weights for 'transformer.h.2"),
         (add_a_classifier, "model out --sparsity 0.5", "the output would lack them: 'score.weight'"),
         (add_tensors("experts.gate_up_proj"), "model out --sparsity 0.5", "lack them: 'experts.gate_up_proj'"),
         (add_tensors("head.bias"), "model out --sparsity 0.5", "lack them: 'head.bias'"),
@@ -193,6 +209,130 @@ def test_what_the_text_does_not_reach_is_kept(regrow, method):
         name for name, value in loaded("out").named_parameters() if value.dim() == 2 and not value.all()
     ] == MATRICES
     assert Path("out/processor_config.json").read_text() == '{"size": 3}'
+
+
+def saved_in_a_pickle(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save(tiny_gpt2().state_dict(), folder / "pytorch_model.bin")
+
+
+def saved_with_only_the_head(folder):
+    state = {name: value for name, value in tiny_gpt2().state_dict().items() if "wte" not in name}
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+
+
+def saved_with_another_head(folder):
+    state = tiny_gpt2().state_dict() | {"lm_head.weight": torch.randn(32, 16)}
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+
+
+def saved_with_experts(folder):
+    """Loading fuses the experts' weights, and keeps the router of a 16-bit model in float32."""
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "moe_intermediate_size": 8}
+    sizes |= {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "n_routed_experts": 2, "num_experts_per_tok": 2}
+    config = transformers.DeepseekV2Config(**sizes, **counts, max_position_embeddings=16)
+    transformers.DeepseekV2ForCausalLM(config).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "save", [saved_in_a_pickle, saved_with_only_the_head, saved_with_another_head, saved_with_experts]
+)
+def test_the_shards_hold_what_pruning_in_memory_would_save(regrow, monkeypatch, save):
+    save(Path("model"))
+    before = listing()
+    monkeypatch.setattr(pretrained, "_SMALLEST_SHARD", 0)
+    regrow("prune", "model", "out", "--text", "text", "--pattern", "2:4", "--method", "wanda", "--dtype", "bfloat16")
+    expected = transformers.AutoModelForCausalLM.from_pretrained("model", dtype="bfloat16")
+    rows = token_rows(transformers.AutoTokenizer.from_pretrained("out"), Path("text").read_text(), 16)
+    prune(expected, {"pattern": "2:4", "method": "wanda"}, batches_of(rows[:28]), progress=False)
+    expected.save_pretrained("expected")
+    shards = [load_file(path) for path in Path("out").glob("*.safetensors")]
+    assert len(shards) > 2
+    written = {name: value for shard in shards for name, value in shard.items()}
+    torch.testing.assert_close(written, load_file("expected/model.safetensors"), rtol=0, atol=0)
+    assert before.items() <= listing().items()
+
+
+def interrupt_after(monkeypatch, layers):
+    def save(self, *arguments):
+        original(self, *arguments)
+        if len(self.names()) == layers:
+            raise KeyboardInterrupt
+
+    original = SavedWork.save
+    monkeypatch.setattr(SavedWork, "save", save)
+
+
+@pytest.mark.parametrize(("method", "layers"), [("guided", 5), ("sparsegpt", 2)])
+def test_an_interrupted_run_goes_on_to_the_same_result(regrow, monkeypatch, method, layers):
+    options = ["--text", "text", "--sparsity", 0.6, "--distribution", "lamp", "--method", method]
+    regrow("prune", "model", "whole", *options)
+    interrupt_after(monkeypatch, layers)
+    assert "The same command goes on" in regrow("prune", "model", "out", *options, status=130).err
+    assert not Path("out").exists()
+    assert f"has finished {layers} layers" in regrow("prune", "model", "out", *options).out
+    assert_same(load_file("out/model.safetensors"), load_file("whole/model.safetensors"))
+    assert sorted(path.name for path in Path().iterdir()) == ["model", "out", "text", "whole"]
+
+
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        (lambda: tiny_gpt2(seed=1).save_pretrained("model"), []),
+        (reconfigure(activation_function="relu"), []),
+        (write("text", " ".join(WORDS[::-1] * 80).encode()), []),
+        (None, ["--exclude", "*.1.mlp.*"]),
+        (None, ["--dtype", "bfloat16"]),
+    ],
+)
+def test_the_work_of_another_run_is_not_taken(regrow, monkeypatch, change, options):
+    command = ["prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--method", "wanda"]
+    with monkeypatch.context() as patch:
+        interrupt_after(patch, 1)
+        regrow(*command, status=130)
+    if change:
+        change()
+    assert "earlier run" not in regrow(*command, *options).out
+    assert sorted(path.name for path in Path().iterdir()) == ["model", "out", "text"]
+
+
+def test_two_ranks_share_the_rows_and_write_one_folder(regrow):
+    options = ["--text", "text", "--sparsity", "0.5", "--method", "sparsegpt", "--test-rows", "1"]
+    assert on_ranks(2, main, ["prune", "model", "out", *options]) == [0, 0]
+    regrow("prune", "model", "alone", *options)
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("alone/model.safetensors"))
+    assert sorted(path.name for path in Path().iterdir()) == ["alone", "model", "out", "text"]
+
+
+def test_a_full_disk_is_named_with_its_folder(regrow, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.delenv("TMPDIR", raising=False)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Full())
+    before = listing()
+    err = regrow("prune", "model", "new/out", "--text", "text", "--sparsity", 0.5, status=2).err
+    assert re.search(f"No space left on device.* in {re.escape(os.path.realpath('new'))}", err)
+    assert listing() == before
+
+
+def test_recovery_brings_the_outputs_closer_and_keeps_the_zeros(regrow):
+    options = ["--text", "text", "--sparsity", 0.75, "--method", "magnitude"]
+    regrow("prune", "model", "pruned", *options)
+    assert "perplexity after recovery" in regrow("prune", "model", "out", *options, "--recover", 20).out
+    dense, pruned, recovered = loaded("model"), loaded("pruned"), loaded("out")
+    assert all(torch.equal(pruned.get_parameter(name) == 0, recovered.get_parameter(name) == 0) for name in MATRICES)
+    row = torch.arange(1, 8).repeat(2)[None]
+    errors = [(model(row).logits.softmax(-1) - dense(row).logits.softmax(-1)).norm() for model in (recovered, pruned)]
+    assert errors[0] < errors[1]
+
+
+def test_recovery_is_refused_at_once_where_the_memory_is_too_small(regrow, monkeypatch):
+    monkeypatch.setattr("regrow.stateful.cli.prune_command._BYTES_TO_RECOVER", 1 << 40)
+    result = regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--recover", 5, status=2)
+    assert "trains the whole model in memory" in result.err and not result.out
 
 
 @pytest.mark.parametrize(("template", "start"), [("$A", []), ("? $A", [0]), ("? ? $A ?", [0, 0]), ("$A ?", [])])
