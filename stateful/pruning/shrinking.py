@@ -15,10 +15,11 @@ from ..model.names import join, unwrapped
 from ..model.report import staying_lines
 from ..model.roles import is_transposed
 from ..model.transformers.config import update_config
+from ..model.units.deferred import DeferredCopy
 from ..model.units.finding import find_units
 from ..model.units.fit import check_layers_fit, working_example
 from ..model.units.outputs import difference, precise_outputs, widened
-from ..model.units.resizing import copy_to_run, copy_with, own_tensors, resize, shapes_of, tensors_of
+from ..model.units.resizing import copy_with, own_tensors, resize, shapes_of, tensors_of
 
 _NONE_MASKED = "none is masked"
 _SAME_MODEL = "Pass a model built like the one that was shrunk."
@@ -72,7 +73,8 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
         indices = kept_indices(groups, {group.name: kept[group] for group in groups})
         smaller = {}
         for name, tensor in tensors.items():
-            smaller[tensor] = _laid_out_like(tensor, without_units(tensor.detach(), indices.get(name, {})))
+            values = without_units(tensor.detach(), indices[name]) if name in indices else tensor.detach().clone()
+            smaller[tensor] = _laid_out_like(tensor, values)
         small = copy_with(model, smaller)
         undescribed = update_config(small, shapes_of(model), example)
         if why := _difference(model, small, example):
@@ -116,7 +118,7 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = 
     new = {}
     for tensor, values in saved.items():
         if values.shape != tensor.shape or tensor.layout != torch.strided:  # a sparse one may have other entries
-            new[tensor] = _laid_out_like(tensor, values.detach().to(tensor))
+            new[tensor] = _laid_out_like(tensor, values.detach().to(tensor, copy=True))
     with torch.no_grad(), uncompiled():
         example = working_example(unwrapped(model), example)
         if example is not None:
@@ -177,17 +179,18 @@ def _check_biases(model: nn.Module, saved: Mapping[Tensor, Tensor]) -> None:
 
 
 def _laid_out_like(old: Tensor, values: Tensor) -> Tensor:
-    """A copy of ``values``, with its channels last if ``old`` has them so."""
+    """``values``, with its channels last if ``old`` has them so."""
     if values.layout != torch.strided:
-        return values.clone()
+        return values
     is_last = old.dim() == 4 and old.is_contiguous(memory_format=torch.channels_last) and not old.is_contiguous()
-    return values.clone(memory_format=torch.channels_last if is_last else torch.contiguous_format)
+    return values.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
 def _outputs(model: nn.Module, example: Inputs) -> dict[str, Tensor]:
     """The outputs of a copy of ``model`` in float32 or better."""
     narrow = [one for one in tensors_of(model).values() if one.itemsize < 4 and one.is_floating_point()]
-    return precise_outputs(copy_to_run(model, {one: widened(one) for one in narrow}), example)
+    with torch.inference_mode(), DeferredCopy(model, dict.fromkeys(narrow, widened)) as copy:
+        return precise_outputs(copy.model, example)
 
 
 def _difference(model: nn.Module, small: nn.Module, example: Inputs) -> str | None:

@@ -1,4 +1,4 @@
-"""Memory: python -m tests.benchmarks.memory [too_large] [sizes] [scaling] [peaks]"""
+"""Memory: python -m tests.benchmarks.memory [too_large] [sizes] [scaling] [peaks] [units]"""
 
 import resource
 import sys
@@ -12,7 +12,17 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from regrow.stateful import Adagrad, AdamW, SparseLinear, load_compact, save_compact, sparsify, to_sparse_layers
+from regrow.stateful import (
+    Adagrad,
+    AdamW,
+    SparseLinear,
+    load_compact,
+    prune,
+    save_compact,
+    shrink,
+    sparsify,
+    to_sparse_layers,
+)
 from regrow.stateful.training import LogSparsity, OptimizerCallback, Trainer
 from tests.benchmarks.fashion import network
 from tests.benchmarks.timing import head, medians, ms, row, start, times
@@ -115,6 +125,29 @@ def peaks():
         row(name, *map(times, peak_ratios(10_000, *arguments)))
 
 
+def unit_peak_ratios(model, example):
+    """The peaks of the functions that remove a quarter of the units, over the model's size."""
+    config = {"sparsity": 0.25, "pattern": "units", "init_method": "topk", "example": example}
+    calls = {
+        "prune": partial(prune, model, config),
+        "shrink": partial(shrink, model, example),
+        "sparsify": partial(sparsify, model, torch.optim.SGD(model.parameters()), config),
+    }
+    size = sum(param.nbytes for param in model.parameters())
+    return {name: peak_bytes(call) / size for name, call in calls.items()}
+
+
+def units():
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    head("Units of a Llama of 57M weights in bfloat16", "Peak above what is held, of the model")
+    sizes = {"hidden_size": 768, "intermediate_size": 2304, "num_attention_heads": 8, "num_key_value_heads": 4}
+    config = LlamaConfig(vocab_size=96, num_hidden_layers=8, **sizes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, ratio in unit_peak_ratios(model, torch.randint(96, (1, 4))).items():
+        row(f"`{name}`", times(ratio))
+
+
 def too_large():
     """It reads the peak of the whole process, so it runs before the other parts."""
     head("200,000 × 50,000 at 99.9%, AdamW, batch 32", "Seconds", "Peak RSS so far, GB")
@@ -151,6 +184,6 @@ def too_large():
 
 if __name__ == "__main__":
     start()
-    for part in (too_large, sizes, scaling, peaks):
+    for part in (too_large, sizes, scaling, peaks, units):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

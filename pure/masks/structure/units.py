@@ -14,6 +14,8 @@ from ...scalars import Scalar, where_float64_works
 from ..budgets.limits import fewest_of
 from ..selection.best import comparable, keep_best, kept_at
 
+_SUMMED_AT_ONCE = 1 << 16
+
 Flags: TypeAlias = Mapping[str, Tensor]
 """For each group, by name, whether each of its units is kept. Flags lie on the CPU."""
 
@@ -56,8 +58,8 @@ def unit_means(group: UnitGroup, tensors: Mapping[str, Tensor]) -> Tensor:
     sums, counts = torch.zeros(2, group.size + 1, dtype=torch.float64, device="cpu")
     for one in group.weights():
         units = _index(one) % (group.size + 1)  # the last bin takes the indices that belong to no unit
-        rows = comparable(tensors[one.name]).unflatten(0, (one.groups, -1)).transpose(1, one.dim + 1).flatten(2)
-        sums = sums.index_add(0, units, where_float64_works(rows).sum(2, dtype=torch.float64).flatten().cpu())
+        rows = tensors[one.name].unflatten(0, (one.groups, -1)).transpose(1, one.dim + 1).flatten(2)
+        sums = sums.index_add(0, units, _row_sums(rows).flatten().cpu())
         counts = counts + torch.bincount(units, minlength=group.size + 1) * rows.shape[2]
     return (sums / counts)[:-1]
 
@@ -131,8 +133,15 @@ def without_units(tensor: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     """What is left of one tensor, from its :func:`kept_indices`."""
     for dim, flags in sorted(indices.items(), reverse=True):  # dimension 0 tells the groups apart, so it comes last
         pairs = zip(tensor.chunk(len(flags)), flags, strict=True)
-        tensor = torch.cat([part.index_select(dim, keep.nonzero()[:, 0].to(part.device)) for part, keep in pairs])
+        parts = [part.index_select(dim, keep.nonzero()[:, 0].to(part.device)) for part, keep in pairs]
+        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
     return tensor
+
+
+def _row_sums(rows: Tensor) -> Tensor:
+    """Sum the last of three dimensions in float64. That copies its input, so a few rows are summed at a time."""
+    parts = rows.split(_SUMMED_AT_ONCE // max(rows.shape[2], 1) + 1, 1)
+    return torch.cat([where_float64_works(comparable(part)).sum(2, dtype=torch.float64) for part in parts], 1)
 
 
 def _index(slices: Slices) -> Tensor:

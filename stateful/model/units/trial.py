@@ -4,6 +4,7 @@ Tracing sees tensors, but not sizes that are written into the code, as in ``x.vi
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from ....pure.masks.structure.units import UnitGroup, best_units, kept_indices, unit_mask, without_units
 from ..inputs import Inputs
 from ..names import clean_modules
+from .deferred import DeferredCopy
 from .outputs import difference, precise_outputs, widened
 from .resizing import copy_with, is_learned, tensors_of
 from .variation import OtherTokens, varied_example
@@ -29,20 +31,33 @@ class StandIn:
 
     def __init__(self, model: nn.Module) -> None:
         self._generator = torch.Generator().manual_seed(0)
-        self.model = copy_with(model, {one: self._drawn(name, one) for name, one in tensors_of(model).items()}).eval()
+        self.model = copy_with(model, self._drawn(tensors_of(model))).eval()
         self.tensors = tensors_of(self.model)
         self.examples: list[Inputs] = []  # the user's, and a varied one
         self.for_training: list[Inputs] = []  # one that runs in training too, if any: a detector wants targets then
 
-    def _drawn(self, name: str, tensor: Tensor) -> Tensor:
-        if not is_learned(name, tensor) or tensor.layout != torch.strided:
-            return widened(tensor.clone())
-        values = self._uniform(tensor.shape).sub_(0.5)
-        if sum(size > 1 for size in tensor.shape) > 1:  # a weight, which then keeps the variance of its inputs
-            values *= (12 / tensor.shape[1:].numel()) ** 0.5
-        elif not name.endswith(("bias", "mean")):  # a gain or a variance
-            values += 1
-        return values.to(tensor.device, torch.promote_types(tensor.dtype, torch.float32))
+    def _drawn(self, tensors: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
+        drawn = {}
+        alike = defaultdict(list)
+        for name, tensor in tensors.items():
+            if not is_learned(name, tensor) or tensor.layout != torch.strided:
+                drawn[tensor] = widened(tensor.clone())
+            elif sum(size > 1 for size in tensor.shape) > 1:
+                alike[tensor.shape[1:], tensor.dtype, tensor.device].append(tensor)
+            else:
+                mean = 0 if name.endswith(("bias", "mean")) else 1  # that of a gain or a variance
+                drawn[tensor] = _placed_like(self._uniform(tensor.shape).add_(mean - 0.5), tensor)
+        for weights in alike.values():
+            drawn |= self._drawn_weights(weights)
+        return drawn
+
+    def _drawn_weights(self, weights: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """Weights whose rows have one shape. They are views of one tensor, each of which starts at another row."""
+        row = weights[0].shape[1:]
+        rows = self._uniform([max(map(len, weights)) + len(weights) - 1, *row]).sub_(0.5)
+        rows *= (12 / row.numel()) ** 0.5  # a weight then keeps the variance of its inputs
+        rows = _placed_like(rows, weights[0])
+        return {weight: rows[start : start + len(weight)] for start, weight in enumerate(weights)}
 
     def use_example(self, example: Inputs) -> None:
         """Try groups on ``example``, and on what can be made of it."""
@@ -86,13 +101,14 @@ class StandIn:
         readers = {one.name.rpartition(".")[0] for group in groups for one in group.slices if one.role == "inputs"}
         params = set(self.model.parameters())
         try:
-            masked = {one: one * unit_mask(one, dims) for one, dims in indices.items() if one in params}
-            expected = self._results(copy_with(self.model, masked), readers)
-            del masked
-            small = copy_with(self.model, {one: without_units(one, dims) for one, dims in indices.items()})
-            found = self._results(small, readers)
-            for example in self.for_training:
-                self.run(small, example, as_in_training=True)
+            masking = {one: partial(_masked, indices=dims) for one, dims in indices.items() if one in params}
+            with DeferredCopy(self.model, masking) as masked:
+                expected = self._results(masked.model, readers)
+            removing = {one: partial(without_units, indices=dims) for one, dims in indices.items()}
+            with DeferredCopy(self.model, removing) as small:
+                found = self._results(small.model, readers)
+                for example in self.for_training:
+                    self.run(small.model, example, as_in_training=True)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -131,3 +147,11 @@ class StandIn:
             outputs = self.run(copy, example)
             results.append(norms | outputs)
         return results
+
+
+def _placed_like(values: Tensor, tensor: Tensor) -> Tensor:
+    return values.to(tensor.device, torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _masked(tensor: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    return tensor * unit_mask(tensor, indices)

@@ -32,8 +32,10 @@ class MaskedWeight(SparseWeight):
     def param_mask(self) -> Tensor:
         param = self.param
         mask = self.states[param].get("mask")
-        if mask is None:  # before the first mask
+        if mask is None and is_sharded(param):
             return torch.ones_like(param, dtype=torch.bool)
+        if mask is None:  # before the first mask, when all weights are asked at once, so it takes no memory
+            return torch.ones((), dtype=torch.bool, device=param.device).expand(param.shape)
         if not (mask.is_cpu and param.is_cpu) and mask.device != param.device:
             mask = self.states[param]["mask"] = placed_like(mask, param)
         return mask
