@@ -7,6 +7,7 @@ from .layers.convolution import SparseConv2d
 from .layers.linear import SparseLinear
 from .layers.replacing import to_dense_layers
 from .layers.saving import dense_state_dict
+from .model.adapters.loading import load_adapter
 from .model.adoption import adopt_pruned
 from .model.parametrizations import SafeWeightNorm
 from .model.report import Report, Row
@@ -79,6 +80,7 @@ __all__ = [
     "adopt_pruned",
     "dense_state_dict",
     "from_functional_state",
+    "load_adapter",
     "load_compact",
     "load_shrunk",
     "make_hyperparam_schedule",

@@ -25,6 +25,13 @@ class Parameter:
     by_default: bool = True  # whether it is sparse where no filter chooses
     axes: Axes = field(default_factory=Axes)  # how the layer that multiplies its input by it stores it
     is_output: bool = False  # whether that layer seems to give the model's outputs
+    aliases: tuple[str, ...] = ()  # its names before the model was given adapters
+    only_by_name: bool = False  # whether nothing but its full name selects it, as for a factor of LoRA
+
+    @property
+    def all_names(self) -> list[str]:
+        """The names that a config may use."""
+        return [*self.names, *self.aliases]
 
     @property
     def name(self) -> str:
@@ -88,6 +95,7 @@ def select(parameters: Iterable[P], config: ParsedConfig) -> list[P]:
 def filtered(parameters: Iterable[P], config: ParsedConfig) -> list[P]:
     """Apply ``exclude``, and then ``param_filter`` or the default selection. A given mask adds to the default."""
     left = [one for one in parameters if not _passes(one, config.exclude)]
+    left = [one for one in left if not one.only_by_name or is_named(one, config)]
     if config.param_filter is not None:
         return [one for one in left if _passes(one, config.param_filter)]
     return [one for one in left if is_named(one, config) or (one.by_default and not _is_spared(one, config))]
@@ -106,12 +114,24 @@ def assign(configs: Sequence[ParsedConfig], parameters: list[P], strict: bool = 
     return shares
 
 
+def with_aliases_resolved(config: ParsedConfig, parameters: Sequence[Parameter]) -> ParsedConfig:
+    """``config``, with a ``distribution`` that also has the name of each parameter that a glob matches by an alias."""
+    resolved: dict[str, Any] = {}
+    for glob, sparsity in config.by_glob.items():
+        by_name = [one.name for one in parameters if matches(one.name, glob)]
+        by_alias = [one.name for one in parameters if one.aliases and one.name not in by_name and _passes(one, glob)]
+        keys = by_name + by_alias if by_alias else [glob]
+        for key in keys:
+            resolved.setdefault(key, sparsity)
+    return config if resolved.keys() == config.by_glob.keys() else replace(config, distribution=resolved)
+
+
 def is_named(parameter: Parameter, config: ParsedConfig) -> bool:
     """Whether ``param_filter`` has the parameter's full name, or ``init_method`` a mask for it."""
     named = _globs(config.param_filter)
     if isinstance(config.init_method, Mapping):
         named = [*named, *config.init_method]
-    return bool([name for name in parameter.names if name in named])
+    return bool([name for name in parameter.all_names if name in named])
 
 
 def check_names(config: ParsedConfig, known: Sequence[Parameter]) -> None:
@@ -119,7 +139,7 @@ def check_names(config: ParsedConfig, known: Sequence[Parameter]) -> None:
     if _globs(config.exclude) and not [one for one in known if _passes(one, config.exclude)]:
         raise _no_match("exclude", config.exclude, known)
     if isinstance(config.init_method, Mapping):
-        names = {name for one in known for name in one.names}
+        names = {name for one in known for name in one.all_names}
         for name in config.init_method:
             if name not in names:
                 raise _no_match("A name in init_method", name, known)
@@ -152,7 +172,7 @@ def _globs(setting: Any) -> list[str]:
 def _passes(parameter: Parameter, setting: Any) -> bool:
     if callable(setting):
         return bool(setting(parameter.name, parameter.param))
-    return bool([name for name in parameter.names for glob in _globs(setting) if matches(name, glob)])
+    return bool([name for name in parameter.all_names for glob in _globs(setting) if matches(name, glob)])
 
 
 def _may_prune(parameter: Parameter, config: ParsedConfig) -> bool:

@@ -5,7 +5,10 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 _DISTRIBUTIONS = {"sklearn": "scikit-learn", "yaml": "pyyaml"}
-_OLDEST = {"transformers": (5, 5)}  # earlier ones can run a model's code despite trust_remote_code=False
+_OLDEST = {
+    "transformers": (5, 5),  # earlier ones can run a model's code despite trust_remote_code=False
+    "peft": (0, 22),  # regrow relies on which entries of a state_dict this one saves
+}
 
 
 def require(purpose: str, *modules: str, extra: str = "train") -> None:

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from ...pure.checks import a_type
 from ...pure.parameters.roles import Role, output_names, role_by_name
 from ..layers.base import SparseLayer, layer_of
+from .adapters.structure import Place, places_in
 from .info import ParameterInfo
 from .names import WRAPPER_NAMES, clean_modules, join
 from .parametrizations import computed_name, gain_name, has_weight_norm_hook, is_gain_of, is_weight_norm
@@ -57,6 +58,13 @@ def _note_role(info: ParameterInfo, role: Role) -> None:
     info.by_default &= role.axes is not None
 
 
+def _note_place(info: ParameterInfo, place: Place) -> None:
+    """Under adapters, a config applies to the base model's weights, and to the copies that stand in for some."""
+    if place.part in ("base", "copy"):
+        info.aliases += (place.plain_name,)
+    info.only_by_name = not info.aliases
+
+
 def _compare_weights(weights: dict[str, ParameterInfo], is_one_layer: bool) -> None:
     """Note which weights are frozen among others that train, and which give the model's outputs."""
     frozen = [info for info in weights.values() if info.frozen]
@@ -84,6 +92,7 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
     weights: dict[str, ParameterInfo] = {}
     modules: dict[str, nn.Module] = {}
     declared = DeclaredRoles(model)
+    places = {name: place for name, _, place in places_in(model)}
     for path, holder in _checked_modules(model):
         modules[path] = holder
         for key, param in holder.named_parameters(recurse=False, remove_duplicate=False):
@@ -95,8 +104,10 @@ def _from_module(model: nn.Module) -> list[ParameterInfo]:
                 infos[param] = ParameterInfo(param, [], layer=layer, owner=weakref.ref(module))
             info = infos[param]
             info.names.append(join(path, key))
+            if (place := places.get(info.names[-1])) is not None:
+                _note_place(info, place)
             is_gain = _note_parametrization(info, holder, key, used_as)
-            role = Role() if is_gain else declared.role_of(join(module_path, used_as), info.shape)
+            role = Role() if is_gain or info.only_by_name else declared.role_of(join(module_path, used_as), info.shape)
             info.frozen = role is None and not param.requires_grad
             _note_role(info, role or role_in(module, used_as.partition(".")[0], info.shape))
             if info.multiplies:

@@ -18,6 +18,7 @@ from ..host.replicas import Replicas
 from ..inplace.tensors import check_kernels, is_sharded
 from ..inplace.writes import commit
 from ..layers.replacing import prepare_sparse, why_not_replaceable
+from ..model.adapters.checks import refuse_adapted
 from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
 from ..model.roles import sparse_class
@@ -141,6 +142,7 @@ def to_sparse_layers(
     force = check_flag("force", force)
     configs = as_configs({"init_method": "from_zeros"} if config is None else config)
     refuse_method(configs, "to_sparse_layers")
+    refuse_adapted(model, "to_sparse_layers")
     catalog = Catalog.of(model)
     usages = _usages(model, catalog, example, batch_size)
     check_kernels()

@@ -12,8 +12,10 @@ from ...pure.parameters.selection import filtered, is_named
 from ..host import registry
 from ..inplace.tensors import is_sharded
 from ..layers.replacing import was_replaced
+from ..model.adapters.structure import base_weights_under
 from ..model.catalog import Catalog, ParameterInfo
 from ..optimizers.base import params_of
+from .adapters import leave_head_dense, warning_of_unsaved_zeros
 from .algorithms import GMP, SET, RigL, Static
 from .attachment import check_can_attach
 from .group import given_mask
@@ -33,7 +35,8 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: ConfigL
     Use the result, a :class:`~regrow.stateful.SparsityWrapperOptimizer`, wherever you used ``optimizer``; the training
     loop does not change. Pruned weights are real zeros in ``model``, and the masks are saved in the result's
     ``state_dict``. Only parameters that ``optimizer`` holds become sparse: by default the weights of linear,
-    convolutional, recurrent and attention layers.
+    convolutional, recurrent and attention layers. In a PEFT model the config applies to the frozen base weights, and
+    LoRA keeps their zeros; see :doc:`/guides/adapters`.
 
     Args:
         model: The module to prune, in place.
@@ -67,6 +70,9 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: ConfigL
     catalog = Catalog.of(model)
     held = set(params_of(inner))
     _check_holds_the_model(held, catalog)
+    base_weights = base_weights_under(model, held)  # which train through their adapters
+    leave_head_dense(catalog, base_weights, parsed)
+    held |= base_weights
     inside = [info for param, info in catalog.infos.items() if param in held]
     outside = [info for param, info in catalog.infos.items() if param not in held]
     for one in parsed:
@@ -74,17 +80,19 @@ def sparsify(model: nn.Module, optimizer: torch.optim.Optimizer, config: ConfigL
     selection = select_by_configs(catalog, parsed, inside)
     _check_stays_sparse(inner, selection)
 
-    wrapper = SparsityWrapperOptimizer(inner, _prune(selection, configs))
-    attachment_of(wrapper).configs += parsed
+    # An adapter's checkpoint has no base weights, so a resumed run must break ties among them in the same way.
+    seed = shared_setting(configs, "seed", 0 if base_weights else None)
+    with warning_of_unsaved_zeros(model, selection):
+        wrapper = SparsityWrapperOptimizer(inner, _prune(selection, configs, seed))
+        attachment_of(wrapper).configs += parsed
     return wrapper
 
 
-def _prune(selection: Selection, configs: Sequence[SparsityConfig]) -> SparsityOptimizer:
+def _prune(selection: Selection, configs: Sequence[SparsityConfig], seed: int | None) -> SparsityOptimizer:
     """Make the sparsity optimizer, of the algorithm's own class if all configs name one that has a class."""
     classes = {_CLASSES.get(str(config.algorithm or "static").lower(), SparsityOptimizer) for config in configs}
     cls = classes.pop() if len(classes) == 1 else SparsityOptimizer
-    shared = {key: shared_setting(configs, key) for key in ("seed", "process_group")}
-    sparsity = cls(selection, None, **shared)
+    sparsity = cls(selection, None, seed=seed, process_group=shared_setting(configs, "process_group"))
     if len(configs) == 1:
         sparsity.defaults.update({key: value for key, value in configs[0].to_dict().items() if key in SETTINGS})
     return sparsity

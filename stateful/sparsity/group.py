@@ -128,7 +128,7 @@ class Group:
 def given_mask(config: ParsedConfig, info: ParameterInfo) -> Tensor | None:
     """The mask that ``config`` gives a weight, under any of its names if it is tied."""
     masks = config.init_method if isinstance(config.init_method, Mapping) else {}
-    return next((masks[name] for name in info.names if name in masks), None)
+    return next((masks[name] for name in info.all_names if name in masks), None)
 
 
 def with_own_schedules(config: ParsedConfig) -> ParsedConfig:

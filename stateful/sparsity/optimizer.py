@@ -18,13 +18,14 @@ from ..host.random_state import as_seed
 from ..host.replicas import Replicas
 from ..inplace.tensors import local
 from ..inplace.visit import visit_values
-from ..inplace.writes import Write, commit
+from ..inplace.writes import commit
 from ..model.catalog import Catalog, ParameterInfo, describe
 from ..model.copies import prune_copy
 from ..model.maskable import check_not_quantized
 from ..model.measure import measure
 from ..model.report import Report, count_units
 from . import saved
+from .adapters import prepare_adapters
 from .inner import make_inner
 from .loading import read_state
 from .other_optimizers import HoldsMasks
@@ -91,8 +92,9 @@ class SparsityOptimizer(torch.optim.Optimizer, HoldsMasks):
         del self.defaults["differentiable"]
 
     def _add(self, selection: Selection) -> None:
+        writes = prepare_adapters(selection)
         groups = make_groups(selection, self._run.replicas, self._run.weights)
-        writes: list[Write] = [partial(weight.join, self.state) for group in groups for weight in group.weights]
+        writes += [partial(weight.join, self.state) for group in groups for weight in group.weights]
         settings = [*self.param_groups, *(group.settings for group in groups)]
         writes.append(partial(self.param_groups.__setitem__, slice(None), settings))
         self._run.add_groups(groups, selection.catalog, writes)

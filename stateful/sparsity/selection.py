@@ -12,7 +12,7 @@ from ...pure.config.parsed import GROUP_KEYS
 from ...pure.config.sparsity_config import own_keys
 from ...pure.masks.checks import check_globs_match
 from ...pure.masks.structure.units import UnitGroup
-from ...pure.parameters.selection import assign, check_names, filtered, nothing_selected, select
+from ...pure.parameters.selection import assign, check_names, filtered, nothing_selected, select, with_aliases_resolved
 from ..host.replicas import Replicas
 from ..model.catalog import Catalog, ParameterInfo
 from ..model.maskable import check_maskable, check_not_quantized
@@ -39,7 +39,9 @@ def select_by_configs(
     for config in configs:
         check_names(config, known)
     shares = assign(configs, known if offered is None else offered)
-    check_not_quantized([info for share in shares for info in share])
+    selected = [info for share in shares for info in share]
+    check_not_quantized(selected)
+    configs = [with_aliases_resolved(config, selected) for config in configs]
     return Selection(catalog, list(zip(configs, shares, strict=True)))
 
 

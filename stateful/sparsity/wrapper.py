@@ -15,13 +15,14 @@ from ..files.migrations import upgrade_wrapper
 from ..files.wrapper_state import split_sparsity, with_sparsity
 from ..inplace.visit import visit_values
 from ..inplace.writes import commit
+from ..model.adapters.structure import base_weights_under
 from ..model.report import Report
 from ..optimizers.base import Optimizer, params_of
 from ..optimizers.loading import check_is_mapping, load_checked
 from .attachment import Attachment
 from .group import with_own_schedules
 from .loading import inner_state_for, read_state
-from .optimizer import SparsityOptimizer
+from .optimizer import SparsityOptimizer, run_of
 from .other_optimizers import HoldsMasks
 from .state_view import StateView
 
@@ -55,7 +56,10 @@ class SparsityWrapperOptimizer(torch.optim.Optimizer, HoldsMasks):
         optimizer = inner_of(optimizer)
         if not isinstance(sparsity_optimizer, SparsityOptimizer):
             raise TypeError(f"sparsity_optimizer is {a_type(sparsity_optimizer)}, but must be a SparsityOptimizer.")
-        if sparsity_optimizer.state.keys().isdisjoint(params_of(optimizer)):
+        trained = set(params_of(optimizer))
+        if (model := run_of(sparsity_optimizer).catalog.model) is not None:
+            trained |= base_weights_under(model, trained)
+        if trained.isdisjoint(sparsity_optimizer.state):
             raise ValueError("The optimizer holds none of the sparse parameters: make both from the same model.")
         self.__setstate__({"inner": optimizer, "sparsity": sparsity_optimizer, "configs": [], "removed": False})
 

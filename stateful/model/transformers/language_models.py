@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...host.modes import evaluating
+from ..adapters.checks import refuse_adapted
 from ..catalog import Catalog
 from ..info import ParameterInfo
 
@@ -15,18 +16,20 @@ _TOKENS_IN_A_BATCH = 1024
 
 def catalog_for_pruning(model: nn.Module) -> Catalog:
     """The parameters as ``prune`` and ``sensitivity`` select them: a language model's head is dense by default."""
+    refuse_adapted(model, "pruning")
     catalog = Catalog.of(model)
-    for head in _heads(model, catalog):
+    for head in language_model_heads(model, catalog):
         head.by_default = False
     return catalog
 
 
-def _heads(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
+def language_model_heads(model: nn.Module, catalog: Catalog) -> list[ParameterInfo]:
     """The weights that give a logit for each token: Transformers names them, and elsewhere their size shows it."""
     infos = catalog.infos.values()
     models: list[Any] = [module for module in model.modules() if hasattr(type(module), "get_output_embeddings")]
     if models:
         named = [one.get_output_embeddings() for one in models]
+        named = [getattr(head, "base_layer", head) for head in named]  # inside an adapter's layer
         return [info for info in infos if info.module is not None and info.module in named]
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
     return [info for info in infos if info.is_output and info.axes.sizes(info.shape)[2] in vocabularies]
