@@ -26,6 +26,7 @@ from ..pruning.recovery import recover
 from ..pruning.weight_store import WeightStore
 from ..training.distributed import choose_device, on_first_rank, rank, world_size
 from . import output_folder
+from .heap import free_large_tensors_at_once
 from .messages import counted
 from .saved_work import SavedWork, remove_saved_work
 from .text_rows import calibration_and_held_out_rows, read_passages
@@ -43,6 +44,7 @@ class _Rows(NamedTuple):
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
     """Run ``regrow prune``. All input is checked before the long work, the cheapest checks first."""
+    free_large_tensors_at_once()
     _check_options(arguments)
     given = {key: getattr(arguments, key) for key in _SETTINGS}
     config = SparsityConfig(**{key: value for key, value in given.items() if value is not None})

@@ -40,7 +40,9 @@ def saved_model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def files(isolated, saved_model):
+def files(isolated, saved_model, monkeypatch):
+    # This would change the process for all later tests.
+    monkeypatch.setattr("regrow.stateful.cli.prune_command.free_large_tensors_at_once", lambda: None)
     shutil.copytree(saved_model, "model")
     Path("text").write_text(" ".join(WORDS * 80))
 
