@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...pure.lookup import Lookup
-from ...pure.torch_private import tree_leaves, without_function_modes
+from ...pure.torch_private import tree_leaves, version_of, without_function_modes
 from ..inplace.tensors import is_sharded, local
 from ..inplace.writes import Write, commit
 from ..model import offloading
@@ -58,6 +58,7 @@ class WeightStore:
         self._moves_tensors = chosen is not None  # if not, even a model on several devices stays as it is
         self._homes: dict[Tensor, _Home] = {}  # by stand-in
         self._users: Counter[Tensor] = Counter()  # of each loaded weight
+        self._versions: dict[Tensor, int] = {}  # of each loaded weight, to notice a write that would be lost
         self._file = TensorFile()
         self._changed: set[Tensor] = set()  # the model's own tensors
         self._closing: list[Write] = []
@@ -90,12 +91,18 @@ class WeightStore:
     @contextlib.contextmanager
     def loaded(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         """Those of ``tensors`` that are away have their values, on the device. Such contexts may overlap."""
+        weights = [tensor for tensor in tensors if tensor in self.away] if self.away else []
         with contextlib.ExitStack() as stack:
-            if self.away:
-                for weight in filter(self.away.__contains__, tensors):
-                    self._load(weight)
-                    stack.callback(self._release, weight)
+            for weight in weights:
+                self._load(weight)
+                stack.callback(self._release, weight)
             yield
+            for weight in weights:
+                if version_of(weight) != self._versions[weight]:
+                    raise ValueError(
+                        f"The model writes to {self._homes[weight].name!r} as it runs, so it cannot be pruned while "
+                        "its weights are offloaded or on another device."
+                    )
 
     def loading_on_use(self) -> TorchFunctionMode:
         """A context in which the model runs, without gradients: each call of torch loads the weights that it takes."""
@@ -124,6 +131,7 @@ class WeightStore:
                     self._back_up(tensor)
             yield
             for tensor in filter(self._homes.__contains__, tensors):
+                self._versions[tensor] = version_of(tensor)
                 self._send_home(self._homes[tensor], tensor.detach())
 
     def write(self, tensor: Tensor, values: Tensor) -> None:
@@ -158,6 +166,7 @@ class WeightStore:
         if weight not in self._users:
             with without_function_modes():
                 weight.data = self._values_of(self._homes[weight])
+                self._versions[weight] = version_of(weight)
         self._users[weight] += 1
 
     def _release(self, weight: Tensor) -> None:

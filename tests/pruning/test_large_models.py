@@ -126,6 +126,16 @@ def test_only_the_block_that_is_being_solved_is_in_memory(tmp_path):
     assert loaded == torch.eye(3, dtype=torch.bool).tolist()
 
 
+def test_a_model_that_writes_to_its_weights_is_refused(tmp_path):
+    def halve(layer, inputs):
+        layer.weight.div_(2)
+
+    model = on_disk(mlp(), tmp_path)
+    model[2].register_forward_pre_hook(halve)
+    with pytest.raises(ValueError, match=r"writes to '2\.weight' as it runs"):
+        prune(model, 0.5, rows())
+
+
 def test_loading_nests_and_views_find_their_weight(tmp_path):
     model = on_disk(mlp(), tmp_path)
     store = WeightStore(model)

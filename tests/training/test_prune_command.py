@@ -256,6 +256,17 @@ def test_the_shards_hold_what_pruning_in_memory_would_save(regrow, monkeypatch, 
     assert before.items() <= listing().items()
 
 
+def test_a_weight_that_loading_splits_is_whole_in_small_shards(regrow, monkeypatch):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 8}
+    config = transformers.HrmTextConfig(**sizes, num_hidden_layers=1, H_cycles=1, L_cycles=1)
+    transformers.HrmTextForCausalLM(config).save_pretrained("model")
+    monkeypatch.setattr(pretrained, "_SMALLEST_SHARD", 0)
+    regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--method", "magnitude", "--context", 16)
+    expected = loaded("model")
+    prune(expected, 0.5)
+    assert_same(loaded("out").state_dict(), expected.state_dict())
+
+
 def interrupt_after(monkeypatch, layers):
     def save(self, *arguments):
         original(self, *arguments)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ....pure.checks import a_type, listed
 from ...files.stored import StoredTensor, tie_key
@@ -95,9 +96,11 @@ def load_model(name: str, dtype: str, offload_folder: Path | None = None) -> Any
 def save_model(model: Any, folder: Path) -> None:
     """Write the model in shards that are not much larger than its largest weight."""
     shard_size = max(_SMALLEST_SHARD, *(param.nbytes for param in model.parameters()))
+    # Transformers restores the stored form of each shard by itself, so it would fuse only a part of a split weight.
+    is_split = any(len(conversion.target_patterns) > 1 for conversion in get_model_conversion_mapping(model))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
-        model.save_pretrained(folder, max_shard_size=shard_size)
+        model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not is_split)
 
 
 def model_files(name: str) -> list[Path]:
