@@ -41,10 +41,10 @@ def prune(
     """Prune a trained model in place, in one call.
 
     Without ``calibration``, each layer keeps its weights of largest magnitude. With it, the model's blocks are pruned
-    in order, and by default the kept weights ``W'`` of each layer are adjusted so that its outputs change least on the
-    inputs ``X`` that reach it::
+    in order, and by default the kept weights ``W'`` of each layer are adjusted so that, on the inputs ``X`` that now
+    reach it, it gives the outputs that it had on its inputs ``X₀`` in the dense model::
 
-        minimize ‖X Wᵀ - X W'ᵀ‖²  over the W' that have the required number of zeros
+        minimize ‖X₀ Wᵀ - X W'ᵀ‖²  over the W' that have the required number of zeros
 
     Biases, norms, embeddings and a language model's head stay dense by default, and so do layers that are all zero or
     that no calibration batch reaches. Weights that are zero stay zero. If the call fails or is interrupted, the model
@@ -55,8 +55,9 @@ def prune(
         model: The model to prune. It runs in evaluation mode, and is left in the mode that it had.
         config: A sparsity such as ``0.5``, a :class:`~regrow.pure.SparsityConfig`, a dict of its settings, or a list
             of configs. Its ``method`` is ``"magnitude"`` (the default without calibration), ``"wanda"``,
-            ``"sparsegpt"`` or ``"admm"`` (the default with calibration). The pattern ``"units"`` has no default
-            ranking, and needs a ``score``, an ``init_method`` or ``method="magnitude"``; see :doc:`/guides/shrinking`.
+            ``"sparsegpt"``, ``"admm"`` or ``"guided"`` (the default with calibration). The pattern ``"units"`` has no
+            default ranking, and needs a ``score``, an ``init_method`` or ``method="magnitude"``; see
+            :doc:`/guides/shrinking`.
         calibration: A list or a loader of input batches, without labels. Each batch is a tensor, a tuple of the
             model's arguments, or a dict of its keyword arguments. A single tensor or dict counts as one batch.
             Positions that an ``attention_mask`` or a ``key_padding_mask`` marks as padding are left out.
@@ -85,7 +86,8 @@ def prune(
     References:
         Han et al., `Learning both Weights and Connections for Efficient Neural Networks
         <https://arxiv.org/abs/1506.02626>`__, NeurIPS 2015, prune by magnitude. :func:`~regrow.pure.prune_wanda`,
-        :func:`~regrow.pure.prune_sparsegpt` and :func:`~regrow.pure.prune_admm` cite the other methods.
+        :func:`~regrow.pure.prune_sparsegpt`, :func:`~regrow.pure.prune_admm` and :func:`~regrow.pure.prune_guided` cite
+        the other methods.
     """
     progress = check_flag("progress", progress)
     check_is_module(model)
