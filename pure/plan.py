@@ -237,6 +237,7 @@ def _rewire_jointly(
     ]
     pruned = joint.select_within(limits, algorithm.drop, target - stacked(lacking).sum(0), "kept")
     dropped = pruned.select(algorithm.drop, staying, "kept")
+    del pruned  # its masks would add to the peak of the growth
     return dropped.select_within(limits, algorithm.grow, target - dropped.count(), "pruned")
 
 
