@@ -327,6 +327,9 @@ def _can_make_up(overdue: Tensor, algorithm: Algorithm, grads: Tensors, masks: T
     """
     if is_readable(overdue):
         return overdue
+    in_any = in_any_member(overdue)
+    if is_readable(in_any) and not in_any:
+        return in_any
     smallest = sorted([(mask.numel(), name) for name, mask in masks.items()])[0][1]
     return in_any_member(overdue & plan.all_finite([plan.seen_gradient(algorithm, grads[smallest], masks[smallest])]))
 
