@@ -35,9 +35,7 @@ class ResidualWatcher:
             self.release()
 
     def before_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        if self._held is None:
-            return
-        if args and args[0] is self._latest and (func in _KEEP_THE_ORDER or func in _TRANSPOSES):
+        if self._held is None or func in _KEEP_THE_ORDER or func in _TRANSPOSES:
             return
         others = [value for value in args if value is not self._latest]
         if func in _ADDS and not kwargs and (len(args), len(others)) == (2, 1):
@@ -47,7 +45,7 @@ class ResidualWatcher:
         self.release()
 
     def after_call(self, func: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
-        if self._held is None:
+        if self._held is None or not args or args[0] is not self._latest:
             return
         if func in _TRANSPOSES:
             self._undo.append(lambda tensor: func(tensor, *args[1:], **kwargs))

@@ -52,8 +52,9 @@ class Survey:
             if all(self.reaches(info) and self.samples[info] >= self.needed.get(info, 0) for info in weights):
                 break
         self._places = {block: place for place, block in enumerate(dict.fromkeys(one.block for one in first_trace))}
-        # How many experts of a stack a batch uses says nothing about later blocks, so each stack ends with its first.
-        self.uses_in_a_batch = Counter(one.info for one in first_trace if one.info.axes.stack == ())
+        # Batches use different numbers of experts, so a stack within a module counts as used by that block alone.
+        counted = [one for one in first_trace if one.info.axes.stack == () or isinstance(one.block, tuple)]
+        self.uses_in_a_batch = Counter(one.info for one in counted)
         _check_replay(replay, batches, first_trace)
 
     def reaches(self, info: ParameterInfo) -> bool:

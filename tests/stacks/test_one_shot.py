@@ -98,3 +98,16 @@ def test_an_encoder_and_a_decoder_of_one_length_each_have_their_own_padding(by_l
         batch["decoder_attention_mask"] = mask
     without = [{"input_ids": torch.stack(sources[at::2]), key: torch.stack(targets[at::2])} for at in (0, 1)]
     assert_padding_changes_nothing(t5()[0], batch, without)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_stacked_experts_are_calibrated_and_the_default_stays_closest_to_the_dense_model(implementation):
+    sizes = {**SIZES, "num_hidden_layers": 2, "moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    config = tf.Qwen3MoeConfig(**sizes, num_key_value_heads=1, initializer_range=0.2)
+    dense = tf.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    batches, test, errors = [tokens(48), tokens(48)], tokens(48), []
+    for method in ("magnitude", "admm", "guided"):
+        model = copy.deepcopy(dense)
+        prune(model, {"sparsity": 0.5, "method": method, "param_filter": "*.experts.*"}, batches)
+        errors.append(float((model(test).logits - dense(test).logits).detach().norm()))
+    assert errors == sorted(errors, reverse=True)
