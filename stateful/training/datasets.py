@@ -14,6 +14,8 @@ from torch.utils.data import TensorDataset
 
 from ..host.extras import require
 
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
 
 def digits() -> tuple[TensorDataset, TensorDataset]:
     """scikit-learn's 1,797 digits of 8×8 pixels, with every fifth held out."""
@@ -40,20 +42,26 @@ def idx(*, path: str) -> tuple[TensorDataset, TensorDataset]:
 
 
 def _read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
-    images = _read_idx(_find(folder, split, "images"), ndim=3)
-    labels = _read_idx(label_file := _find(folder, split, "labels"), ndim=1)
-    if len(labels) != len(images):
-        raise ValueError(f"{label_file} has {len(labels)} labels, but there are {len(images)} images.")
+    image_file, label_file = _find(folder, split, "images"), _find(folder, split, "labels")
+    images, labels = _read_idx(image_file), _read_idx(label_file)
+    if images.ndim != 3 or not images.numel():
+        raise ValueError(f"{image_file} has the shape {tuple(images.shape)}, but must be (count, height, width).")
+    if labels.shape != images.shape[:1]:
+        raise ValueError(f"{label_file} has the shape {tuple(labels.shape)}, but there are {len(images)} images.")
+    if labels.is_floating_point() or labels.min() < 0:
+        raise ValueError(f"{label_file} must hold whole numbers from 0.")
     return images, labels
 
 
 def _standardized(
     train_images: Tensor, train_labels: Tensor, test_images: Tensor, test_labels: Tensor
 ) -> tuple[TensorDataset, TensorDataset]:
+    import numpy
+
     # NumPy sums on one thread, so the pixels do not depend on how many torch uses.
     pixels = train_images.numpy()
-    mean = float(pixels.mean(dtype="float64"))
-    deviation = float(pixels.std(dtype="float64")) or 1.0
+    mean = float(pixels.mean(dtype=numpy.float64))
+    deviation = float(pixels.std(dtype=numpy.float64)) or 1.0
     return (
         TensorDataset(train_images.float().sub_(mean).div_(deviation).unsqueeze(1), train_labels.long()),
         TensorDataset(test_images.float().sub_(mean).div_(deviation).unsqueeze(1), test_labels.long()),
@@ -71,21 +79,23 @@ def _find(folder: Path, split: str, kind: str) -> Path:
     return found[0]
 
 
-def _read_idx(path: Path, ndim: int) -> Tensor:
-    """The file has two zeros, an 8 for unsigned bytes, the number of dimensions, their sizes, and the values."""
+def _read_idx(path: Path) -> Tensor:
+    import numpy
+
     data = path.read_bytes()
     if data[:2] == b"\x1f\x8b":
         try:
             data = gzip.decompress(data)
         except (EOFError, OSError, zlib.error):
             raise ValueError(f"{path} is a truncated or damaged gzip file.") from None
-    start = 4 + 4 * ndim
-    if data[:4] != bytes([0, 0, 8, ndim]) or len(data) <= start:
-        raise ValueError(f"{path} is not an IDX file of unsigned bytes in {ndim} dimensions.")
-    shape = struct.unpack(f">{ndim}I", data[4:start])
-    if len(data) - start != math.prod(shape):
+    if len(data) < 4 or data[:2] != b"\0\0" or data[2] not in _IDX_TYPES or len(data) < 4 + 4 * data[3]:
+        raise ValueError(f"{path} is not an IDX file.")
+    dtype = numpy.dtype(_IDX_TYPES[data[2]])
+    start = 4 + 4 * data[3]  # the fourth byte counts the dimensions, whose sizes come before the values
+    shape = struct.unpack(f">{data[3]}I", data[4:start])
+    if len(data) - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{path} is truncated or damaged: it declares the shape {shape}, in {len(data)} bytes.")
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=start).view(shape)
+    return torch.from_numpy(numpy.frombuffer(data, dtype, offset=start).astype(dtype.newbyteorder("="))).view(shape)
 
 
 DATASETS: dict[str, Callable[..., tuple[TensorDataset, TensorDataset]]] = {"digits": digits, "idx": idx}
