@@ -51,8 +51,8 @@ class SparsityConfig:
             or a function of a weight and its sparsity. By default each layer keeps its largest weights.
         score: A function from a :class:`~regrow.pure.ScoreInput` to each weight's score, to prune by in place of the
             magnitude.
-        method: For ``prune`` alone: ``"magnitude"``, ``"wanda"``, ``"sparsegpt"``, ``"admm"``, or a
-            :class:`~regrow.pure.Solver`. By default ADMM with calibration, and magnitude without.
+        method: For ``prune`` alone: ``"magnitude"``, ``"wanda"``, ``"sparsegpt"``, ``"admm"``, ``"guided"``, or a
+            :class:`~regrow.pure.Solver`. By default ``"guided"`` with calibration, and magnitude without.
         param_filter: The parameters to make sparse: a glob, a list of globs, or a function of a name and a tensor. By
             default the weights that a layer multiplies its input by.
         exclude: Those of them that stay dense, in the same form.
