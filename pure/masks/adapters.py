@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .bits import packed, unpacked
+
 _SAMPLE_SIZE = 1024
 _SAMPLE_TOLERANCE = 0.01  # rounding to bfloat16 changes a sample by a fifth of this
 _UNDERFLOWS = 1e-4  # the share of the kept weights that a cast to float16 may turn into zeros
@@ -29,21 +31,17 @@ def with_update(weight: Tensor, update: Tensor) -> Tensor:
 class WeightRecord(NamedTuple):
     """Enough of a pruned weight to prune it again, and to tell it from another."""
 
-    bits: Tensor  # one for each entry that is not zero, in row-major order, with the lowest bit of a byte first
+    bits: Tensor  # one for each entry that is not zero
     sample: Tensor  # evenly spaced entries, in float32
 
 
 def record_of(weight: Tensor) -> WeightRecord:
-    flags = (weight != 0).flatten().to(torch.uint8)
-    rows = torch.nn.functional.pad(flags, (0, -len(flags) % 8)).reshape(-1, 8)
-    return WeightRecord((rows << _shifts(rows)).sum(1, dtype=torch.uint8), _sample_of(weight))
+    return WeightRecord(packed(weight != 0), _sample_of(weight))
 
 
 def recorded_mask(record: WeightRecord, weight: Tensor) -> Tensor:
     """The mask of ``record``, in the shape of ``weight`` and on its device."""
-    bits = record.bits.to(weight.device)
-    flags = (bits[:, None] >> _shifts(bits)) & 1
-    return flags.flatten()[: weight.numel()].reshape(weight.shape).bool()
+    return unpacked(record.bits.to(weight.device), weight.shape)
 
 
 def why_not_recorded(record: WeightRecord, weight: Tensor) -> str | None:
@@ -64,7 +62,3 @@ def _sample_of(weight: Tensor) -> Tensor:
     count = min(_SAMPLE_SIZE, weight.numel())
     positions = torch.arange(count, device=weight.device) * (weight.numel() - 1) // max(count - 1, 1)
     return weight.flatten()[positions].float()
-
-
-def _shifts(like: Tensor) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=like.device)

@@ -18,10 +18,9 @@ from ...pure.checks import check_integer
 from ...pure.config import SparsityConfig
 from ...pure.masks.selection.kernel import count_true
 from ..host.extras import require
-from ..host.replicas import Replicas
+from ..host.replicas import CheckedReplicas, Replicas
 from ..model.transformers.language_models import batches_of, perplexity
 from ..pruning.one_shot import Pruning
-from ..pruning.ranks import PruningRanks
 from ..pruning.recovery import recover
 from ..pruning.weight_store import WeightStore
 from ..training.distributed import choose_device, on_first_rank, rank, world_size
@@ -55,7 +54,7 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
     require("regrow prune", "transformers", "accelerate", "tqdm", extra="transformers")
     from ..model.transformers import pretrained
 
-    ranks = PruningRanks()
+    ranks = CheckedReplicas()
     with pretrained.quiet(), output_folder.scratch_folder(arguments.out) as scratch:
         with ranks.failing_together():
             text_config = pretrained.load_text_config(arguments.model)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..files.atomic import replacing
 from ..files.safetensors_file import import_safetensors, opened
-from ..pruning.away_masks import packed, unpacked
+from ...pure.masks.bits import packed, unpacked
 
 _DIGITS = 16
 
@@ -41,8 +41,9 @@ class SavedWork:
 
     def save(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.folder.mkdir(exist_ok=True)
+        tensors = {"values": values.cpu().contiguous(), "mask": packed(mask.cpu())}
         with replacing(self._path(name)) as file:
-            file.write(import_safetensors().torch.save({"values": values.cpu().contiguous(), "mask": packed(mask)}))
+            file.write(import_safetensors().torch.save(tensors))
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{quote(name, safe='')}.safetensors"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...pure import Pattern, plan
+from ...pure.masks.bits import packed, unpacked
 from ...pure.masks.candidates import MaskedLayer, Shards
 from ..model.info import ParameterInfo
 from ..sparsity.weights import Gradient
@@ -24,7 +25,7 @@ class MaskFile:
     def put(self, mask: Tensor) -> Tensor:
         """Return a placeholder, which has the shape and the device of the mask, and takes no memory."""
         placeholder = _all_kept(mask)
-        self._stored[placeholder] = self._file.put(packed(mask))
+        self._stored[placeholder] = self._file.put(packed(mask.cpu()))
         return placeholder
 
     def get(self, tensor: Tensor) -> Tensor:
@@ -63,22 +64,6 @@ class AwayWeight(MaskedWeight):
         chain = self.info.chain
         with self._store.loaded([self.param] if chain is None else chain.parameters()):
             return self.info.effective_weight()
-
-
-def packed(mask: Tensor) -> Tensor:
-    """Eight entries of the mask in each byte, on the CPU."""
-    flags = mask.cpu().reshape(-1).view(torch.uint8)
-    rows = torch.cat([flags, flags.new_zeros(-len(flags) % 8)]).view(8, -1)
-    return (rows << _bit_numbers()).sum(0, dtype=torch.uint8)
-
-
-def unpacked(bits: Tensor, shape: torch.Size) -> Tensor:
-    flags = (bits >> _bit_numbers()).bitwise_and_(1)
-    return flags.view(-1)[: shape.numel()].view(torch.bool).view(shape)
-
-
-def _bit_numbers() -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device="cpu")[:, None]
 
 
 def _all_kept(like: Tensor) -> Tensor:

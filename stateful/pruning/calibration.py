@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,6 @@ from .survey import Survey
 from .tensor_file import TensorFile
 from .weight_store import WeightStore
 
-T = TypeVar("T")
 _Solve: TypeAlias = Callable[[ParameterInfo, Any], None]  # takes a weight, and the statistics for its solver
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -50,7 +49,7 @@ class Calibration:
         self._infos = {info.name: info for info in [*self.unreached, *self._norms]}
         self._order: dict[ParameterInfo, int] = {}  # in which the model uses them
         needed = {}
-        for samples, reached in _on_all_ranks(replicas, partial(self._try_batches, calibration)):
+        for samples, reached in replicas.gather(self._try_batches(calibration)):
             self.unreached = [info for info in self.unreached if info.name not in reached]
             for name, (count, fewest) in samples.items():
                 info = self._infos[name]
@@ -90,18 +89,13 @@ class Calibration:
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
         with self._replay.attached(), contextlib.closing(stream.complete_weights()) as complete:
             if guided:
-                measure = partial(importance.measure, self._model, self._replay, self._batches, self._store)
-                _on_all_ranks(self._replicas, measure)
+                importance.measure(self._model, self._replay, self._batches, self._store)
             proposal = None
-
-            def propose() -> str:
-                nonlocal proposal
+            while pending:
                 while proposal not in pending:
                     proposal = next(complete)
-                return proposal.name
-
-            while pending:  # a rank whose batches have missed a weight proposes a later one
-                proposals = [self._infos[name] for name in _on_all_ranks(self._replicas, propose)]
+                # A rank whose batches have missed a weight proposes a later one, and adds nothing to the first.
+                proposals = [self._infos[name] for name in self._replicas.gather(proposal.name)]
                 first = min(proposals, key=lambda info: self._order.get(info, len(self._order)))
                 pending.pop(first).finish(self._replicas, self._store.device)
                 torch.clear_autocast_cache()
@@ -130,16 +124,3 @@ def _batch_norms(model: nn.Module) -> dict[ParameterInfo, nn.Module]:
         for norm, name in names.items()
         if norm.running_mean is not None
     }
-
-
-def _on_all_ranks(replicas: Replicas, work: Callable[[], T]) -> list[T]:
-    """Each rank's result of ``work``. If it raises on one, it raises on all."""
-    try:
-        result = work()
-    except Exception as error:
-        replicas.gather((None, f"{type(error).__name__}: {error}"))
-        raise
-    results, failures = zip(*replicas.gather((result, None)), strict=True)
-    if any(failures):
-        raise RuntimeError(f"Calibration has failed on another rank. {next(filter(None, failures))}")
-    return list(results)

@@ -17,7 +17,7 @@ from ...pure.masks.selection.kernel import count_true
 from ...pure.schedules.values import is_constant
 from ..host.progress import progress_bar
 from ..host.random_state import as_seed
-from ..host.replicas import Replicas
+from ..host.replicas import CheckedReplicas, Replicas
 from ..host.warning import warn
 from ..inplace.tensors import is_sharded, whole
 from ..inplace.writes import commit
@@ -31,7 +31,6 @@ from ..sparsity.selection import Selection, make_groups, select_by_configs
 from ..sparsity.weights import has_weights_outside, make_weight
 from .away_masks import AwayWeight, MaskFile
 from .calibration import Calibration
-from .ranks import PruningRanks
 from .weight_store import TensorsOnDisk, WeightStore
 
 
@@ -92,7 +91,7 @@ def prune(
     progress = check_flag("progress", progress)
     check_is_module(model)
     configs = as_configs(config)
-    ranks = PruningRanks(shared_setting(configs, "process_group", None))
+    ranks = CheckedReplicas(shared_setting(configs, "process_group", None))
     store = None
     try:
         with ranks.failing_together():
