@@ -20,7 +20,15 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("solver", [pure.prune_wanda, pure.prune_sparsegpt, pure.prune_admm])
+def prune_guided(weight, statistics, sparsity, pattern):
+    """With the errors of inputs that are a tenth too small, and gradients of many sizes."""
+    rows = weight.reshape(*statistics.shape[:-2], -1, statistics.shape[-1]).to(statistics.dtype)
+    errors = (0.1 * rows / rows.abs().max().clamp(min=1)) @ statistics
+    guided = pure.GuidedStatistics(statistics, errors, statistics / 4, errors / 4, rows[..., 0] ** 4)
+    return pure.prune_guided(weight, guided, sparsity, pattern)
+
+
+@pytest.mark.parametrize("solver", [pure.prune_wanda, pure.prune_sparsegpt, pure.prune_admm, prune_guided])
 @given(
     shape=st.sampled_from([(4, 4), (8, 12), (4, 140), (4, 8, 3), (12, 4, 2, 3)]),
     groups=st.sampled_from([1, 2]),
@@ -49,4 +57,4 @@ def test_count_and_pattern_are_exact(solver, shape, groups, pattern, kind, dtype
     assert pruned.dtype == dtype
     assert pruned.isfinite().all()
     assert not pruned[~mask | (weight == 0)].any()
-    assert torch.equal(pruned, weight) or not mask.all()
+    assert torch.equal(pruned, weight) or not mask.all() or solver is prune_guided

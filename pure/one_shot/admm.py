@@ -44,15 +44,15 @@ def prune_admm(
 
 
 def _admm(problem: Problem) -> Solution:
-    scale = input_scale(problem)
+    scale = input_scale(problem.diagonal)
     inputs = problem.statistics / scale / scale.mT
     change, mask = choose_gradually(problem, problem.matrices * scale, inputs, _RIDGE, rounds=_ROUNDS)
     return problem.matrices + change / scale, mask
 
 
-def input_scale(problem: Problem) -> Tensor:
+def input_scale(diagonal: Tensor) -> Tensor:
     """The root mean square of each input. Dividing the inputs by it gives their statistics a diagonal of 1."""
-    return torch.where(problem.diagonal > 0, problem.diagonal.clamp(min=_FAINTEST), _DEAD).sqrt()
+    return torch.where(diagonal > 0, diagonal.clamp(min=_FAINTEST), _DEAD).sqrt()
 
 
 def choose_gradually(

@@ -10,7 +10,7 @@ from .statistics import grouped_rows
 
 _FREQUENCY = 100  # high enough to tell samples apart, and low enough that rounding errors do not change a direction
 _GOLDEN_ANGLE = 2.399963
-_LEAST_WEIGHT = 0.05  # of a sample, as a share of the mean, so that inputs which this data makes irrelevant still count
+_LEAST_WEIGHT = 0.25  # of a sample, as a share of the mean, since one random direction can miss what matters
 _HELD_OUT_SHARE = 4  # one sample in so many
 
 
@@ -46,18 +46,25 @@ class GuidedStatistics(NamedTuple):
 def output_direction(outputs: Tensor, is_logits: bool) -> Tensor:
     """A gradient for the model's ``outputs``, of shape ``(samples, features)``, that needs no labels.
 
-    It is a random direction. For logits it has the covariance that the gradient of the cross-entropy has when labels
-    are drawn from the model's own probabilities. Each random number is a fast wave of the output itself, so that a
-    sample has the same direction in any batch and on any rank.
+    It is a random direction. For logits it is drawn with the covariance that the gradient of the cross-entropy has when
+    labels come from the model's own probabilities. Its length is 1, or else a few doubtful samples would decide
+    everything. Each random number is a fast wave of the output itself, so that a sample has the same direction in any
+    batch and on any rank.
     """
     values = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
     phases = _GOLDEN_ANGLE * torch.arange(values.shape[-1], device=values.device).to(values.dtype)
-    if not is_logits:
-        size = values.square().mean(-1, keepdim=True).sqrt()
-        return torch.cos(_FREQUENCY * values / torch.where(size > 0, size, 1) + phases).to(outputs.dtype)
-    probabilities = values.softmax(-1)
-    noise = torch.cos(_FREQUENCY * values.nan_to_num(neginf=0) + phases) * probabilities.sqrt()
-    return (noise - probabilities * noise.sum(-1, keepdim=True)).to(outputs.dtype)
+    if is_logits:
+        probabilities = values.softmax(-1)
+        noise = torch.cos(_FREQUENCY * values.nan_to_num(neginf=0) + phases) * probabilities.sqrt()
+        direction = noise - probabilities * noise.sum(-1, keepdim=True)
+    else:
+        direction = torch.cos(_FREQUENCY * values.shape[-1] ** 0.5 * _of_length_one(values) + phases)
+    return _of_length_one(direction).to(outputs.dtype)
+
+
+def _of_length_one(rows: Tensor) -> Tensor:
+    length = rows.norm(dim=-1, keepdim=True)
+    return rows / torch.where(length > 0, length, 1)
 
 
 def gradient_sizes(gradient: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,12 +10,11 @@ from .guidance import GuidedStatistics
 from .problem import Problem
 from .solving import Solution, as_operator, solve
 
-_RIDGES = (0.1, 0.01, 0.03, 0.3, 1.0)  # the first wins a tie, as when nothing is held out
+_RIDGES = (0.1, 0.01, 0.3, 1.0, 3.0)  # the first wins a tie, as when nothing is held out
 _TRIAL_ROWS = 32
 _FITTING_ROUNDS = 10
-_LEAST_GRADIENT = 0.01  # of an output, as a share of the mean, so that no row is emptied for what this data lacks
-_ROW_POWER = 0.25
-LOG = None
+_LEAST_GRADIENT = 0.1  # of an output, as a share of the mean, so that no row is emptied for what this data lacks
+_LEAST_SQUARE = 0.5  # of an input, as a share of the median
 
 
 def prune_guided(
@@ -23,9 +22,9 @@ def prune_guided(
 ) -> tuple[Tensor, Tensor]:
     """Prune one layer so that it gives the dense model's outputs, on the inputs that the pruned layers before it give.
 
-    See :func:`~regrow.pure.prune_sparsegpt` for the other arguments and the result. With the inputs scaled as in
-    :func:`~regrow.pure.prune_admm`, and in the terms of :class:`~regrow.pure.GuidedStatistics`, it seeks the ``W'``
-    with the required zeros that minimizes::
+    See :func:`~regrow.pure.prune_sparsegpt` for the other arguments and the result. Each input is divided by the
+    root of its mean square plus half the median of those. In the terms of :class:`~regrow.pure.GuidedStatistics`, the
+    solver then seeks the ``W'`` with the required zeros that minimizes::
 
         ‖√S (X (W' - W)ᵀ - blend * E)‖² + ridge * ‖W' - W‖²
 
@@ -55,7 +54,7 @@ def prune_guided(
 
 def _guided(problem: Problem) -> Solution:
     errors, held_out_inputs, held_out_errors, gradients = problem.guidance
-    scale = input_scale(problem)
+    scale = input_scale(_with_floor(problem.diagonal))
     weight = problem.matrices * scale
     inputs = problem.statistics / scale / scale.mT
     errors = errors / problem.divisor / scale
@@ -63,25 +62,30 @@ def _guided(problem: Problem) -> Solution:
     nonzero = problem.matrices != 0
 
     rows = slice(None, None, max(weight.shape[1] // _TRIAL_ROWS, 1))
-    first_mask = problem.best(weight.abs() * row_scale) & nonzero
-    held_out = (
+    blend, ridge = _choose(
+        weight[:, rows],
+        (problem.best(weight.abs() * row_scale) & nonzero)[:, rows],
+        inputs,
+        errors[:, rows],
         held_out_inputs / problem.divisor / scale / scale.mT,
         held_out_errors[:, rows] / problem.divisor / scale,
     )
-    blend, ridge = _choose(weight[:, rows], first_mask[:, rows], inputs, errors[:, rows], *held_out)
-    del held_out, first_mask
-    if LOG is not None:
-        LOG.append((round(float(blend), 2), round(float(ridge), 3)))
-
     errors = blend * errors
     change, mask = choose_gradually(problem, weight, inputs, ridge, errors, row_scale)
     change = _fit(weight, mask & nonzero, inputs, errors, ridge, change)
     return problem.matrices + change / scale, mask
 
 
+def _with_floor(mean_squares: Tensor) -> Tensor:
+    """An input that is faint in these samples may be strong in others, so the ridge must keep its weights small too."""
+    is_alive = mean_squares > 0
+    median = torch.where(is_alive, mean_squares, torch.nan).nanmedian(-1, keepdim=True).values
+    return torch.where(is_alive, mean_squares + _LEAST_SQUARE * median, 0)
+
+
 def _row_scale(gradients: Tensor) -> Tensor:
     mean = gradients.mean(1, keepdim=True)
-    return torch.where(mean.isfinite() & (mean > 0), gradients / mean + _LEAST_GRADIENT, 1) ** _ROW_POWER
+    return torch.where(mean.isfinite() & (mean > 0), gradients / mean + _LEAST_GRADIENT, 1) ** 0.25
 
 
 def _choose(

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,17 +27,10 @@ from . import output_folder
 from .heap import free_large_tensors_at_once
 from .messages import counted
 from .saved_work import SavedWork, remove_saved_work
-from .text_rows import calibration_and_held_out_rows, read_passages
+from .text_rows import Rows, choose_rows, read_passages
 
 _SETTINGS = ("sparsity", "pattern", "method", "distribution", "max_sparsity", "exclude")
 _BYTES_TO_RECOVER = 28  # for each weight, beside the teacher
-
-
-class _Rows(NamedTuple):
-    """The rows of tokens of all ranks."""
-
-    calibration: Tensor
-    held_out: Tensor
 
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
@@ -59,8 +51,8 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
         with ranks.failing_together():
             text_config = pretrained.load_text_config(arguments.model)
             tokenizer = pretrained.load_tokenizer(arguments.model)
-            rows = _Rows(*calibration_and_held_out_rows(arguments, passages, tokenizer, text_config))
-            _check_enough_rows(arguments, rows.calibration)
+            rows = choose_rows(arguments, passages, tokenizer, text_config)
+            _check_enough_rows(arguments, rows)
             processor_files = pretrained.processor_files(arguments.model)
             model, teacher = pretrained.load_model(arguments.model, arguments.dtype, offload_folder=scratch), None
             if arguments.recover is not None:
@@ -89,7 +81,7 @@ def _prune(
     model: nn.Module,
     config: SparsityConfig,
     device: torch.device,
-    rows: _Rows,
+    rows: Rows,
     ranks: Replicas,
     saved: SavedWork | None,
 ) -> None:
@@ -114,8 +106,8 @@ def _prune(
     store.close()
 
 
-def _recover(model: nn.Module, teacher: nn.Module, rows: _Rows, steps: int) -> None:
-    batches = [batch for row in _own_share(rows.calibration).split(1) for batch in batches_of(row)]
+def _recover(model: nn.Module, teacher: nn.Module, rows: Rows, steps: int) -> None:
+    batches = [batch for row in _own_share(rows.recovery).split(1) for batch in batches_of(row)]
     if recover(model, teacher, batches, steps=steps, progress=rank() == 0).step == 0:
         _say("Recovery has found no better weights, so the pruned ones stay.")
     else:
@@ -158,14 +150,17 @@ def _say(line: str) -> None:
         print(line, flush=True)
 
 
-def _check_enough_rows(arguments: argparse.Namespace, calibration: Tensor) -> None:
-    if len(calibration) < world_size():
-        need = f"each of the {world_size()} ranks needs one"
-    elif arguments.recover is not None and len(calibration) < 2 * world_size():
-        need = "--recover needs two in each process, to train on one and hold one out"
-    else:
-        return
-    raise ValueError(f"With {counted(len(calibration), 'row')} there are too few: {need}. Give more --rows or text.")
+def _check_enough_rows(arguments: argparse.Namespace, rows: Rows) -> None:
+    if len(rows.calibration) < world_size():
+        raise ValueError(
+            f"With {counted(len(rows.calibration), 'row')} there are too few: each of the {world_size()} ranks needs "
+            "one. Give more --rows or text."
+        )
+    if arguments.recover is not None and len(rows.recovery) < 2 * world_size():
+        raise ValueError(
+            f"{arguments.text} is too short: --recover needs two rows in each process, to train on one and hold one "
+            "out. Give a longer text, or a smaller --context."
+        )
 
 
 def _check_room_to_recover(model: nn.Module, device: torch.device) -> None:

@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote
 
 from torch import Tensor
 
+from ...pure.masks.bits import packed, unpacked
 from ..files.atomic import replacing
 from ..files.safetensors_file import import_safetensors, opened
-from ...pure.masks.bits import packed, unpacked
 
 _DIGITS = 16
 

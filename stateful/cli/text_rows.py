@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...pure.recovery.schedule import batches_needed
 from ..model.transformers.language_models import start_of_a_text
+from ..training.distributed import world_size
 
 _CONTEXT = 256
 _PASSAGE_LENGTH = 2000  # characters
@@ -31,6 +33,14 @@ class Passage(NamedTuple):
     content: str
     record_line: int | None = None  # the number of its line, if it is the start of a record
     is_chat: bool = False
+
+
+class Rows(NamedTuple):
+    """The rows of tokens of all ranks."""
+
+    calibration: Tensor
+    recovery: Tensor
+    held_out: Tensor
 
 
 def read_passages(path: Path) -> list[Passage]:
@@ -119,17 +129,16 @@ def _is_message(message: Any) -> bool:
     return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
 
 
-def calibration_and_held_out_rows(
-    arguments: argparse.Namespace, passages: list[Passage], tokenizer: Any, config: Any
-) -> tuple[Tensor, Tensor]:
-    """Rows for calibration from the first four fifths of the text, and held-out rows from the last."""
+def choose_rows(arguments: argparse.Namespace, passages: list[Passage], tokenizer: Any, config: Any) -> Rows:
+    """Rows for calibration and recovery from the first four fifths of the text, and held-out rows from the last."""
     longest = getattr(config, "max_position_embeddings", None)
     if not isinstance(longest, int) or longest <= 0:
         longest = math.inf
     context = int(arguments.context or min(_CONTEXT, longest))
     if context > longest:
         raise ValueError(f"--context is {context}, but {arguments.model} takes at most {longest} tokens.")
-    fifth = max(math.ceil(arguments.rows / 4), arguments.test_rows)
+    to_recover = 0 if arguments.recover is None else batches_needed(arguments.recover) * world_size()
+    fifth = max(math.ceil((arguments.rows + to_recover) / 4), arguments.test_rows)
     rows = _Tokens(arguments.text, passages, tokenizer, context).rows(5 * fifth)
     if len(rows) < 2:
         raise ValueError(
@@ -141,14 +150,18 @@ def calibration_and_held_out_rows(
             f"The tokenizer of {arguments.model} gives the token id {int(rows.max())}, but the model's vocabulary has "
             f"only {config.vocab_size} tokens. Save the model's own tokenizer with it."
         )
-    held_out = max(len(rows) // 5, 1)
-    return _spread(rows[:-held_out], arguments.rows), _spread(rows[-held_out:], arguments.test_rows)
+    first, last = rows.tensor_split([len(rows) - max(len(rows) // 5, 1)])
+    calibrates = _spread(arguments.rows, len(first))
+    # Pruning has fitted the weights to its own rows, so recovery takes those only if the text has too few others.
+    others = first[~calibrates]
+    recovery = others if 2 * len(others) >= to_recover else first
+    return Rows(first[calibrates], recovery, last[_spread(arguments.test_rows, len(last))])
 
 
-def _spread(rows: Tensor, count: int) -> Tensor:
-    """At most ``count`` of ``rows``, evenly spaced."""
-    count = min(count, len(rows))
-    return rows[torch.arange(count) * len(rows) // count]
+def _spread(count: int, total: int) -> Tensor:
+    """Flags for at most ``count`` of ``total`` rows, evenly spaced."""
+    count = min(count, total)
+    return torch.isin(torch.arange(total), torch.arange(count) * total // count)
 
 
 class _Tokens:

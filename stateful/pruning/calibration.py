@@ -83,7 +83,7 @@ class Calibration:
                 pending[info] = GuidedSums(info, partial(solve, info), importance, file)
             else:
                 pending[info] = InputSums(info, partial(solve, info), solver.diagonal)
-        if guided and RESTORE:
+        if guided:
             pending |= {info: NormSums(info, norm, write) for info, norm in self._norms.items() if info in self._order}
         stream = BlockStream(self._replay, self._survey, self._batches, pending, file)
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
@@ -111,9 +111,6 @@ class Calibration:
             self._survey = Survey(self._model, self._replay, self._batches, self.unreached)
         samples = {info.name: (count, self._survey.needed[info]) for info, count in self._survey.samples.items()}
         return samples, {info.name for info in self.unreached if self._survey.reaches(info)}
-
-
-RESTORE = True
 
 
 def _batch_norms(model: nn.Module) -> dict[ParameterInfo, nn.Module]:

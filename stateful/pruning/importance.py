@@ -38,7 +38,8 @@ class Importance:
         """Run the backward passes. If the model allows none, nothing is known afterwards."""
         saved = _SavedTensors(model, store)
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            # The hooks use files and the store, so they run on this thread.
+            with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 for batch in batches:
                     with saved.for_one_pass():
                         self._differentiate(replay, batch)

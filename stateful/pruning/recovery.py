@@ -16,7 +16,7 @@ from ...pure.recovery.loss import relative_error
 from ..host import random_state
 from ..host.modes import evaluating, uncompiled
 from ..host.progress import progress_bar
-from ..host.replicas import Replicas
+from ..host.replicas import CheckedReplicas, Replicas
 from ..host.warning import warn
 from ..model.names import unwrapped
 from .batches import read_batches
@@ -194,11 +194,5 @@ class _Training:
 
     def _on_each_rank(self, work: Callable[[], T]) -> T:
         """Do this rank's ``work``. If it raises on any rank, all of them raise, so that none is left waiting."""
-        try:
-            result = work()
-        except Exception as error:
-            self._replicas.first_on_any_rank([f"{type(error).__name__}: {error}"])
-            raise
-        if failure := self._replicas.first_on_any_rank([]):
-            raise ValueError(f"recover has failed on another rank, with {failure}")
-        return result
+        with CheckedReplicas(self._replicas.group).failing_together():
+            return work()

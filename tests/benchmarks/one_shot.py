@@ -17,7 +17,7 @@ from regrow.stateful import prune
 from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
 from tests.benchmarks import timing
 
-METHODS = ["magnitude", "wanda", "sparsegpt", "admm"]
+METHODS = ["magnitude", "wanda", "sparsegpt", "admm", "guided"]
 SETTINGS = {"50%": {"sparsity": 0.5}, "70%": {"sparsity": 0.7}, "2:4": {"pattern": "2:4"}}
 
 

@@ -83,7 +83,7 @@ def test_each_layer_is_aimed_at_the_dense_outputs_with_weighted_samples(add, fro
         _, target, gradient = seen_by(dense, name, x, add != "no sum")
         inputs, outputs, _ = seen_by(expected, name, x, add != "no sum")
         norms = gradient.norm(dim=1, keepdim=True)
-        weighted = inputs * (0.05 + 0.95 * norms / norms.mean())
+        weighted = inputs * (0.25 + 0.75 * norms / norms.mean())
         errors = guidance.errors_to_make_up(target, outputs, target.mean(0))
         sums = inputs.T @ weighted, errors.T @ weighted, inputs[30:].T @ weighted[30:], errors[30:].T @ weighted[30:]
         torch.testing.assert_close(tuple(found), (*sums, gradient.square().sum(0) * (name != "head")))
@@ -119,7 +119,7 @@ def test_a_sum_between_the_blocks_counts_too():
     ],
 )
 def test_the_errors_of_a_convolution_belong_to_its_patches(make, size, monkeypatch):
-    """If earlier pruning scales the inputs by 0.9, the errors are a ninth of the outputs, whatever the samples weigh."""
+    """If earlier pruning scales the inputs by 0.9, the errors are a ninth of the outputs."""
     monkeypatch.setattr("regrow.stateful.model.products._PATCH_ENTRIES", 1000)
     monkeypatch.setattr("regrow.stateful.pruning.sums.errors_to_make_up", lambda dense, present, mean: dense - present)
     layer = make()
@@ -225,11 +225,21 @@ def test_samples_that_a_router_has_exchanged_count_as_no_error():
     torch.testing.assert_close(errors.mean(1), torch.tensor([-0.1, -0.1, 0, 0, -0.1, -0.1]))
 
 
-def test_the_direction_for_logits_has_the_covariance_of_sampled_labels():
-    logits = torch.tensor([1.0, 0.0, -1.0, -torch.inf]) + 0.1 * torch.randn(20000, 4)
-    direction, probabilities = guidance.output_direction(logits, True), logits.softmax(1).mean(0)
-    expected = probabilities.diag() - probabilities.outer(probabilities)
-    torch.testing.assert_close(2 * direction.T @ direction / len(logits), expected, atol=0.01, rtol=0)
+def test_the_direction_for_logits_has_length_one_and_moves_the_likely_classes():
+    logits = torch.tensor([9.0, 1.0, -5.0, -torch.inf]) + 0.1 * torch.randn(500, 4)
+    direction = guidance.output_direction(logits, True)
+    torch.testing.assert_close(direction.norm(dim=1), torch.ones(500))
+    torch.testing.assert_close(direction.sum(1), torch.zeros(500), atol=0.02, rtol=0)
+    first, second, third, impossible = direction.abs().mean(0)
+    assert min(first, second) > 4 * third > impossible == 0
+    assert 0.4 < (direction[:, 1] > 0).float().mean() < 0.6
+
+
+def test_an_input_that_the_samples_hardly_show_gets_no_huge_weight():
+    weight, x, e = torch.randn(4, 16), torch.randn(40, 16), torch.randn(40, 4)
+    x[:, 0] = 1e-3 * e.sum(1)
+    statistics = pure.GuidedStatistics(x.T @ x, e.T @ x, x[30:].T @ x[30:], e[30:].T @ x[30:], torch.zeros(4))
+    assert pure.prune_guided(weight, statistics, 0.2)[0].abs().max() < 2 * weight.abs().max()
 
 
 @pytest.mark.parametrize(("noise", "samples"), [(0.0, 400), (3.0, 48)])
@@ -252,7 +262,7 @@ def test_rows_whose_outputs_matter_keep_more_weights():
     none = torch.zeros(2, 200)
     statistics = pure.GuidedStatistics(x.T @ x, none, 0 * x.T @ x, none, torch.tensor([1.0, 0.0]))
     first, second = pure.prune_guided(weight, statistics, 0.5)[1].sum(1)
-    assert first > 140 and second > 20
+    assert first > 120 and second > 50
 
 
 def test_statistics_of_another_kind_or_shape_are_refused():

@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from regrow.pure import Solver, prune_wanda
+from regrow.pure.masks.bits import packed, unpacked
 from regrow.pure.one_shot.solvers import SOLVERS
 from regrow.stateful import prune, sparsify
-from regrow.pure.masks.bits import packed, unpacked
 from regrow.stateful.pruning.weight_store import WeightStore
 from tests.helpers import assert_same, mlp
 from tests.interrupts import interrupted

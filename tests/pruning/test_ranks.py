@@ -22,11 +22,21 @@ def differs_by_rank(weight, statistics, sparsity, pattern):
     return prune_wanda(weight + rank(), statistics, sparsity, pattern)
 
 
+class Branches(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches, self.last = torch.nn.ModuleList([mlp(), mlp()]), torch.nn.Linear(4, 4)
+
+    def forward(self, x, branch):
+        return self.last(self.branches[branch](x))
+
+
 def on_each_rank():
     own, results = list(batches_of_both_ranks()[rank()]), {}
     cases = {
         "together": ({"method": "sparsegpt"}, own),
         "alone": ({"method": "sparsegpt", "process_group": False}, own),
+        "guided": ({}, own),
         "bad batch": ({}, [*own, torch.ones(3, 8 + rank())]),
         "failing solver": ({"method": Solver(fails_on_rank_1, diagonal=True)}, own),
         "differing solver": ({"method": Solver(differs_by_rank, diagonal=True)}, own),
@@ -38,7 +48,9 @@ def on_each_rank():
         except Exception as error:
             results[f"{name}: error"] = str(error)
         results[name] = dict(model.state_dict())
-    return results
+    model = Branches()
+    prune(model, 0.5, [(x, rank()) for x in own], progress=False)
+    return {**results, "branches": dict(model.state_dict())}
 
 
 def test_ranks_end_with_one_model_or_fail_together():
@@ -48,11 +60,12 @@ def test_ranks_end_with_one_model_or_fail_together():
         return dict(model.state_dict())
 
     first, second = on_ranks(2, on_each_rank)
-    for name in ("together", "differing solver", "bad batch", "failing solver"):
+    for name in ("together", "guided", "branches", "differing solver", "bad batch", "failing solver"):
         assert_same(first[name], second[name])
     torch.testing.assert_close(first["together"], pruned_on(batches_of_both_ranks().flatten(0, 1)))
     torch.testing.assert_close(second["alone"], pruned_on(batches_of_both_ranks()[1]))
     for name in ("bad batch", "failing solver"):
         assert_same(first[name], dict(mlp().state_dict()))
         assert second[f"{name}: error"] in first[f"{name}: error"]
-    assert "differing solver: error" not in first
+    assert "differing solver: error" not in first and "guided: error" not in first
+    assert all((value == 0).float().mean() == 0.5 for value in first["branches"].values() if value.dim() == 2)

@@ -260,11 +260,13 @@ def test_ctrl_c_leaves_the_model_as_it_was():
     batches, (model, teacher) = data(2), pair()
     before = snapshot(model)
     run(copy.deepcopy(model), teacher, batches, 2)  # the first call passes more places
-    trial = copy.deepcopy(model)
+    trial, finished = copy.deepcopy(model), []
     places = interrupted(lambda: run(trial, teacher, batches, 2))
     for at in range(1, places, places // 25)[:25]:
-        interrupted(lambda: run(model, teacher, batches, 2), at)
-        assert changed(model, before) == []
+        model.load_state_dict(before)
+        finished.clear()
+        interrupted(lambda: finished.append(run(model, teacher, batches, 2)), at)  # one in a finalizer is lost
+        assert changed(model, snapshot(trial) if finished else before) == []
         assert all(module.training for module in (*model.modules(), *teacher.modules()))
         assert torch.is_grad_enabled()
 

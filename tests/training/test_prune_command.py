@@ -131,7 +131,7 @@ def reconfigure(**settings):
         (reconfigure(n_inner=24), "model out --sparsity 0.5", r"c_fc.weight' as \(16, 64\), but its config needs"),
         (reconfigure(quantization_config={"quant_method": "gptq"}), "model out --sparsity 0.5", "is quantized"),
         (None, "model new/out --sparsity 0.5 --recover 0", "--recover is 0"),
-        (None, "model new/out --sparsity 0.5 --recover 5 --rows 1", "--recover needs two"),
+        (write("text", b"one " * 33), "model new/out --sparsity 0.5 --recover 5", "--recover needs two"),
         (reconfigure(n_layer=3), "model out --sparsity 0.5", "has no weights for 'transformer.h.2"),
         (add_a_classifier, "model out --sparsity 0.5", "the output would lack them: 'score.weight'"),
         (add_tensors("experts.gate_up_proj"), "model out --sparsity 0.5", "lack them: 'experts.gate_up_proj'"),

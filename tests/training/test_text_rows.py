@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from regrow.stateful.cli.text_rows import calibration_and_held_out_rows, read_passages
+from regrow.stateful.cli.text_rows import choose_rows, read_passages
 from regrow.stateful.model.transformers.language_models import token_rows
 
 COUNT = 50_000
@@ -51,12 +51,19 @@ def chat(start, stop):
     return json.dumps({"messages": [{"role": "user", "content": numbers(start, stop)}]}) + "\n"
 
 
-def rows_of(content, tokenizer, name="text", context=6):
+def rows_of(content, tokenizer, name="text", context=6, recover=None):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    arguments = Namespace(text=Path(name), model="model", context=context, rows=8, test_rows=2)
-    return calibration_and_held_out_rows(
-        arguments, read_passages(Path(name)), tokenizer, Namespace(vocab_size=2 * COUNT)
-    )
+    arguments = Namespace(text=Path(name), model="model", context=context, rows=8, test_rows=2, recover=recover)
+    rows = choose_rows(arguments, read_passages(Path(name)), tokenizer, Namespace(vocab_size=2 * COUNT))
+    return rows if recover else (rows.calibration, rows.held_out)
+
+
+def test_recovery_has_rows_of_its_own_unless_the_text_is_short(tokenizer):
+    rows = rows_of(numbers(0, 1000), tokenizer, recover=5)
+    words = torch.cat(rows)[:, 1:]
+    assert (*map(len, rows), len(words.unique())) == (8, 40, 2, words.numel())
+    short = rows_of(numbers(0, 60), tokenizer, recover=5)
+    assert (len(short.calibration), len(short.recovery)) == (8, 10)
 
 
 @pytest.mark.parametrize(
