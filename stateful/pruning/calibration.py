@@ -13,7 +13,7 @@ from ...pure import Solver
 from ...pure.checks import listed
 from ..host.replicas import Replicas
 from ..model.info import ParameterInfo
-from ..model.names import clean_modules
+from ..model.names import clean_modules, unwrapped
 from .batches import Batch, read_batches, without_padding
 from .importance import Importance
 from .replay import Replay
@@ -39,11 +39,11 @@ class Calibration:
         store: WeightStore,
         replicas: Replicas,
     ) -> None:
-        self._model = model
+        self._model = unwrapped(model)  # DistributedDataParallel would wait for the gradients of its parameters
         self._store = store
         self._replicas = replicas
         self._norms = _batch_norms(model)
-        self._replay = Replay(model, [*calibrated, *self._norms], store)
+        self._replay = Replay(self._model, [*calibrated, *self._norms], store)
         self.samples: Counter[ParameterInfo] = Counter()  # so far, of each calibrated weight that is multiplied by
         self.unreached = [*calibrated, *watched]  # the weights that no batch uses
         self._infos = {info.name: info for info in [*self.unreached, *self._norms]}

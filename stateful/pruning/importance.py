@@ -43,10 +43,12 @@ class Importance:
                 for batch in batches:
                     with saved.for_one_pass():
                         self._differentiate(replay, batch)
-        except RuntimeError as error:
+        except OSError:
+            raise
+        except Exception as error:  # one that has nothing to do with gradients comes again when the batch next runs
             self.squares.clear()
             self._norms.clear()
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | MemoryError):
                 warn("A backward pass has run out of memory, so all samples count alike. Give prune smaller batches.")
 
     def weights_for(self, use: Use, outputs: Tensor) -> Tensor:

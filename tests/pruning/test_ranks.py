@@ -1,6 +1,7 @@
 """``prune`` on several ranks."""
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from regrow.pure import Solver, prune_wanda
 from regrow.stateful import prune
@@ -48,6 +49,10 @@ def on_each_rank():
         except Exception as error:
             results[f"{name}: error"] = str(error)
         results[name] = dict(model.state_dict())
+    model = DistributedDataParallel(mlp())
+    prune(model, 0.5, own[: 1 + rank()], progress=False)
+    model(own[0]).sum().backward()
+    results["wrapped"] = [param.grad for param in model.parameters()]
     model = Branches()
     prune(model, 0.5, [(x, rank()) for x in own], progress=False)
     return {**results, "branches": dict(model.state_dict())}
@@ -60,7 +65,7 @@ def test_ranks_end_with_one_model_or_fail_together():
         return dict(model.state_dict())
 
     first, second = on_ranks(2, on_each_rank)
-    for name in ("together", "guided", "branches", "differing solver", "bad batch", "failing solver"):
+    for name in ("together", "guided", "wrapped", "branches", "differing solver", "bad batch", "failing solver"):
         assert_same(first[name], second[name])
     torch.testing.assert_close(first["together"], pruned_on(batches_of_both_ranks().flatten(0, 1)))
     torch.testing.assert_close(second["alone"], pruned_on(batches_of_both_ranks()[1]))
