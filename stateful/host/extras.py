@@ -6,7 +6,9 @@ from importlib.util import find_spec
 
 _DISTRIBUTIONS = {"sklearn": "scikit-learn", "yaml": "pyyaml"}
 _OLDEST = {
-    "transformers": (5, 5),  # earlier ones can run a model's code despite trust_remote_code=False
+    # Before 5.5, Transformers can run a model's code despite trust_remote_code=False. 5.5 cannot keep it all on disk.
+    "transformers": (5, 27),
+    "accelerate": (1, 16),
     "peft": (0, 22),  # regrow relies on which entries of a state_dict this one saves
 }
 

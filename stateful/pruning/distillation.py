@@ -64,10 +64,8 @@ class Distillation:
         return totals
 
     def _undone_after(self, call: Callable[[], T]) -> T:
-        results = []
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
-        self._state.undone_after(lambda: results.append(call()))
-        return results[0]
+        return self._state.undone_after(call)
 
     def _compare(self, part: Batch) -> tuple[Tensor, Tensor]:
         """The error and the target's size of each output."""

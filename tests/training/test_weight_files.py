@@ -236,7 +236,7 @@ def test_a_compact_file_never_takes_the_place_of_pretrained_weights(regrow):
 def test_an_old_transformers_is_refused(monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(extras, "version", lambda name: "5.4.1")
-    with pytest.raises(ImportError, match="needs transformers 5.5 or later, not 5.4.1"):
+    with pytest.raises(ImportError, match="needs transformers 5.27 or later, not 5.4.1"):
         extras.require("This", "transformers")
     monkeypatch.setattr(extras, "version", lambda name: "5.10.0.dev0")
     extras.require("This", "transformers")
