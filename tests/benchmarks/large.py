@@ -1,4 +1,4 @@
-"""The time and memory of ``regrow prune`` on a random Llama in bfloat16: python -m tests.benchmarks.large 36 72
+"""The time and memory of ``regrow prune`` on a random Llama in bfloat16: python -m tests.benchmarks.large 18 36
 
 The arguments are depths; 36 layers are about 1 GB. Other options, such as --method, go to ``regrow prune``. The memory
 is the peak resident size of its process, less the size after the imports. It is read from /proc, so this needs Linux.
@@ -38,15 +38,15 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
-def measure(arguments):
+def measure(threads, *arguments):
     """Run the command in this process, and print its seconds and its memory."""
     from regrow.stateful.cli import main
 
     for name in ("AutoTokenizer", "AutoModelForCausalLM", "LlamaForCausalLM"):  # Transformers imports them on first use
         getattr(transformers, name)
-    torch.set_num_threads(1)
+    torch.set_num_threads(int(threads))
     imports, began = resident_bytes("VmRSS"), time.perf_counter()
-    status = main(arguments)
+    status = main(list(arguments))
     print(time.perf_counter() - began, resident_bytes("VmHWM") - imports)
     sys.exit(status)
 
@@ -55,17 +55,18 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("depths", nargs="+", type=int)
     parser.add_argument("--rows", default="4")
+    parser.add_argument("--threads", type=int, default=1)
     arguments, options = parser.parse_known_args(argv)
-    start()
+    start(arguments.threads)
     head("Layers", "Weights, MB", "Seconds", "Peak beyond the imports, MB", "Of the weights")
     for depth in arguments.depths:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             size = write_model(folder / "model", depth)
             (folder / "text").write_text(" ".join(random.Random(0).choices(WORDS, k=100_000)))
-            command = ["prune", folder / "model", folder / "out", "--text", folder / "text", "--sparsity", "0.5"]
-            command += ["--rows", arguments.rows, "--test-rows", "2", *options]
-            code = "import sys; from tests.benchmarks.large import measure; measure(sys.argv[1:])"
+            command = [str(arguments.threads), "prune", folder / "model", folder / "out", "--text", folder / "text"]
+            command += ["--sparsity", "0.5", "--rows", arguments.rows, "--test-rows", "2", *options]
+            code = "import sys; from tests.benchmarks.large import measure; measure(*sys.argv[1:])"
             done = subprocess.run([sys.executable, "-c", code, *command], stdout=subprocess.PIPE, text=True, check=True)
         seconds, peak = map(float, done.stdout.split()[-2:])
         row(depth, f"{size / 1e6:.0f}", f"{seconds:.0f}", f"{peak / 1e6:.0f}", f"{peak / size:.0%}")

@@ -238,7 +238,7 @@ def test_an_old_transformers_is_refused(monkeypatch):
     monkeypatch.setattr(extras, "version", lambda name: "5.4.1")
     with pytest.raises(ImportError, match="needs transformers 5.27 or later, not 5.4.1"):
         extras.require("This", "transformers")
-    monkeypatch.setattr(extras, "version", lambda name: "5.10.0.dev0")
+    monkeypatch.setattr(extras, "version", lambda name: "5.100.0.dev0")
     extras.require("This", "transformers")
 
 
