@@ -62,5 +62,5 @@ class ResidualWatcher:
         if residual is not None:
             for undo in reversed(steps):
                 residual = undo(residual)
-            result = result + residual.to(result.device)
+            result = result + residual.to(result.device).nan_to_num(0, 0, 0)  # it may be a mask of minus infinity
         report(result)

@@ -173,6 +173,13 @@ def test_an_output_without_a_gradient_makes_all_samples_count_alike(end):
     assert second.errors.any() and not first.gradients.any()
 
 
+def test_an_added_mask_of_minus_infinity_is_no_error():
+    mask = torch.where(torch.eye(40, 8) > 0, -torch.inf, 0)
+    model = Tail(lambda y: {"logits": y + mask})
+    second = statistics_of(model, torch.randn(40, 8))[1]
+    assert second.errors.any() and all(param.isfinite().all() for param in model.parameters())
+
+
 def test_the_callers_mode_and_the_place_of_saved_activations_change_nothing(monkeypatch):
     x = torch.randn(40, 8)
     expected = statistics_of(Tail(torch.sin), x)
