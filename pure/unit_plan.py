@@ -121,20 +121,27 @@ def kept_units(units: Units, tensors: Mapping[str, Tensor]) -> Flags:
     return {group.name: removable(group, units_in_use(group, tensors)) for group in units.groups}
 
 
-def _select(units: Units, layers: _Layers, score: Score, budget: Budget) -> plan.Kept:
+def chosen_units(units: Units, scores: Mapping[str, Tensor], in_use: Flags, budget: Budget) -> Flags:
+    """The best units that ``budget`` allows. ``scores`` has one for each unit of each group."""
     groups = units.groups
-    scores = {group.name: _scores(group, layers, score) for group in groups}
+    scores = {name: values.masked_fill(~in_use[name], torch.nan) for name, values in scores.items()}
     if budget.is_global:
         wanted = global_counts(groups, scores, budget.capped(), units.multiple_of, budget.max_sparsity)
     else:
         wanted = {group.name: int(kept_at(budget.sparsity_of(group.producers()), group.size)) for group in groups}
     kept = {}
     for group in groups:  # a unit that is zero gets no gradient, so no budget brings it back
-        in_use = int(_in_use(group, layers).reshape(group.parts, -1).sum(1).amax()) * group.parts
-        count = min(wanted[group.name], in_use or group.size)
+        most = int(in_use[group.name].reshape(group.parts, -1).sum(1).amax()) * group.parts
+        count = min(wanted[group.name], most or group.size)
         count = allowed_count(group, count, units.multiple_of, budget.max_sparsity)
         kept[group.name] = best_units(group, scores[group.name], count)
-    return _masks(units, layers, kept)
+    return kept
+
+
+def _select(units: Units, layers: _Layers, score: Score, budget: Budget) -> plan.Kept:
+    in_use = {group.name: _in_use(group, layers) for group in units.groups}
+    scores = {group.name: _scores(group, layers, score, in_use[group.name]) for group in units.groups}
+    return _masks(units, layers, chosen_units(units, scores, in_use, budget))
 
 
 def _adopted(units: Units, layers: _Layers, method: Any) -> plan.Kept:
@@ -168,10 +175,8 @@ def _in_use(group: UnitGroup, layers: _Layers) -> Tensor:
     return units_in_use(group, {one.name: layers[one.name].weight for one in group.weights()})
 
 
-def _scores(group: UnitGroup, layers: _Layers, score: Score) -> Tensor:
-    """The score of each unit of ``group``. Units that are zero rank last."""
-    kept = _in_use(group, layers)
+def _scores(group: UnitGroup, layers: _Layers, score: Score, in_use: Tensor) -> Tensor:
     scores = unit_means(group, {one.name: layers[one.name].scores(score) for one in group.weights()})
     if traits_of(score).relative:
-        scores = scores / scores[kept].nanmean().clamp(min=1e-300)
-    return scores.masked_fill(~kept, torch.nan)
+        scores = scores / scores[in_use].nanmean().clamp(min=1e-300)
+    return scores

@@ -75,12 +75,16 @@ def removable(group: UnitGroup, kept: Tensor) -> Tensor:
     return keep_best(parts, parts.sum(1).amax().clamp(min=1)).flatten()
 
 
-def allowed_count(group: UnitGroup, wanted: int, multiple_of: int, max_sparsity: float | None) -> int:
-    """The nearest count to ``wanted`` that is a multiple or all units, is not 0, and respects ``max_sparsity``."""
+def allowed_counts(group: UnitGroup, multiple_of: int, max_sparsity: float | None = None) -> list[int]:
+    """The counts that a group can keep, from all units down: multiples that are not 0, and respect ``max_sparsity``."""
     step = _step(group, multiple_of)
     fewest = 1 if max_sparsity is None else max(fewest_of(group.size, max_sparsity), 1)
-    counts = [group.size, *reversed(range(math.ceil(fewest / step) * step, group.size, step))]
-    return min(counts, key=lambda count: abs(count - wanted))
+    return [group.size, *reversed(range(math.ceil(fewest / step) * step, group.size, step))]
+
+
+def allowed_count(group: UnitGroup, wanted: int, multiple_of: int, max_sparsity: float | None) -> int:
+    """The nearest of the :func:`allowed_counts` to ``wanted``."""
+    return min(allowed_counts(group, multiple_of, max_sparsity), key=lambda count: abs(count - wanted))
 
 
 def global_counts(
