@@ -1,25 +1,27 @@
 """``shrink`` and ``load_shrunk``: from masked units to a smaller model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...pure.checks import a_type, check_is_module, listed
-from ...pure.masks.structure.units import UnitGroup, kept_indices, removable, units_in_use, without_units
+from ...pure.masks.structure.units import Flags, UnitGroup, kept_indices, removable, units_in_use, without_units
 from ..host.modes import uncompiled
 from ..host.warning import warn
 from ..model.inputs import Inputs
 from ..model.names import join, unwrapped
 from ..model.report import staying_lines
 from ..model.roles import is_transposed
+from ..model.stacks import bypassing, remove_blocks
 from ..model.transformers.config import update_config
+from ..model.transformers.settings import has_config
 from ..model.units.deferred import DeferredCopy
 from ..model.units.finding import find_units
 from ..model.units.fit import check_layers_fit, working_example
 from ..model.units.outputs import difference, precise_outputs, widened
-from ..model.units.resizing import copy_with, own_tensors, resize, shapes_of, tensors_of
+from ..model.units.resizing import copy_with, own_tensors, resize, tensors_of
 
 _NONE_MASKED = "none is masked"
 _SAME_MODEL = "Pass a model built like the one that was shrunk."
@@ -70,31 +72,60 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
 
     with torch.inference_mode(False), torch.no_grad(), uncompiled():
         groups, staying = find_units(model, example, why_not)
-        indices = kept_indices(groups, {group.name: kept[group] for group in groups})
-        smaller = {}
-        for name, tensor in tensors.items():
-            values = without_units(tensor.detach(), indices[name]) if name in indices else tensor.detach().clone()
-            smaller[tensor] = _laid_out_like(tensor, values)
-        small = copy_with(model, smaller)
-        undescribed = update_config(small, shapes_of(model), example)
-        if why := _difference(model, small, example):
-            raise RuntimeError(
-                f"Without its masked units, the model does not compute the same on example: {why}. If the model "
-                "draws random numbers in evaluation mode, or gives NaN, fix that. Otherwise prune again, and exclude "
-                "the layers whose sizes the model's code depends on."
-            )
+    small, undescribed = _checked_copy(model, example, groups, {group.name: kept[group] for group in groups}, [])
     masked = {name for group, flags in kept.items() if not flags.all() for name in group.producers()}
     if stuck := {name: why for name, why in staying.items() if name in masked and why != _NONE_MASKED}:
         warn(" ".join(["Some units are masked, but cannot be removed.", *staying_lines(stuck)]))
     elif not groups:
         warn("No unit is masked, so the copy is no smaller. Prune with the pattern 'units' first.")
-    if undescribed:
+    if groups and undescribed:
         warn(
             f"The model's Transformers config cannot describe the new shapes of {listed(undescribed)}, so "
             "from_pretrained will not load this model. Save its state_dict and load that with load_shrunk, or prune "
             "again with those layers excluded and the same sparsity in all others."
         )
     return small
+
+
+def shrunk(model: nn.Module, example: Inputs, groups: Sequence[UnitGroup], kept: Flags) -> nn.Module:
+    """A copy of ``model`` with only the ``kept`` units. It is not checked, and shares the tensors that lose none."""
+    tensors = tensors_of(model)
+    smaller = {}
+    with torch.inference_mode(False), torch.no_grad():
+        for name, indices in kept_indices(groups, kept).items():
+            if not all(flags.all() for flags in indices.values()):
+                smaller[tensors[name]] = _laid_out_like(tensors[name], without_units(tensors[name].detach(), indices))
+        return copy_with(model, smaller)
+
+
+def finished(
+    model: nn.Module, example: Inputs, groups: Sequence[UnitGroup], kept: Flags, blocks: list[str]
+) -> tuple[nn.Module, bool]:
+    """An independent copy with only the ``kept`` units and without ``blocks``, and whether it is portable.
+
+    The other units must be masked in ``model``: the copy has to compute what that does with the blocks bypassed.
+    Portable means that ``from_pretrained`` loads what the copy's ``save_pretrained`` writes.
+    """
+    small, undescribed = _checked_copy(model, example, groups, kept, blocks)
+    return small, has_config(small) and not undescribed
+
+
+def _checked_copy(
+    model: nn.Module, example: Inputs, groups: Sequence[UnitGroup], kept: Flags, blocks: list[str]
+) -> tuple[nn.Module, list[str]]:
+    """The copy that :func:`finished` returns, and the names of the tensors that its config cannot describe."""
+    with torch.inference_mode(False), torch.no_grad(), uncompiled():
+        small = shrunk(model, example, groups, kept)
+        remove_blocks(small, blocks)
+        resize(small, {one: _laid_out_like(one, one.detach().clone()) for one in tensors_of(small).values()})
+        undescribed = update_config(small, example)
+        if why := _difference(model, small, example, blocks):
+            raise RuntimeError(
+                f"Without its masked units, the model does not compute the same on example: {why}. If the model "
+                "draws random numbers in evaluation mode, or gives NaN, fix that. Otherwise prune again, and exclude "
+                "the layers whose sizes the model's code depends on."
+            )
+    return small, undescribed
 
 
 def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = None) -> nn.Module:
@@ -114,7 +145,6 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = 
     """
     check_is_module(model)
     state_dict, saved = _checked_state(model, state_dict)
-    before = shapes_of(model)
     new = {}
     for tensor, values in saved.items():
         if values.shape != tensor.shape or tensor.layout != torch.strided:  # a sparse one may have other entries
@@ -125,7 +155,7 @@ def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = 
             check_layers_fit(unwrapped(model), new, example)
         resize(model, new)
         model.load_state_dict(state_dict)
-        update_config(model, before, example)
+        update_config(model, example)
     return model
 
 
@@ -186,15 +216,19 @@ def _laid_out_like(old: Tensor, values: Tensor) -> Tensor:
     return values.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
-def _outputs(model: nn.Module, example: Inputs) -> dict[str, Tensor]:
+def _outputs(model: nn.Module, example: Inputs, bypassed: Sequence[str] = ()) -> dict[str, Tensor]:
     """The outputs of a copy of ``model`` in float32 or better."""
     narrow = [one for one in tensors_of(model).values() if one.itemsize < 4 and one.is_floating_point()]
-    with torch.inference_mode(), DeferredCopy(model, dict.fromkeys(narrow, widened)) as copy:
+    with (
+        torch.inference_mode(),
+        DeferredCopy(model, dict.fromkeys(narrow, widened)) as copy,
+        bypassing(copy.model, bypassed),
+    ):
         return precise_outputs(copy.model, example)
 
 
-def _difference(model: nn.Module, small: nn.Module, example: Inputs) -> str | None:
-    expected = _outputs(model, example)
+def _difference(model: nn.Module, small: nn.Module, example: Inputs, blocks: Sequence[str]) -> str | None:
+    expected = _outputs(model, example, blocks)
     try:
         return difference(expected, _outputs(small, example))
     except Exception as error:
