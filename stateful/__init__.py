@@ -32,6 +32,8 @@ from .optimizers.classes import (
 )
 from .optimizers.factory import make_optimizer
 from .optimizers.scheduler import HyperParameterScheduler
+from .pruning.compression import compress
+from .pruning.compression_report import Compression, CompressionError
 from .pruning.conversion import Conversion, to_sparse_layers
 from .pruning.one_shot import prune
 from .pruning.recovery import Recovery, recover
@@ -55,6 +57,8 @@ __all__ = [
     "AdamW",
     "Adamax",
     "ChurnMeter",
+    "Compression",
+    "CompressionError",
     "Conversion",
     "HyperParameterScheduler",
     "Lamb",
@@ -78,6 +82,7 @@ __all__ = [
     "SparsityWrapperOptimizer",
     "Static",
     "adopt_pruned",
+    "compress",
     "dense_state_dict",
     "from_functional_state",
     "load_adapter",

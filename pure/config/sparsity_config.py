@@ -19,9 +19,8 @@ Schedule: TypeAlias = float | Sequence[float] | Mapping[str, Any] | Callable[[Te
 Filter: TypeAlias = str | Sequence[str] | Callable[[str, Tensor], bool]
 
 _HOW_TO_RANK_UNITS = (
-    "The config must say how to rank units, since their magnitude can ruin a trained model, and calibration does not "
-    "rank them. To rank them by data, run a backward pass and set 'score' to lambda layer: (layer.weight * "
-    "layer.grad).abs(). To rank them by magnitude all the same, set 'method' to 'magnitude'. Or set 'init_method'."
+    "Units must be ranked by data, since their magnitude can ruin a trained model: give prune some batches of inputs as "
+    "calibration. To rank them otherwise all the same, set 'score' or 'init_method', or set 'method' to 'magnitude'."
 )
 
 
@@ -63,7 +62,8 @@ class SparsityConfig:
         packed: Whether the optimizer keeps its state for the kept weights alone.
         decay: For ``"ste"`` and ``"movement"``: ``decay * weight`` is added to the gradient of each pruned weight.
         total_steps: For ``"acdc"``: the length of the run.
-        example: For the pattern ``"units"``: an input of the model, a tuple of them, or a dict of keywords.
+        example: For the pattern ``"units"``: an input of the model, a tuple of them, or a dict of keywords. With
+            calibration, ``prune`` takes it from the first batch.
         multiple_of: For the pattern ``"units"``: each layer keeps a multiple of this many.
         seed: The seed of every random choice. By default ``sparsify`` draws one, and the others use 0.
         process_group: The ranks that train this one model: all by default, or ``False`` for this rank alone.
@@ -156,11 +156,9 @@ def own_keys(algorithm: Algorithm | None) -> list[str]:
 def solver_for(config: SparsityConfig, is_calibrated: bool) -> Solver | None:
     """The solver with which ``prune`` follows ``config``, or ``None`` to prune by its first masks."""
     parsed, method = parsed_of(config), config.method
-    if method is None and parsed.units is not None:
-        if parsed.init_method is None and parsed.score is None:
-            raise ValueError(_HOW_TO_RANK_UNITS)
-        if is_calibrated:
-            raise ValueError("Calibration does not rank units: leave it out, and the config's own ranking is used.")
+    has_ranking = is_calibrated or method is not None or parsed.init_method is not None or parsed.score is not None
+    if parsed.units is not None and not has_ranking:
+        raise ValueError(_HOW_TO_RANK_UNITS)
     if method is None:
         method = CALIBRATED_DEFAULT if is_calibrated else "magnitude"
     solver = as_solver(method)
@@ -183,8 +181,11 @@ def _check_solver_decides(solver: Solver | None, method: Any, config: ParsedConf
     """A solver chooses the masks and the kept weights, so refuse the settings that would do so too."""
     if solver is None:
         return
-    if config.units is not None:
-        raise ValueError(f"The method {method!r} does not prune the pattern 'units'. {_HOW_TO_RANK_UNITS}")
+    if config.units is not None and method != CALIBRATED_DEFAULT:
+        raise ValueError(
+            f"The method {method!r} does not prune the pattern 'units'. Leave it out: {CALIBRATED_DEFAULT!r}, the "
+            "default with calibration, does."
+        )
     for key, allowed in {"init_method": (None, "topk"), "score": (None,), "rescale": (False,)}.items():
         if getattr(config, key) not in allowed:
             raise ValueError(

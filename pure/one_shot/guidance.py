@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from .precision import without_autocast
-from .statistics import grouped_rows
+from .statistics import grouped_rows, input_statistics
 
 _FREQUENCY = 100  # high enough to tell samples apart, and low enough that rounding errors do not change a direction
 _GOLDEN_ANGLE = 2.399963
 _LEAST_WEIGHT = 0.25  # of a sample, as a share of the mean, since one random direction can miss what matters
+_MOST_CORRELATED = 4096
 _HELD_OUT_SHARE = 4  # one sample in so many
 
 
@@ -71,6 +72,12 @@ def gradient_sizes(gradient: Tensor) -> tuple[Tensor, Tensor]:
     """Of a gradient of shape ``(samples, outputs)``: each sample's norm, and each output's sum of squares."""
     squares = gradient.to(torch.promote_types(gradient.dtype, torch.float32)).square()
     return squares.sum(1).sqrt(), squares.sum(0)
+
+
+def gradient_products(gradient: Tensor, groups: int) -> Tensor:
+    """``GᵀG`` for each group of a gradient ``(samples, outputs)``. For very many outputs, it is only the diagonal."""
+    outputs = gradient.shape[1] // groups
+    return input_statistics(gradient, groups, diagonal=outputs > _MOST_CORRELATED).reshape(groups, -1, outputs)
 
 
 def sample_weights(norms: Tensor, mean_norm: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def _guided(problem: Problem) -> Solution:
     )
     errors = blend * errors
     change, mask = choose_gradually(problem, weight, inputs, ridge, errors, row_scale)
-    change = _fit(weight, mask & nonzero, inputs, errors, ridge, change)
+    change = fit_kept(weight, mask & nonzero, inputs, errors, ridge, change)
     return problem.matrices + change / scale, mask
 
 
@@ -95,8 +95,8 @@ def _choose(
     inputs, errors = inputs - held_out_inputs, errors - held_out_errors
     blends, losses = [], []
     for ridge in _RIDGES:
-        unblended = _fit(weight, mask, inputs, torch.zeros_like(errors), ridge)
-        step = _fit(torch.zeros_like(weight), mask, inputs, errors, ridge)
+        unblended = fit_kept(weight, mask, inputs, torch.zeros_like(errors), ridge)
+        step = fit_kept(torch.zeros_like(weight), mask, inputs, errors, ridge)
         # The fit is unblended + blend * step, so the held-out error is a parabola in the blend.
         slope = (step * (held_out_errors - unblended @ held_out_inputs)).sum()
         curvature = (step * (step @ held_out_inputs)).sum()
@@ -108,7 +108,7 @@ def _choose(
     return torch.stack(blends)[best], weight.new_tensor(_RIDGES)[best]
 
 
-def _fit(
+def fit_kept(
     weight: Tensor, mask: Tensor, inputs: Tensor, errors: Tensor, ridge: Scalar, start: Tensor | None = None
 ) -> Tensor:
     """The change of ``weight`` that zeroes it outside ``mask`` and best makes up for the errors.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .loss import at_least_float32
 
+CALIBRATED_OF_A_LOADER = 32  # batches, by compress. A loader may be a whole training set.
 _MOST_HELD_OUT = 8
 _RELATIVE_RATE = 0.002
 
@@ -41,6 +42,12 @@ def evenly_spaced(count: int, total: int) -> list[int]:
 def held_out_indices(batches: int) -> list[int]:
     """Which batches are not trained on: a fifth of them, within limits."""
     return evenly_spaced(min(max(batches // 5, 1), _MOST_HELD_OUT), batches)
+
+
+def held_out_among(batches: int, steps: int) -> list[int]:
+    """Which of all the given batches a recovery holds out, if it takes only those that it needs."""
+    taken = evenly_spaced(batches_needed(steps), batches)
+    return [taken[index] for index in held_out_indices(len(taken))]
 
 
 def training_order(batches: int, steps: int) -> list[int]:

@@ -42,6 +42,7 @@ class Product:
     parts: int = 1
     is_inside: bool = False  # whether the call does not return the outputs, so that they are computed anew
     positions: Tensor | None = None  # has a row for each use of the weight, where the outputs do not show those
+    bias: Any = None  # what the call adds to the outputs
     info: ParameterInfo = field(init=False)
 
     def uses(self, result: Tensor) -> float:
@@ -121,8 +122,8 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _linear(input: Tensor, weight: Any, *_: Any, **__: Any) -> Iterator[Product]:
-    yield Product(weight, Axes(), input, lambda: [_rows(input)], _rows)
+def _linear(input: Tensor, weight: Any, bias: Any = None, **_: Any) -> Iterator[Product]:
+    yield Product(weight, Axes(), input, lambda: [_rows(input)], _rows, bias=bias)
 
 
 def _matmul(input: Tensor, other: Any = None, *_: Any, mat2: Any = None, **__: Any) -> Iterator[Product]:
@@ -135,8 +136,10 @@ def _matmul(input: Tensor, other: Any = None, *_: Any, mat2: Any = None, **__: A
         yield from _experts(input, weight, range(len(weight)))
 
 
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *_: Any, **__: Any) -> Iterator[Product]:
-    return _matmul(mat1, mat2)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *_: Any, **scales: Any) -> Iterator[Product]:
+    for product in _matmul(mat1, mat2):
+        product.bias = None if scales else input
+        yield product
 
 
 def _grouped_mm(input: Tensor, weight: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Iterator[Product]:
@@ -179,7 +182,7 @@ def _convolution(
 ) -> Iterator[Product]:
     kernel = weight.shape[2:]
     inputs = partial(_patches, input, kernel, (stride, padding, dilation))
-    yield Product(weight, Axes(groups=groups), input, inputs, partial(_channels_last, kernel), groups)
+    yield Product(weight, Axes(groups=groups), input, inputs, partial(_channels_last, kernel), groups, bias=bias)
 
 
 def _transposed_convolution(
@@ -202,7 +205,7 @@ def _transposed_convolution(
         return _channels_last(kernel, images.flip(list(range(-len(kernel), 0))))
 
     positions = _channels_last(kernel, input)
-    yield Product(weight, Axes(1, 0, groups=groups), input, inputs, outputs, groups, positions=positions)
+    yield Product(weight, Axes(1, 0, groups=groups), input, inputs, outputs, groups, positions=positions, bias=bias)
 
 
 def _attention(*args: Any, **kwargs: Any) -> Iterator[Product]:

@@ -1,17 +1,22 @@
 """Read the unlabelled batches that a user gives, and take their padding out."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, IterableDataset
 
 from ...pure.checks import a_type
 from ..host import random_state
 from ..model.inputs import Inputs
 from ..model.padding import Padding
+from .model_state import ModelState
 
+NO_BATCHES = "calibration has no batches, or only padding. Give some inputs of the model."
 WHAT_A_BATCH_IS = (
     "A batch holds the model's inputs without targets: a tensor, a tuple of arguments, or a dict of keyword arguments. "
     "A dict whose keys do not fit forward is passed as one argument."
@@ -29,6 +34,11 @@ class Batch(NamedTuple):
         return rows if self.padding is None else self.padding.real_rows(rows)
 
 
+def first_of_a_loader(given: Any, count: int) -> Any:
+    """At most ``count`` batches of a loader or an iterator, which may be endless. Anything else is left as it is."""
+    return islice(given, count) if isinstance(given, Iterator | DataLoader | IterableDataset) else given
+
+
 def read_batches(model: nn.Module, given: Any, name: str = "calibration") -> list[Inputs]:
     """Copy an iterable of batches, or one batch, that came as the argument ``name``. Empty batches are left out."""
     if isinstance(given, Tensor | Mapping | PackedSequence):
@@ -38,6 +48,9 @@ def read_batches(model: nn.Module, given: Any, name: str = "calibration") -> lis
     batches = []
     with random_state.preserved(torch.device("cpu")):  # a loader draws its seed
         for number, batch in enumerate(given):
+            if isinstance(batch, Inputs):  # it has been read before
+                batches.append(batch)
+                continue
             if isinstance(batch, list):  # what a loader makes of a tuple
                 batch = tuple(batch)
             if not isinstance(batch, Tensor | Mapping | tuple):
@@ -60,3 +73,20 @@ def without_padding(model: nn.Module, inputs: Inputs, run: Callable[[Batch], obj
     except Exception:  # such as that of a model which takes only one length
         return [Batch(inputs, padding)]
     return parts
+
+
+def small_example(model: nn.Module, batch: Inputs) -> Inputs:
+    """The first two rows of ``batch`` if the model runs on those, or else all of it. Finding units is then quick."""
+    rows = max((len(tensor) for tensor in batch.tensors() if tensor.dim()), default=0)
+
+    def cut(leaf: Any) -> Any:
+        return leaf[:2].clone() if isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) else leaf
+
+    for example in (batch.map(cut), batch):
+        try:
+            ModelState(model).undone_after(partial(example.evaluate, model))
+        except Exception as error:
+            failure = error
+        else:
+            return example
+    raise ValueError(f"The model does not run on a batch. {type(failure).__name__}: {failure}. {WHAT_A_BATCH_IS}")

@@ -1,7 +1,7 @@
 """Calibrate a model's weights on batches, alike on all ranks."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from ...pure import Solver
 from ...pure.checks import listed
+from ...pure.one_shot.statistics import samples_needed
 from ..host.replicas import Replicas
 from ..model.info import ParameterInfo
+from ..model.inputs import Inputs
 from ..model.names import clean_modules, unwrapped
-from .batches import Batch, read_batches, without_padding
+from .batches import NO_BATCHES, Batch, without_padding
 from .importance import Importance
-from .replay import Replay
+from .replay import Changes, Replay
 from .stream import BlockStream
 from .sums import GuidedSums, InputSums, NormSums, Sums
 from .survey import Survey
@@ -33,11 +35,12 @@ class Calibration:
     def __init__(
         self,
         model: nn.Module,
-        calibration: Any,
+        batches: list[Inputs],
         calibrated: list[ParameterInfo],
         watched: list[ParameterInfo],
         store: WeightStore,
         replicas: Replicas,
+        samples_needed: Callable[[int], int] = samples_needed,
     ) -> None:
         self._model = unwrapped(model)  # DistributedDataParallel would wait for the gradients of its parameters
         self._store = store
@@ -48,15 +51,19 @@ class Calibration:
         self.unreached = [*calibrated, *watched]  # the weights that no batch uses
         self._infos = {info.name: info for info in [*self.unreached, *self._norms]}
         self._order: dict[ParameterInfo, int] = {}  # in which the model uses them
-        needed = {}
-        for samples, reached in replicas.gather(self._try_batches(calibration)):
+        self.needed: dict[ParameterInfo, int] = {}  # the fewest samples that will do for each
+        for samples, reached in replicas.gather(self._try_batches(batches, samples_needed)):
             self.unreached = [info for info in self.unreached if info.name not in reached]
             for name, (count, fewest) in samples.items():
                 info = self._infos[name]
                 self._order.setdefault(info, len(self._order))
                 if info not in self._norms:
                     self.samples[info] += count
-                    needed[info] = fewest
+                    self.needed[info] = fewest
+        self._biases, self._normalized = self._find_offsets()
+
+    def check_has_enough(self) -> None:
+        needed = self.needed
         if short := [info for info, count in self.samples.items() if 0 < count < needed[info]]:
             raise ValueError(
                 f"There is too little calibration data for {listed([info.name for info in short])}: {short[0].name!r} "
@@ -84,12 +91,36 @@ class Calibration:
             else:
                 pending[info] = InputSums(info, partial(solve, info), solver.diagonal)
         if guided:
-            pending |= {info: NormSums(info, norm, write) for info, norm in self._norms.items() if info in self._order}
-        stream = BlockStream(self._replay, self._survey, self._batches, pending, file)
+            pending |= self.norm_sums(write)
+            self.measure(importance)
+        self.stream(pending, file)
+
+    def measure(self, importance: Importance) -> None:
+        """Run the backward passes of ``importance``."""
         torch.clear_autocast_cache()  # it holds casts of the weights as they were
+        with self._replay.attached():
+            importance.measure(self._model, self._replay, self._batches, self._store)
+
+    def norm_sums(self, write: Callable[[Tensor, Tensor], None]) -> dict[ParameterInfo, Sums]:
+        """The sums that give the batch norms' outputs their dense mean and deviation again."""
+        return {info: NormSums(info, norm, write) for info, norm in self._norms.items() if info in self._order}
+
+    def bias_of(self, info: ParameterInfo) -> Tensor | None:
+        """The parameter that every product with the weight adds to its outputs, and no other product does."""
+        return self._biases.get(info)
+
+    def has_offset(self, info: ParameterInfo) -> bool:
+        """Whether a bias, or a batch norm that is restored, can make up for a change in the mean of its outputs."""
+        return info in self._biases or info in self._normalized
+
+    def stream(
+        self, sums: Mapping[ParameterInfo, Sums], file: TensorFile, changes: Changes = contextlib.nullcontext
+    ) -> None:
+        """Take the batches through the model, and finish each weight's ``sums`` as soon as they are complete."""
+        pending = dict(sums)
+        stream = BlockStream(self._replay, self._survey, self._batches, pending, file, changes)
+        torch.clear_autocast_cache()
         with self._replay.attached(), contextlib.closing(stream.complete_weights()) as complete:
-            if guided:
-                importance.measure(self._model, self._replay, self._batches, self._store)
             proposal = None
             while pending:
                 while proposal not in pending:
@@ -100,15 +131,34 @@ class Calibration:
                 pending.pop(first).finish(self._replicas, self._store.device)
                 torch.clear_autocast_cache()
 
-    def _try_batches(self, calibration: Any) -> tuple[dict[str, tuple[int, int]], set[str]]:
+    def _find_offsets(self) -> tuple[dict[ParameterInfo, Tensor], set[ParameterInfo]]:
+        """Each weight's own bias, and the weights whose results go straight into a batch norm, as all ranks see it."""
+        names = {param: name for name, param in self._model.named_parameters()}
+        biases: dict[str, set[str | None]] = defaultdict(set)
+        other_readers = set()
+        own_biases = {info.name: set(map(names.get, found)) for info, found in self._survey.biases.items()}
+        own_others = {info.name for info, found in self._survey.followers.items() if not found <= self._norms.keys()}
+        for of_rank, others in self._replicas.gather((own_biases, own_others)):
+            other_readers |= others
+            for name, found in of_rank.items():
+                biases[name] |= found
+        users = Counter(bias for found in biases.values() for bias in found)
+        own = {}
+        for name, (bias, *further) in biases.items():
+            if bias is not None and not further and users[bias] == 1:
+                own[self._infos[name]] = self._model.get_parameter(bias)
+        if not self._replay.reuses_outputs:  # then there are no dense outputs to restore the norms by
+            return own, set()
+        return own, {self._infos[name] for name in biases.keys() - other_readers}
+
+    def _try_batches(self, given: list[Inputs], samples_needed: Callable[[int], int]) -> tuple[dict[str, tuple[int, int]], set[str]]:
         """Return by name how many samples each weight has and needs, and which weights this rank's batches reach."""
-        given = read_batches(self._model, calibration)
         with self._replay.attached():
             run = partial(self._replay.observe_all, observer=lambda use: None)
             self._batches: list[Batch] = [part for one in given for part in without_padding(self._model, one, run)]
             if not self._batches:
-                raise ValueError("calibration has no batches, or only padding. Give some inputs of the model.")
-            self._survey = Survey(self._model, self._replay, self._batches, self.unreached)
+                raise ValueError(NO_BATCHES)
+            self._survey = Survey(self._model, self._replay, self._batches, self.unreached, samples_needed)
         samples = {info.name: (count, self._survey.needed[info]) for info, count in self._survey.samples.items()}
         return samples, {info.name for info in self.unreached if self._survey.reaches(info)}
 

@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ...pure.compression.agreement import Agreement, OutputSums, agreement_of, output_sums
 from ...pure.recovery.loss import at_least_float32, output_error, relative_error, target_size
 from ..model.inputs import Inputs
 from ..model.outputs import Output, main_outputs
@@ -37,6 +38,16 @@ class Distillation:
         found = [self._undone_after(partial(error_and_size, part)) for parts in batches for part in parts]
         errors, sizes = torch.stack(found).sum(0)
         return errors, sizes
+
+    def agreement(self, batches: list[Parts]) -> Agreement:
+        """That of the output which agrees least with its target."""
+
+        def sums_of(part: Batch) -> list[OutputSums]:
+            return [output_sums(*pair) for pair in self._pairs(part)]
+
+        found = [self._undone_after(partial(sums_of, part)) for parts in batches for part in parts]
+        agreements = [agreement_of(sums) for sums in zip(*found, strict=True)]
+        return min(agreements, key=lambda one: (not one.is_near_chance, one.skill))
 
     def gradients(self, parts: Parts, params: list[Tensor], sizes: Tensor, scale: float) -> list[Tensor]:
         """The gradients of ``scale`` times the loss on one batch, in at least float32."""
@@ -69,6 +80,12 @@ class Distillation:
 
     def _compare(self, part: Batch) -> tuple[Tensor, Tensor]:
         """The error and the target's size of each output."""
+        pairs = self._pairs(part)
+        sizes = [target_size(target, is_logits) for _, target, is_logits in pairs]
+        return torch.stack([output_error(*pair) for pair in pairs]), torch.stack(sizes)
+
+    def _pairs(self, part: Batch) -> list[tuple[Tensor, Tensor, bool]]:
+        """Each output with its target, without their padding, and whether they are logits."""
         # The teacher comes first and its draws are undone, so that a model which samples gets the teacher's numbers.
         targets = _outputs("teacher", lambda: part.inputs.to(device_of(self._teacher)).evaluate(self._teacher))
         device = device_of(self._model)
@@ -79,13 +96,12 @@ class Distillation:
                 f"The teacher's outputs have the shapes {target_shapes}, but the model's have {shapes}. The teacher "
                 "must predict the same things, as the model did before it was pruned."
             )
-        errors, sizes = [], []
+        pairs = []
         for output, target in zip(outputs, targets, strict=True):
             is_logits = output.is_logits or target.is_logits
             values, wanted = (_real_entries(part, one.values.to(device), is_logits) for one in (output, target))
-            errors.append(output_error(values, wanted, is_logits))
-            sizes.append(target_size(wanted, is_logits))
-        return torch.stack(errors), torch.stack(sizes)
+            pairs.append((values, wanted, is_logits))
+        return pairs
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -97,7 +113,7 @@ def _outputs(name: str, call: Callable[[], object]) -> list[Output]:
     try:
         outputs = main_outputs(call())
     except Exception as error:
-        error.add_note(f"recover has called the {name} on a batch. {WHAT_A_BATCH_IS}")
+        error.add_note(f"The {name} was called on a batch. {WHAT_A_BATCH_IS}")
         raise
     if not outputs:
         raise ValueError(

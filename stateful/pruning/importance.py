@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...pure.one_shot.guidance import gradient_sizes, output_direction, sample_weights
+from ...pure.one_shot.guidance import gradient_products, gradient_sizes, output_direction, sample_weights
 from ..host.warning import warn
 from ..model.info import ParameterInfo
 from ..model.outputs import Output, main_outputs
@@ -26,8 +26,10 @@ _OUTPUTS_AT_ONCE = 1 << 18
 class Importance:
     """The sizes of the gradients at the outputs of ``infos``. Until :meth:`measure` has found any, all count alike."""
 
-    def __init__(self, infos: Collection[ParameterInfo]) -> None:
+    def __init__(self, infos: Collection[ParameterInfo], with_covariances: bool = False) -> None:
         self.squares: dict[tuple[ParameterInfo, int], Tensor] = {}  # summed for each output of each part of a weight
+        self.covariances: dict[tuple[ParameterInfo, int], Tensor] = {}  # in their place, if asked for
+        self._with_covariances = with_covariances
         self._infos = infos
         self._file = TensorFile()
         self._norms: dict[Hashable, Stored] = {}  # of each sample of a use
@@ -47,6 +49,7 @@ class Importance:
             raise
         except Exception as error:  # one that has nothing to do with gradients comes again when the batch next runs
             self.squares.clear()
+            self.covariances.clear()
             self._norms.clear()
             if isinstance(error, torch.OutOfMemoryError | MemoryError):
                 warn("A backward pass has run out of memory, so all samples count alike. Give prune smaller batches.")
@@ -67,7 +70,8 @@ class Importance:
                 result = result + zero
             for use in wanted:
                 product = use.product  # which the hook must not hold, since it holds the inputs
-                result.register_hook(partial(self._note, batch, use.key, product.info, product.part, product.outputs))
+                place = product.info, product.part
+                result.register_hook(partial(self._note, batch, use.key, place, product.groups, product.outputs))
             return result
 
         outputs = [one for one in main_outputs(replay.run_tapped(batch, tap)) if one.values.requires_grad]
@@ -80,18 +84,22 @@ class Importance:
         self,
         batch: Batch,
         key: Hashable,
-        info: ParameterInfo,
-        part: int,
+        place: tuple[ParameterInfo, int],
+        groups: int,
         outputs_of: Callable[[Tensor], Tensor],
         gradient: Tensor | None,
     ) -> None:
         if gradient is None:
             return
-        norms, squares = gradient_sizes(real_samples(batch, outputs_of(gradient)))
+        info, rows = place[0], real_samples(batch, outputs_of(gradient))
+        norms, squares = gradient_sizes(rows)
         self._norms[key] = self._file.put(norms)
         self._norm_sums[info] = self._norm_sums.get(info, 0) + norms.sum()
         self._samples[info] += len(norms)
-        self.squares[info, part] = self.squares.get((info, part), 0) + squares
+        if self._with_covariances:
+            self.covariances[place] = self.covariances.get(place, 0) + gradient_products(rows, groups)
+        else:
+            self.squares[place] = self.squares.get(place, 0) + squares
 
 
 @torch.no_grad()

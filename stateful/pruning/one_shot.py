@@ -24,13 +24,19 @@ from ..inplace.writes import commit
 from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
 from ..model.maskable import refuse_sparse_layers
+from ..model.names import unwrapped
+from ..model.report import staying_lines
+from ..model.inputs import Inputs
+from ...pure.unit_plan import Units
 from ..model.transformers.language_models import catalog_for_pruning
 from ..sparsity.first_masks import first_masks, pruning_writes
 from ..sparsity.group import Group
 from ..sparsity.selection import Selection, make_groups, select_by_configs
 from ..sparsity.weights import has_weights_outside, make_weight
 from .away_masks import AwayWeight, MaskFile
+from .batches import NO_BATCHES, read_batches, small_example
 from .calibration import Calibration
+from .units import UnitCalibration
 from .weight_store import TensorsOnDisk, WeightStore
 
 
@@ -54,9 +60,8 @@ def prune(
         model: The model to prune. It runs in evaluation mode, and is left in the mode that it had.
         config: A sparsity such as ``0.5``, a :class:`~regrow.pure.SparsityConfig`, a dict of its settings, or a list
             of configs. Its ``method`` is ``"magnitude"`` (the default without calibration), ``"wanda"``,
-            ``"sparsegpt"``, ``"admm"`` or ``"guided"`` (the default with calibration). The pattern ``"units"`` has no
-            default ranking, and needs a ``score``, an ``init_method`` or ``method="magnitude"``; see
-            :doc:`/guides/shrinking`.
+            ``"sparsegpt"``, ``"admm"`` or ``"guided"`` (the default with calibration). For the pattern ``"units"``,
+            calibration ranks whole units and refits the layers that read them; see :doc:`/guides/shrinking`.
         calibration: A list or a loader of input batches, without labels. Each batch is a tensor, a tuple of the
             model's arguments, or a dict of its keyword arguments. A single tensor or dict counts as one batch.
             Positions that an ``attention_mask`` or a ``key_padding_mask`` marks as padding are left out.
@@ -125,6 +130,11 @@ class _Entry(NamedTuple):
     solver: Solver | None
     infos: list[ParameterInfo]
 
+    @property
+    def solves_layers(self) -> bool:
+        """Whether its solver takes one weight at a time. Units span several."""
+        return self.solver is not None and self.config.units is None
+
 
 class Pruning:
     """One call of :func:`prune`. Making it checks the config and the batches against the model, and changes nothing."""
@@ -132,7 +142,8 @@ class Pruning:
     def __init__(
         self, model: nn.Module, config: ConfigLike, calibration: Any, store: WeightStore, replicas: Replicas
     ) -> None:
-        self._configs = as_configs(config)
+        batches = None if calibration is None else read_batches(model, calibration)
+        self._configs = [_with_example(one, model, batches, store) for one in as_configs(config)]
         self._store, self._replicas = store, replicas
         self._seed = as_seed(shared_setting(self._configs, "seed", 0))
         solvers = [solver_for(one, calibration is not None) for one in self._configs]
@@ -142,7 +153,7 @@ class Pruning:
         entries = list(map(_Entry, self._configs, parsed, solvers, shares))
         for entry in entries:
             _check_can_prune(entry, store)
-        self._calibration = _calibration_for(model, calibration, entries, store, replicas)
+        self._calibration = _calibration_for(model, batches, entries, store, replicas)
         entries = _without_dense_layers(entries, self._calibration, store)
 
         groups = make_groups(Selection(catalog, [(entry.config, entry.infos) for entry in entries]), replicas)
@@ -154,8 +165,11 @@ class Pruning:
         self._entries = dict(zip(groups, entries, strict=True))
         self._solvers: dict[ParameterInfo, Solver] = {}
         self._patterns: dict[ParameterInfo, OnAxes] = {}
-        for entry in entries:
-            if entry.solver is not None:
+        self._units: dict[Group, UnitCalibration] = {}
+        for group, entry in self._entries.items():
+            if entry.solver is not None and group.config.units is not None:
+                self._units[group] = _calibrated_units(model, group.config.units, batches or [], store, replicas)
+            if entry.solves_layers:
                 self._solvers.update(dict.fromkeys(entry.infos, entry.solver))
                 self._patterns.update({info: OnAxes(entry.config.pattern, info.axes) for info in entry.infos})
         # Until a solver replaces them, the magnitude masks say how many weights each layer keeps, under any budget.
@@ -165,8 +179,12 @@ class Pruning:
     @torch.no_grad()
     def run(self, progress: bool, solutions: Solutions | None = None) -> Any:
         """Prune, and return the config that keeps the masks. Only the first rank may have ``solutions``."""
+        for group, units in self._units.items():
+            masks = units.prune(group.config.budget_at(0), self._store.write, progress)
+            for weight in group.weights:
+                self._masks[weight.info] = masks.get(weight.name, torch.ones_like(self._masks[weight.info]))
         for group, entry in self._entries.items():
-            if entry.solver is None:
+            if not entry.solves_layers:
                 for weight in group.weights:
                     self._prune_by_first_mask(weight.info, group.config)
         if self._solvers:
@@ -255,6 +273,32 @@ class Pruning:
         return apply_mask(values, mask), mask
 
 
+def _with_example(
+    config: SparsityConfig, model: nn.Module, batches: list[Inputs] | None, store: WeightStore
+) -> SparsityConfig:
+    """The pattern "units" needs an example, for which the first calibration batch will do."""
+    if batches is None or parsed_of(config).units is None:
+        return config
+    if not batches:
+        raise ValueError(NO_BATCHES)
+    if config.example is not None:
+        return config
+    example = small_example(unwrapped(model), batches[0].to(store.device))
+    return replace(config, example=example.kwargs or example.args)
+
+
+def _calibrated_units(
+    model: nn.Module, units: Units, batches: list[Inputs], store: WeightStore, replicas: Replicas
+) -> UnitCalibration:
+    calibration = UnitCalibration(model, units, batches, store, replicas)
+    reasons = list(staying_lines(calibration.left_out))
+    if not calibration.units.groups:
+        raise ValueError("\n".join(["No units can be ranked on these calibration batches.", *reasons]))
+    if reasons:
+        warn(" ".join(["Some units cannot be ranked on these calibration batches.", *reasons]))
+    return calibration
+
+
 def _catalog_of(model: nn.Module, store: WeightStore) -> Catalog:
     catalog = catalog_for_pruning(model)
     for info in catalog.infos.values():
@@ -267,7 +311,7 @@ def _catalog_of(model: nn.Module, store: WeightStore) -> Catalog:
 def _check_can_prune(entry: _Entry, store: WeightStore) -> None:
     if entry.config.units is not None and store.away:
         raise ValueError("The pattern 'units' needs the whole model on one device: load it there, and give no device.")
-    if entry.solver is not None or entry.config.init_method not in ("topk", "from_zeros"):
+    if entry.solves_layers or entry.config.init_method not in ("topk", "from_zeros"):
         refuse_sparse_layers(entry.infos)
     for info in entry.infos:
         make_weight(info).check(False, None)
@@ -291,13 +335,14 @@ def _calibration_for(
     """Try the batches on the model, unless no weight depends on them, and name the weights that they do not reach."""
     calibrated, watched = [], []
     for entry in entries:
-        if entry.solver is not None:
+        if entry.solves_layers:
             calibrated += entry.infos
         elif batches is not None and entry.config.param_filter is None and entry.config.units is None:
             watched += [info for info in entry.infos if info.layer is None and not is_sharded(info.param)]
     if not calibrated and not watched:
         return None
     calibration = Calibration(model, batches, calibrated, watched, store, replicas)
+    calibration.check_has_enough()
     names = [info.name for info in calibration.unreached]
     advice = "Give batches that reach them, or prune them without calibration."
     if len(names) == sum(len(entry.infos) for entry in entries):

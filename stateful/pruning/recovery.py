@@ -1,14 +1,12 @@
 """``recover``: train a pruned model for a few steps to give its teacher's outputs again."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
 
 from ...pure.checks import a_type, check_flag, check_integer, check_is_module, listed
 from ...pure.recovery import schedule
@@ -19,7 +17,7 @@ from ..host.progress import progress_bar
 from ..host.replicas import CheckedReplicas, Replicas
 from ..host.warning import warn
 from ..model.names import unwrapped
-from .batches import read_batches
+from .batches import first_of_a_loader, read_batches
 from .distillation import Distillation, Parts, device_of
 from .trained_weights import TrainedWeights, parameters_to_train
 
@@ -171,9 +169,7 @@ class _Training:
     def _read(self, model: nn.Module, given: Any) -> tuple[list[Parts], list[Parts]]:
         """The batches to train on, and those that are held out."""
         needed = schedule.batches_needed(self._steps)
-        if isinstance(given, Iterator | DataLoader | IterableDataset):  # it may be endless, or too large for memory
-            given = islice(given, needed)
-        inputs = read_batches(model, given, "batches")
+        inputs = read_batches(model, first_of_a_loader(given, needed), "batches")
         batches = [self._distillation.parts_of(inputs[index]) for index in schedule.evenly_spaced(needed, len(inputs))]
         batches = [parts for parts in batches if parts]
         if len(batches) < 2:

@@ -32,6 +32,8 @@ Observer: TypeAlias = Callable[[Use], None]
 """Is shown each use of a weight. It may raise :class:`Stop`."""
 Tap: TypeAlias = Callable[[list[Use], Tensor], Tensor]
 """Takes the uses that one call has made, with its first result, and returns the result that the model goes on with."""
+Changes: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
+"""Makes a context in which the model computes otherwise, such as without some of its blocks."""
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MOST_WEIGHTS = 16  # a decoder layer with cross-attention has ten
@@ -42,6 +44,7 @@ class Pass:
     """One batch on its way through the model."""
 
     batch: Batch
+    changes: Changes = contextlib.nullcontext
     passed: list[tuple[Block, SavedCall | None]] = field(default_factory=list)  # with their results, if reused
     next: Block | None = None  # the block that it waits before; None at the start and at the end
 
@@ -185,7 +188,8 @@ class Replay(ProductFinder):
             self._note_outputs(saved)
             return output
 
-        self._run_model(one.batch, on_block)
+        with one.changes():
+            self._run_model(one.batch, on_block)
 
     def _note_outputs(self, saved: SavedCall) -> None:
         for tensor in saved.copies():

@@ -6,7 +6,7 @@ from functools import partial
 
 from ..model.info import ParameterInfo
 from .batches import Batch
-from .replay import Pass, Replay, Stop
+from .replay import Changes, Pass, Replay, Stop
 from .sums import Sums
 from .survey import Survey
 from .tensor_file import TensorFile
@@ -17,7 +17,7 @@ class BlockStream:
     """Fills the sums of the ``pending`` weights. Whoever finishes a weight takes it out of that mapping.
 
     The batches in the dense model need no copy of its weights: they pass each block just before it is pruned, and
-    leave its layers' outputs in ``file``.
+    leave its layers' outputs in ``file``. Only the other batches run within ``changes``.
     """
 
     def __init__(
@@ -27,12 +27,13 @@ class BlockStream:
         batches: list[Batch],
         pending: Mapping[ParameterInfo, Sums],
         file: TensorFile,
+        changes: Changes,
     ) -> None:
         self._replay = replay
         self._survey = survey
         self._pending = pending
         self._file = file
-        self._pruned = [Pass(batch) for batch in batches]
+        self._pruned = [Pass(batch, changes) for batch in batches]
         self._dense: list[Pass] = []
         if replay.reuses_outputs and any(sums.is_guided for sums in pending.values()):
             self._dense = [Pass(batch) for batch in batches]
@@ -55,7 +56,7 @@ class BlockStream:
                 if self._begun & self._pending.keys():
                     has_passed_shared = True
                 elif has_passed_shared and not has_restarted:
-                    waiting = self._pruned = [Pass(one.batch) for one in self._pruned]
+                    waiting = self._pruned = [Pass(one.batch, one.changes) for one in self._pruned]
                     has_restarted = True
                 self._advance(waiting)
         yield from list(self._pending)

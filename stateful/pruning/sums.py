@@ -110,17 +110,16 @@ class GuidedSums(InputSums):
 
     def see(self, use: Use) -> None:
         product, outputs = use.product, use.outputs()
-        scale = self._importance.weights_for(use, outputs).sqrt()[:, None]
-        errors = self._errors(use, outputs) * scale
+        weights, errors = self._importance.weights_for(use, outputs), self._errors(use, outputs)
         dense_count = self._dense_count[product.part]
         first_held_out = dense_count - held_out_count(dense_count) if dense_count else math.inf
         start = 0
-        for piece in use.inputs():
-            here = slice(start, start + len(piece))
-            rows = piece * scale[here]
+        for rows in use.inputs():
+            here = slice(start, start + len(rows))
             fitted = int(min(max(first_held_out - self._count_so_far[product.part], 0), len(rows)))
-            self._add_samples(product, rows[:fitted], errors[here][:fitted], [""])
-            self._add_samples(product, rows[fitted:], errors[here][fitted:], ["", "held_out_"])
+            for part, is_held_out in ((slice(fitted), False), (slice(fitted, None), True)):
+                if len(rows[part]):
+                    self._add_samples(product, rows[part], errors[here][part], weights[here][part], is_held_out)
             self._count_so_far[product.part] += len(rows)
             start += len(rows)
         squares = self._importance.squares.pop((self._info, product.part), None)
@@ -138,15 +137,16 @@ class GuidedSums(InputSums):
             return torch.zeros_like(outputs)
         return errors_to_make_up(self._file.get(stored), outputs, self._dense_sum[part] / self._dense_count[part])
 
-    def _add_samples(self, product: Product, rows: Tensor, errors: Tensor, prefixes: list[str]) -> None:
-        if not len(rows):
-            return
+    def _add_samples(self, product: Product, rows: Tensor, errors: Tensor, weights: Tensor, is_held_out: bool) -> None:
+        scale = weights.sqrt()[:, None]
+        rows, errors = rows * scale, errors * scale
         self._count(product, rows)
         inputs = input_statistics(rows, product.groups)
         errors = error_statistics(errors, rows, product.groups)
-        for prefix in prefixes:
-            self._add(f"{prefix}inputs", product, inputs)
-            self._add(f"{prefix}errors", product, errors)
+        for name, total in {"inputs": inputs, "errors": errors}.items():
+            self._add(name, product, total)
+            if is_held_out:
+                self._add(f"held_out_{name}", product, total)
 
     def _result(self) -> Any:
         if "inputs" not in self._sums:

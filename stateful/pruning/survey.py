@@ -1,13 +1,14 @@
 """Run as few batches as show how a model uses its weights, and whether it can be run block by block."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from ...pure.one_shot.precision import without_autocast
-from ...pure.one_shot.statistics import samples_needed
 from ..host.warning import warn
 from ..model.info import ParameterInfo
 from ..model.inputs import Inputs
@@ -26,6 +27,8 @@ class _Traced(NamedTuple):
     shares_input: bool  # with the product before it
     checksum: Tensor
     samples: int
+    bias: Tensor | None  # the parameter that is added to its outputs
+    reads_result: bool  # whether its input is the result of the product before it, unchanged
 
 
 _Trace: TypeAlias = list[_Traced]  # the products of one batch, in order
@@ -34,7 +37,17 @@ _Trace: TypeAlias = list[_Traced]  # the products of one batch, in order
 class Survey:
     """How the ``weights`` are used. Batches run until each of those is reached, and has enough samples."""
 
-    def __init__(self, model: nn.Module, replay: Replay, batches: list[Batch], weights: list[ParameterInfo]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        replay: Replay,
+        batches: list[Batch],
+        weights: list[ParameterInfo],
+        samples_needed: Callable[[int], int],
+    ) -> None:
+        self._samples_needed = samples_needed
+        self.biases: dict[ParameterInfo, set[Tensor | None]] = defaultdict(set)  # those of all uses of each weight
+        self.followers: dict[ParameterInfo, set[ParameterInfo | None]] = defaultdict(set)  # which read its results
         self.stages: dict[Block, list[list[ParameterInfo]]] = {}  # each block's weights, by the input that they read
         self.samples: Counter[ParameterInfo] = Counter()  # so far, of each weight that is multiplied by
         self.needed: dict[ParameterInfo, int] = {}
@@ -73,14 +86,16 @@ class Survey:
 
     def _add(self, trace: _Trace) -> None:
         self._uses_of_parts |= Counter((one.block, one.info, one.part) for one in trace)
-        for one in trace:
+        for one, following in zip_longest(trace, trace[1:]):
+            self.biases[one.info].add(one.bias)
+            self.followers[one.info].add(following.info if following and following.reads_result else None)
             stages = self.stages.setdefault(one.block, [])
             if not any(one.info in stage for stage in stages):
                 if not (stages and one.shares_input):
                     stages.append([])
                 stages[-1].append(one.info)
             self._parts.setdefault(one.info, set()).add(one.part)
-            self.needed[one.info] = samples_needed(one.checksum.shape[-1])
+            self.needed[one.info] = self._samples_needed(one.checksum.shape[-1])
             if one.info.axes.stack != () or one.part == 0:  # the three projections of an attention count once
                 self.samples[one.info] += one.samples
 
@@ -123,10 +138,10 @@ def _differ(first: Inputs, second: Inputs) -> bool:
 
 
 def _tracer(trace: _Trace) -> Observer:
-    last_source = None
+    last_source = last_result = None
 
     def note(use: Use) -> None:
-        nonlocal last_source
+        nonlocal last_source, last_result
         product = use.product
         checksums, samples = [], 0
         for rows in use.inputs():
@@ -134,8 +149,10 @@ def _tracer(trace: _Trace) -> Observer:
             samples += len(rows)
         checksum = torch.stack(checksums).sum(0)
         shares_input = product.source is not None and product.source is last_source
-        trace.append(_Traced(use.block, product.info, product.part, shares_input, checksum, samples))
-        last_source = product.source
+        is_bias = isinstance(product.bias, nn.Parameter) and product.bias.shape == product.outputs(use.result).shape[-1:]
+        links = product.bias if is_bias else None, product.source is last_result
+        trace.append(_Traced(use.block, product.info, product.part, shares_input, checksum, samples, *links))
+        last_source, last_result = product.source, use.result
 
     return note
 

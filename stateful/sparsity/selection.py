@@ -85,7 +85,7 @@ def make_groups(selection: Selection, replicas: Replicas, earlier: Sequence[Spar
     groups = []
     for config, infos in selection.groups:
         if config.units is not None:
-            config, infos = _with_whole_units(selection.catalog, config, infos, may_be_empty=bool(earlier))
+            config, infos = with_whole_units(selection.catalog, config, infos, may_be_empty=bool(earlier))
         weights = [make_weight(info, algorithm=config.algorithm) for info in infos]
         for weight in weights:
             if weight.name in names:
@@ -103,7 +103,7 @@ def make_groups(selection: Selection, replicas: Replicas, earlier: Sequence[Spar
     return groups
 
 
-def _with_whole_units(
+def with_whole_units(
     catalog: Catalog, config: ParsedConfig, chosen: list[ParameterInfo], may_be_empty: bool
 ) -> tuple[ParsedConfig, list[ParameterInfo]]:
     """The config with its groups of units, and every parameter that those have entries in.

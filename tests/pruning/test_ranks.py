@@ -38,6 +38,7 @@ def on_each_rank():
         "together": ({"method": "sparsegpt"}, own),
         "alone": ({"method": "sparsegpt", "process_group": False}, own),
         "guided": ({}, own),
+        "units": ({"pattern": "units"}, own),
         "bad batch": ({}, [*own, torch.ones(3, 8 + rank())]),
         "failing solver": ({"method": Solver(fails_on_rank_1, diagonal=True)}, own),
         "differing solver": ({"method": Solver(differs_by_rank, diagonal=True)}, own),
@@ -65,12 +66,12 @@ def test_ranks_end_with_one_model_or_fail_together():
         return dict(model.state_dict())
 
     first, second = on_ranks(2, on_each_rank)
-    for name in ("together", "guided", "wrapped", "branches", "differing solver", "bad batch", "failing solver"):
+    for name in ("together", "guided", "units", "wrapped", "branches", "differing solver", "bad batch", "failing solver"):
         assert_same(first[name], second[name])
     torch.testing.assert_close(first["together"], pruned_on(batches_of_both_ranks().flatten(0, 1)))
     torch.testing.assert_close(second["alone"], pruned_on(batches_of_both_ranks()[1]))
     for name in ("bad batch", "failing solver"):
         assert_same(first[name], dict(mlp().state_dict()))
         assert second[f"{name}: error"] in first[f"{name}: error"]
-    assert "differing solver: error" not in first and "guided: error" not in first
+    assert "differing solver: error" not in first and "guided: error" not in first and "units: error" not in first
     assert all((value == 0).float().mean() == 0.5 for value in first["branches"].values() if value.dim() == 2)

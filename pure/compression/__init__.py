@@ -1,0 +1,1 @@
+"""The formulas and decisions of removing whole units by calibration, and of ``compress``."""

@@ -1,0 +1,77 @@
+"""Find the plans that meet a goal. A goal is the share of the time, or of the multiply-adds, that may be left."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from .sharing import Plan, Width, Work, narrowing
+
+_TOLERANCE = 0.03  # of a measured time
+_MOST_TRIES = 6
+_DOUBTFUL_RATIO = 3  # of two plans' estimated costs. Below it, measuring decides between them.
+
+
+class Estimate(NamedTuple):
+    """What is left under a plan, as a straight line in its multiply-adds and its blocks."""
+
+    per_work: float = 1.0
+    per_block: float = 0.0  # beyond its multiply-adds: norms, activations and calls
+
+    @classmethod
+    def through(cls, narrowest: Plan, its_time: float, smallest: Plan, least_time: float) -> "Estimate":
+        """The line through the model itself, its narrowest form, and that without any block that can go."""
+        per_work = max((1 - its_time) / (1 - narrowest.work), 0.1) if narrowest.work < 1 else 1.0
+        unexplained = cls(per_work).of(smallest) - least_time
+        return cls(per_work, max(unexplained, 0) / max(len(smallest.blocks), 1))
+
+    def of(self, plan: Plan) -> float:
+        return max(1 - self.per_work * (1 - plan.work) - self.per_block * len(plan.blocks), 1e-9)
+
+
+def paths_to_try(
+    settings: Sequence[Sequence[Width]], work: Work, blocks: Mapping[str, float], estimate: Estimate, goal: float
+) -> list[list[Plan]]:
+    """Lists of ever smaller plans: at the depth that is estimated to meet the goal best, and perhaps at the full depth.
+
+    ``blocks`` has the cost of each, cheapest first. Every list ends with the smallest plan there is.
+    """
+    paths = []
+    for count, cost in enumerate(accumulate(blocks.values(), initial=0.0)):
+        plans = narrowing(settings, work, list(blocks)[:count])
+        paths.append([plan._replace(cost=plan.cost + cost) for plan in plans])
+    paths = [path + [later[-1] for later in paths[index + 1 :]] for index, path in enumerate(paths)]
+    reached = [path[_first_within(path, estimate.of, goal)] for path in paths]
+    best = min(range(len(paths)), key=lambda index: reached[index].cost)
+    if best and reached[0].cost < _DOUBTFUL_RATIO * reached[best].cost:
+        return [paths[0], paths[best]]
+    return [paths[best]]
+
+
+def by_estimate(path: Sequence[Plan], estimate: Estimate, goal: float) -> Plan:
+    return path[_first_within(path, estimate.of, goal)]
+
+
+def by_measuring(path: Sequence[Plan], estimate: Estimate, goal: float, measure: Callable[[Plan], float]) -> Plan:
+    """The plan whose measured time is nearest to the goal. Each measurement corrects the estimate for the next."""
+    found: dict[int, float] = {}
+    first, last, error = 0, len(path) - 1, 1.0
+    while first <= last and len(found) < _MOST_TRIES:
+        index = first + _first_within(path[first : last + 1], estimate.of, goal / error)
+        found[index] = measure(path[index])
+        if abs(found[index] / goal - 1) <= _TOLERANCE:
+            break
+        error = found[index] / estimate.of(path[index])
+        if found[index] > goal:
+            first = index + 1
+        else:
+            last = index - 1
+
+    def miss(index: int) -> tuple[bool, float]:
+        return found[index] > goal * (1 + _TOLERANCE), abs(math.log(found[index] / goal))
+
+    return path[min(found, key=miss)]
+
+
+def _first_within(path: Sequence[Plan], left: Callable[[Plan], float], goal: float) -> int:
+    return next((index for index, plan in enumerate(path) if left(plan) <= goal + 1e-12), len(path) - 1)
