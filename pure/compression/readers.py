@@ -59,7 +59,7 @@ def weighted_products(rows: Tensor, weights: Tensor, columns: int) -> Tensor:
 
 
 def covariances(moments: Tensor, has_offset: bool) -> Tensor:
-    """From the products of inputs :func:`with_ones`, those of the inputs alone: centred, if an offset takes the mean."""
+    """From the products of inputs :func:`with_ones`, those of the inputs alone, centred if there is an offset."""
     products, sums, count = moments[:, :-1, :-1], moments[:, -1:, :-1], moments[:, -1:, -1:]
     if not has_offset:
         return products

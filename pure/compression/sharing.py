@@ -113,7 +113,9 @@ def _left(removed: Mapping[int, float]) -> float:
     return math.prod(1 - share for share in removed.values())
 
 
-def block_costs(blocks: Sequence[str], groups: Sequence[UnitGroup], of_readers: Mapping[str, float]) -> dict[str, float]:
+def block_costs(
+    blocks: Sequence[str], groups: Sequence[UnitGroup], of_readers: Mapping[str, float]
+) -> dict[str, float]:
     """The cost of each block, cheapest first: that of its last layers losing all their inputs, if it has any."""
     costs = {}
     for block in reversed(blocks):

@@ -19,8 +19,8 @@ Schedule: TypeAlias = float | Sequence[float] | Mapping[str, Any] | Callable[[Te
 Filter: TypeAlias = str | Sequence[str] | Callable[[str, Tensor], bool]
 
 _HOW_TO_RANK_UNITS = (
-    "Units must be ranked by data, since their magnitude can ruin a trained model: give prune some batches of inputs as "
-    "calibration. To rank them otherwise all the same, set 'score' or 'init_method', or set 'method' to 'magnitude'."
+    "Units must be ranked by data, since their magnitude can ruin a trained model: give prune some batches of inputs "
+    "as calibration. To rank them otherwise all the same, set 'score' or 'init_method', or set 'method' to 'magnitude'."
 )
 
 

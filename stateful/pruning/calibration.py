@@ -133,7 +133,7 @@ class Calibration:
 
     def _find_offsets(self) -> tuple[dict[ParameterInfo, Tensor], set[ParameterInfo]]:
         """Each weight's own bias, and the weights whose results go straight into a batch norm, as all ranks see it."""
-        names = {param: name for name, param in self._model.named_parameters()}
+        names: dict[Tensor | None, str] = {param: name for name, param in self._model.named_parameters()}
         biases: dict[str, set[str | None]] = defaultdict(set)
         other_readers = set()
         own_biases = {info.name: set(map(names.get, found)) for info, found in self._survey.biases.items()}
@@ -143,7 +143,7 @@ class Calibration:
             for name, found in of_rank.items():
                 biases[name] |= found
         users = Counter(bias for found in biases.values() for bias in found)
-        own = {}
+        own: dict[ParameterInfo, Tensor] = {}
         for name, (bias, *further) in biases.items():
             if bias is not None and not further and users[bias] == 1:
                 own[self._infos[name]] = self._model.get_parameter(bias)
@@ -151,7 +151,9 @@ class Calibration:
             return own, set()
         return own, {self._infos[name] for name in biases.keys() - other_readers}
 
-    def _try_batches(self, given: list[Inputs], samples_needed: Callable[[int], int]) -> tuple[dict[str, tuple[int, int]], set[str]]:
+    def _try_batches(
+        self, given: list[Inputs], samples_needed: Callable[[int], int]
+    ) -> tuple[dict[str, tuple[int, int]], set[str]]:
         """Return by name how many samples each weight has and needs, and which weights this rank's batches reach."""
         with self._replay.attached():
             run = partial(self._replay.observe_all, observer=lambda use: None)

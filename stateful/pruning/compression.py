@@ -22,8 +22,8 @@ from ..inplace.tensors import mask_
 from ..model.inputs import Inputs
 from ..model.names import unwrapped
 from ..model.stacks import removable_blocks
-from ..model.transformers.config import describable_blocks, describable_widths
 from ..model.transformers.language_models import catalog_for_pruning
+from ..model.transformers.portable import describable_blocks, describable_widths
 from ..model.units.resizing import copy_with, tensors_of
 from ..sparsity.selection import select_by_configs, with_whole_units
 from . import timing

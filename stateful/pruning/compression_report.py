@@ -52,11 +52,10 @@ class Compression:
         return self.seconds[0] / self.seconds[1]
 
     def __repr__(self) -> str:
-        milliseconds = [1000 * seconds for seconds in self.seconds]
         totals = [
             ["parameters", *_change(*self.parameters)],
             ["multiply-adds", *_change(*self.multiply_adds)],
-            ["milliseconds", *_change(*milliseconds, form=",.2f")],
+            ["milliseconds", *_change(1000 * self.seconds[0], 1000 * self.seconds[1], ",.2f")],
             [f"agreement ({self.agrees_on})", "100.0%", f"{self.agreement:.1%}", ""],
         ]
         lines = table_lines([["", "before", "after", "share"]], totals)

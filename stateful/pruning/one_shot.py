@@ -15,6 +15,7 @@ from ...pure.masks.budgets.shares import matches
 from ...pure.masks.checks import as_mask, check_mask_shape
 from ...pure.masks.selection.kernel import count_true
 from ...pure.schedules.values import is_constant
+from ...pure.unit_plan import Units
 from ..host.progress import progress_bar
 from ..host.random_state import as_seed
 from ..host.replicas import CheckedReplicas, Replicas
@@ -23,11 +24,10 @@ from ..inplace.tensors import is_sharded, whole
 from ..inplace.writes import commit
 from ..model.catalog import Catalog
 from ..model.info import ParameterInfo
+from ..model.inputs import Inputs
 from ..model.maskable import refuse_sparse_layers
 from ..model.names import unwrapped
 from ..model.report import staying_lines
-from ..model.inputs import Inputs
-from ...pure.unit_plan import Units
 from ..model.transformers.language_models import catalog_for_pruning
 from ..sparsity.first_masks import first_masks, pruning_writes
 from ..sparsity.group import Group
@@ -169,7 +169,7 @@ class Pruning:
         for group, entry in self._entries.items():
             if entry.solver is not None and group.config.units is not None:
                 self._units[group] = _calibrated_units(model, group.config.units, batches or [], store, replicas)
-            if entry.solves_layers:
+            elif entry.solver is not None:
                 self._solvers.update(dict.fromkeys(entry.infos, entry.solver))
                 self._patterns.update({info: OnAxes(entry.config.pattern, info.axes) for info in entry.infos})
         # Until a solver replaces them, the magnitude masks say how many weights each layer keeps, under any budget.

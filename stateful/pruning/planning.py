@@ -72,7 +72,9 @@ class Planner:
         shrinking = {one.name for group in self._groups for one in group.slices if self._may_narrow(group)}
         fixed = {name: work for name, work in self.work.items() if work and name not in shrinking}
         fixed = {name: work for name, work in fixed.items() if not sharing.is_within(name, self._blocks)}
-        lines = [f"This model cannot reach {self._goal}. At its smallest it has {self._goal._replace(share=self._least)}."]
+        lines = [
+            f"This model cannot reach {self._goal}. At its smallest it has {self._goal._replace(share=self._least)}."
+        ]
         if fixed:
             largest_first = sorted(fixed, key=fixed.__getitem__, reverse=True)
             share = sum(fixed.values()) / sum(self.work.values())

@@ -149,7 +149,9 @@ def _tracer(trace: _Trace) -> Observer:
             samples += len(rows)
         checksum = torch.stack(checksums).sum(0)
         shares_input = product.source is not None and product.source is last_source
-        is_bias = isinstance(product.bias, nn.Parameter) and product.bias.shape == product.outputs(use.result).shape[-1:]
+        is_bias = (
+            isinstance(product.bias, nn.Parameter) and product.bias.shape == product.outputs(use.result).shape[-1:]
+        )
         links = product.bias if is_bias else None, product.source is last_result
         trace.append(_Traced(use.block, product.info, product.part, shares_input, checksum, samples, *links))
         last_source, last_result = product.source, use.result

@@ -159,9 +159,9 @@ def test_a_failure_after_the_first_refit_leaves_the_model_as_it_was():
     before = copy.deepcopy(model.state_dict())
 
     def fail_once_refitted(layer, args):
-        if layer.weight.shape == before["fc2.weight"].shape and not layer.weight.all():
-            if torch.equal(model.fc1.weight, before["fc1.weight"]) and layer is model.fc2:
-                raise OSError("no room")
+        is_refitted = layer is model.fc2 and not layer.weight.all()
+        if is_refitted and torch.equal(model.fc1.weight, before["fc1.weight"]):
+            raise OSError("no room")
 
     model.fc2.register_forward_pre_hook(fail_once_refitted)
     with pytest.raises(OSError, match="no room"):

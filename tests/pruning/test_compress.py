@@ -178,7 +178,9 @@ def test_agreement_discounts_a_class_that_nearly_all_samples_have():
 def test_a_goal_out_of_reach_is_refused_before_the_ranking(monkeypatch):
     monkeypatch.setattr("regrow.stateful.pruning.units.UnitCalibration.rank", None)
     model = nn.Sequential(nn.Linear(4, 256), nn.LayerNorm(256), nn.Linear(256, 4), nn.Linear(4, 4))
-    message = r"cannot reach 0.2 of the multiply-adds. At its smallest it has 0.622 .*\n50% .* in '0.weight'.*\n.*layer_norm"
+    message = (
+        r"cannot reach 0.2 of the multiply-adds. At its smallest it has 0.622 .*\n50% .* in '0.weight'.*\n.*layer_norm"
+    )
     with pytest.raises(ValueError, match=message):
         compress(model, rows(), multiply_adds=0.2, **QUICK)
     with pytest.raises(ValueError, match="cannot reach a speed-up of 5. At its smallest it has a speed-up of 1.6"):

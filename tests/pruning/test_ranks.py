@@ -66,7 +66,16 @@ def test_ranks_end_with_one_model_or_fail_together():
         return dict(model.state_dict())
 
     first, second = on_ranks(2, on_each_rank)
-    for name in ("together", "guided", "units", "wrapped", "branches", "differing solver", "bad batch", "failing solver"):
+    for name in (
+        "together",
+        "guided",
+        "units",
+        "wrapped",
+        "branches",
+        "differing solver",
+        "bad batch",
+        "failing solver",
+    ):
         assert_same(first[name], second[name])
     torch.testing.assert_close(first["together"], pruned_on(batches_of_both_ranks().flatten(0, 1)))
     torch.testing.assert_close(second["alone"], pruned_on(batches_of_both_ranks()[1]))
