@@ -12,69 +12,32 @@ import argparse
 import copy
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers as tf
-from PIL import Image, ImageOps
-from torch.nn import functional
 
 from regrow.stateful import prune
-from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
+from regrow.stateful.model.transformers.language_models import batches_of, perplexity
 from tests.benchmarks import timing
-
-ENCODER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-RESNET = "microsoft/resnet-50"
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
-
-
-def spread(items, count):
-    return [items[index * len(items) // count] for index in range(count)]
-
-
-def classifier_scores(dense, batches, labels):
-    """A function that gives a model's accuracy, and the mean KL divergence of its classes from the dense model's."""
-
-    @torch.no_grad()
-    def predict(model):
-        return torch.cat([model(**batch).logits for batch in batches]).log_softmax(1)
-
-    expected = predict(dense)
-
-    def scores(model):
-        found = expected if model is dense else predict(model)
-        divergence = functional.kl_div(found, expected, reduction="batchmean", log_target=True)
-        return f"{100 * (found.argmax(1) == labels).float().mean():.1f}% (KL {divergence:.3f})"
-
-    return scores
-
-
-def sentences(path):
-    return [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8").splitlines()]
+from tests.benchmarks.compress_tasks import (
+    ENCODER,
+    LANGUAGE_MODEL,
+    RESNET,
+    classifier_scores,
+    halves,
+    picture_batches,
+    sentence_batches,
+    sentence_scores,
+    sentences,
+    spread,
+)
 
 
 def encoder(folder):
     tokenizer = tf.AutoTokenizer.from_pretrained(ENCODER)
     dense = tf.AutoModelForSequenceClassification.from_pretrained(ENCODER)
-
-    def batches(rows, size):
-        texts = [text for text, _ in rows]
-        starts = range(0, len(texts), size)
-        return [tokenizer(texts[start : start + size], padding=True, return_tensors="pt") for start in starts]
-
-    train, test = sentences(folder / "train.tsv"), sorted(sentences(folder / "dev.tsv"), key=lambda row: len(row[0]))
-    scores = classifier_scores(dense, batches(test, 32), torch.tensor([int(label) for _, label in test]))
-    return dense, {f"{count} sentences": batches(spread(train, count), 256) for count in (64, 512)}, scores
-
-
-def picture(path):
-    with Image.open(path) as image:
-        square = ImageOps.fit(image.convert("RGB"), (256, 256), Image.Resampling.BICUBIC).crop((16, 16, 240, 240))
-    pixels = torch.from_numpy(np.array(square)) / 255
-    return ((pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(2, 0, 1)
-
-
-def picture_batches(paths):
-    return [{"pixel_values": part} for part in torch.stack([picture(path) for path in paths]).split(8)]
+    train, scores = sentences(folder / "train.tsv"), sentence_scores(dense, tokenizer, sentences(folder / "dev.tsv"))
+    data = {f"{count} sentences": sentence_batches(tokenizer, spread(train, count), 256) for count in (64, 512)}
+    return dense, data, scores
 
 
 def resnet(folder):
@@ -86,8 +49,7 @@ def resnet(folder):
 
 def language_model(path):
     dense = tf.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
-    rows = token_rows(tf.AutoTokenizer.from_pretrained(LANGUAGE_MODEL), path.read_text(encoding="utf-8"), 256)
-    first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+    first, second = halves(path)
     test = torch.stack(spread(first, 8))
     data = {f"{count * 256:,} tokens": batches_of(torch.stack(spread(second, count))) for count in (4, 32)}
     return dense, data, lambda model: f"perplexity {perplexity(model, test):.1f}"
