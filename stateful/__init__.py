@@ -39,7 +39,8 @@ from .pruning.one_shot import prune
 from .pruning.recovery import Recovery, recover
 from .pruning.sensitivity import sensitivity
 from .pruning.sensitivity_table import Sensitivity
-from .pruning.shrinking import load_shrunk, shrink
+from .pruning.shrinking import shrink
+from .pruning.shrunk_loading import load_shrunk
 from .schedules import make_hyperparam_schedule, make_update_schedule
 from .sparsity import GMP, SET, RigL, SparsityOptimizer, SparsityWrapperOptimizer, Static, sparsify
 from .sparsity.churn import ChurnMeter

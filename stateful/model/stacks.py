@@ -9,7 +9,7 @@ import inspect
 import warnings
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise, takewhile
 from typing import Any, TypeAlias
@@ -45,7 +45,7 @@ def removable_blocks(model: nn.Module, example: Inputs) -> list[str]:
     model = unwrapped(model)
     with torch.inference_mode(), uncompiled(), warnings.catch_warnings(action="ignore"):
         stand_in = StandIn(model)
-        stand_in.use_example(_first_rows(stand_in, example))
+        stand_in.use_example(example)
         residual = _residual_blocks(stand_in)
         stacks = _stacks(model, _described(model, residual))
         removable: list[str] = []
@@ -101,8 +101,48 @@ def remove_blocks(model: nn.Module, paths: Sequence[str]) -> None:
             tensors = _saved_tensors(model.get_submodule(path))
             moved |= {old: tensors[key] for key, old in _saved_tensors(model.get_submodule(place)).items()}
         last += stack[len(kept) :]
-    resize(model, {old: new.detach() for old, new in moved.items()})
+    resize(model, {old: new.detach() for old, new in moved.items() if old is not new})
     _delete(model, last)
+
+
+def absent_blocks(model: nn.Module, names: Collection[str]) -> list[str]:
+    """The last blocks of each stack, as far as a ``state_dict`` with these ``names`` has nothing of them."""
+    tensors = _saved_tensors(model)
+    present = {tensors[name] for name in names if name in tensors}
+
+    def is_absent(path: str) -> bool:
+        own = _saved_tensors(model.get_submodule(path))
+        return not present.issuperset(own.values()) and not any(join(path, key) in names for key in own)
+
+    absent: list[str] = []
+    for parent, module in model.named_modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential):
+            for kept, path in pairwise(_items(model, parent)):
+                if is_absent(path) and not is_absent(kept):
+                    following = _rest_of_stack(model, kept)[1:]
+                    absent += following if all(map(is_absent, following)) else []
+    return absent
+
+
+def unremovable(model: nn.Module, paths: Sequence[str], example: Inputs | None) -> list[str]:
+    """Those of the last blocks at ``paths`` that neither a Transformers config nor a trial on ``example`` lets go."""
+    configured = [path for inside in _by_owner(model, paths).values() for path in inside.values()]
+    removable = _described(model, configured)
+    if len(configured) < len(paths) and example is not None:
+        removable += removable_blocks(model, example)
+    return [path for path in paths if path not in removable]
+
+
+def later_tensors(model: nn.Module, paths: Sequence[str]) -> dict[Tensor, list[Tensor]]:
+    """For each tensor of the stacks that lose the blocks at ``paths``, those that may move up to its place."""
+    later: dict[Tensor, list[Tensor]] = {}
+    for parent in set(map(_parent, paths)):
+        for place in _items(model, parent):
+            stack = _rest_of_stack(model, place)
+            if stack[-1] in paths:
+                columns = zip(*(_saved_tensors(model.get_submodule(path)).values() for path in stack), strict=True)
+                later |= {first: others for first, *others in columns}
+    return later
 
 
 def _delete(model: nn.Module, paths: Sequence[str]) -> None:
@@ -180,16 +220,6 @@ def _first_input(block: nn.Module, call: Inputs) -> Tensor:
 def _replaced(call: Inputs, old: Tensor, new: Tensor) -> Inputs:
     args = tuple(new if value is old else value for value in call.args)
     return Inputs(args, {name: new if value is old else value for name, value in call.kwargs.items()})
-
-
-def _first_rows(stand_in: StandIn, example: Inputs) -> Inputs:
-    """The first two samples of a batch, if the model takes them."""
-    fewer = example.map(lambda leaf: leaf[:2] if isinstance(leaf, Tensor) and leaf.dim() > 1 else leaf)
-    try:
-        stand_in.run(stand_in.model, fewer)
-    except Exception:
-        return example
-    return fewer
 
 
 def _residual_blocks(stand_in: StandIn) -> list[str]:

@@ -1,30 +1,27 @@
-"""``shrink`` and ``load_shrunk``: from masked units to a smaller model."""
+"""``shrink``: from masked units to a smaller model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...pure.checks import a_type, check_is_module, listed
+from ...pure.checks import check_is_module, listed
 from ...pure.masks.structure.units import Flags, UnitGroup, kept_indices, removable, units_in_use, without_units
 from ..host.modes import uncompiled
 from ..host.warning import warn
 from ..model.inputs import Inputs
-from ..model.names import join, unwrapped
+from ..model.names import unwrapped
 from ..model.report import staying_lines
-from ..model.roles import is_transposed
 from ..model.stacks import bypassing, remove_blocks
 from ..model.transformers.config import update_config
 from ..model.transformers.settings import has_config
 from ..model.units.deferred import DeferredCopy
 from ..model.units.finding import find_units
-from ..model.units.fit import check_layers_fit, working_example
 from ..model.units.outputs import difference, precise_outputs, widened
-from ..model.units.resizing import copy_with, own_tensors, resize, tensors_of
+from ..model.units.resizing import copy_with, resize, tensors_of
 
 _NONE_MASKED = "none is masked"
-_SAME_MODEL = "Pass a model built like the one that was shrunk."
 
 
 def shrink(model: nn.Module, example: Any) -> nn.Module:
@@ -81,7 +78,7 @@ def shrink(model: nn.Module, example: Any) -> nn.Module:
     if groups and undescribed:
         warn(
             f"The model's Transformers config cannot describe the new shapes of {listed(undescribed)}, so "
-            "from_pretrained will not load this model. Save its state_dict and load that with load_shrunk, or prune "
+            "from_pretrained will not load this model. Load it with load_shrunk, or prune "
             "again with those layers excluded and the same sparsity in all others."
         )
     return small
@@ -94,7 +91,7 @@ def shrunk(model: nn.Module, example: Inputs, groups: Sequence[UnitGroup], kept:
     with torch.inference_mode(False), torch.no_grad():
         for name, indices in kept_indices(groups, kept).items():
             if not all(flags.all() for flags in indices.values()):
-                smaller[tensors[name]] = _laid_out_like(tensors[name], without_units(tensors[name].detach(), indices))
+                smaller[tensors[name]] = laid_out_like(tensors[name], without_units(tensors[name].detach(), indices))
         return copy_with(model, smaller)
 
 
@@ -117,7 +114,7 @@ def _checked_copy(
     with torch.inference_mode(False), torch.no_grad(), uncompiled():
         small = shrunk(model, example, groups, kept)
         remove_blocks(small, blocks)
-        resize(small, {one: _laid_out_like(one, one.detach().clone()) for one in tensors_of(small).values()})
+        resize(small, {one: laid_out_like(one, one.detach().clone()) for one in tensors_of(small).values()})
         undescribed = update_config(small, example)
         if why := _difference(model, small, example, blocks):
             raise RuntimeError(
@@ -128,87 +125,7 @@ def _checked_copy(
     return small, undescribed
 
 
-def load_shrunk(model: nn.Module, state_dict: Mapping[str, Any], example: Any = None) -> nn.Module:
-    """Load the weights of a shrunk model into a model of the original size, and return that.
-
-    Your code builds the original sizes, so ``load_state_dict`` refuses what :func:`~regrow.stateful.shrink` has made.
-    This function first resizes the model's layers in place to the saved shapes, and then loads the weights. Resized
-    parameters are new objects, so create the optimizer afterwards. A model of Transformers gets its own copy of its
-    ``config``, with the new sizes. Names or shapes that do not fit raise a ``ValueError``, and leave the model
-    unchanged. See :func:`~regrow.stateful.shrink` for an example.
-
-    Args:
-        model: A model built like the one that was shrunk. Its own weights do not matter.
-        state_dict: The ``state_dict`` of the shrunk model. A tied weight needs only one of its names.
-        example: An input as for :func:`~regrow.stateful.shrink`, which is run to check that the resized layers fit
-            each other. By default one is made up from the model's first layer.
-    """
-    check_is_module(model)
-    state_dict, saved = _checked_state(model, state_dict)
-    new = {}
-    for tensor, values in saved.items():
-        if values.shape != tensor.shape or tensor.layout != torch.strided:  # a sparse one may have other entries
-            new[tensor] = _laid_out_like(tensor, values.detach().to(tensor, copy=True))
-    with torch.no_grad(), uncompiled():
-        example = working_example(unwrapped(model), example)
-        if example is not None:
-            check_layers_fit(unwrapped(model), new, example)
-        resize(model, new)
-        model.load_state_dict(state_dict)
-        update_config(model, example)
-    return model
-
-
-def _checked_state(model: nn.Module, state_dict: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Tensor, Tensor]]:
-    """``state_dict`` with all the names of its tied weights, and what it has for each of the model's tensors."""
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict is {a_type(state_dict)}, but must be a dict of tensors by name.")
-    own = model.state_dict(keep_vars=True)
-    if unknown := [name for name in state_dict if name not in own]:
-        raise ValueError(f"The state_dict has {listed(unknown)}, which the model has no place for. {_SAME_MODEL}")
-    tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
-    saved = {tensor: state_dict[name] for name, tensor in tensors.items() if name in state_dict}
-    complete = {name: saved[tensor] for name, tensor in tensors.items() if tensor in saved} | dict(state_dict)
-    if missing := [name for name in own if name not in complete]:
-        raise ValueError(f"The state_dict lacks {listed(missing)}. {_SAME_MODEL}")
-    for name, tensor in tensors.items():
-        _check_is_smaller(name, complete[name], tensor, saved[tensor])
-    _check_biases(model, saved)
-    return complete, saved
-
-
-def _check_is_smaller(name: str, saved: object, own: Tensor, tied: Tensor) -> None:
-    if not isinstance(saved, Tensor) or not isinstance(tied, Tensor):
-        raise ValueError(f"The state_dict's {name!r} is not a tensor.")
-    if saved.shape != tied.shape:
-        raise ValueError(
-            f"The state_dict's {name!r} has the shape {tuple(saved.shape)}, but the model ties it to a weight that "
-            f"was saved with {tuple(tied.shape)}. {_SAME_MODEL}"
-        )
-    sizes = list(zip(saved.shape, own.shape, strict=False))
-    same_kernel = not name.endswith("weight") or saved.shape[2:] == own.shape[2:]
-    if saved.dim() != own.dim() or not same_kernel or not all(min(old, 1) <= new <= old for new, old in sizes):
-        raise ValueError(
-            f"The state_dict's {name!r} has the shape {tuple(saved.shape)}, which shrinking cannot make of the model's "
-            f"{tuple(own.shape)}. {_SAME_MODEL}"
-        )
-
-
-def _check_biases(model: nn.Module, saved: Mapping[Tensor, Tensor]) -> None:
-    """Refuse a layer whose bias and weight come from different models."""
-    for path, module in model.named_modules():
-        own = dict(own_tensors(module))
-        weight, bias = own.get("weight"), own.get("bias")
-        if weight is None or bias is None or bias.shape != weight.shape[:1] or is_transposed(module):
-            continue
-        if weight in saved and bias in saved and saved[bias].shape != saved[weight].shape[:1]:
-            raise ValueError(
-                f"The state_dict's {join(path, 'bias')!r} has {len(saved[bias])} entries, but its layer has "
-                f"{len(saved[weight])} outputs. The bias and the weight must come from the same shrunk model."
-            )
-
-
-def _laid_out_like(old: Tensor, values: Tensor) -> Tensor:
+def laid_out_like(old: Tensor, values: Tensor) -> Tensor:
     """``values``, with its channels last if ``old`` has them so."""
     if values.layout != torch.strided:
         return values
