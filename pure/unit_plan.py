@@ -73,13 +73,13 @@ class Units:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds plain values."""
-        groups = [(*group[:3], [tuple(one) for one in group.slices], group.parts) for group in self.groups]
+        groups = [(*group[:3], [tuple(one) for one in group.slices], *group[4:]) for group in self.groups]
         return {**vars(self), "groups": groups}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         groups = [
-            UnitGroup(name, kind, size, tuple(Slices(*one) for one in slices), parts)
-            for name, kind, size, slices, parts in state["groups"]
+            UnitGroup(name, kind, size, tuple(Slices(*one) for one in slices), *parts)
+            for name, kind, size, slices, *parts in state["groups"]
         ]
         vars(self).update(state, groups=tuple(groups))
 
@@ -131,9 +131,7 @@ def chosen_units(units: Units, scores: Mapping[str, Tensor], in_use: Flags, budg
         wanted = {group.name: int(kept_at(budget.sparsity_of(group.producers()), group.size)) for group in groups}
     kept = {}
     for group in groups:  # a unit that is zero gets no gradient, so no budget brings it back
-        most = int(in_use[group.name].reshape(group.parts, -1).sum(1).amax()) * group.parts
-        count = min(wanted[group.name], most or group.size)
-        count = allowed_count(group, count, units.multiple_of, budget.max_sparsity)
+        count = allowed_count(group, wanted[group.name], units.multiple_of, budget.max_sparsity, in_use[group.name])
         kept[group.name] = best_units(group, scores[group.name], count)
     return kept
 

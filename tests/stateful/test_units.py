@@ -159,7 +159,7 @@ def test_entries_of_a_list_have_their_own_budgets_and_patterns():
         {"pattern": "2:4", "param_filter": "*.1.self_attn.*"},
     ]
     report = sparsify(model, Adam(model.parameters()), config).report()
-    assert [after for _, _, after in report.units.values()] == [3, 24, 24]
+    assert [after for _, _, after in report.units.values()] == [6, 24, 24]
     assert report["model.layers.1.self_attn.q_proj.weight"].sparsity == 0.5
     assert not any("gate_proj" in name or "0.self_attn.q_proj" in name for name in report.staying)
 

@@ -25,7 +25,10 @@ class Slices(NamedTuple):
 
     The ``role`` is ``"own"`` where each unit has entries that no other uses: a bias, a batch norm, a depthwise filter.
     ``groups`` are those of a convolution, if ``dim`` is 1 and so holds the channels of one group at a time. ``units``
-    then lists the channels of all groups.
+    then lists the channels of all groups. Stacked experts are such groups too.
+
+    ``shared`` slices are key-value heads. Their ``units`` number the group's parts, and each is kept as long as any
+    query head of its part is.
     """
 
     name: str
@@ -33,16 +36,22 @@ class Slices(NamedTuple):
     role: Literal["outputs", "inputs", "own"]
     units: tuple[int, ...]  # for each index along dim its unit, or -1 if it belongs to none of this group
     groups: int = 1
+    shared: bool = False
 
 
 class UnitGroup(NamedTuple):
-    """Units that the same layers put out. It is named after the first of those."""
+    """Units that the same layers put out. It is named after the first of those.
+
+    The units are ``parts`` equal runs, each of which keeps as many: the groups of a convolution, stacked experts, or
+    the query heads of each key-value head. Only the last kind of part may go altogether.
+    """
 
     name: str
     kind: str  # channels, neurons or heads
     size: int
     slices: tuple[Slices, ...]
-    parts: int = 1  # for a grouped convolution: the units are so many equal runs, each of which keeps as many
+    parts: int = 1
+    part_multiple: int = 1  # each part keeps a multiple of this many units
 
     def weights(self) -> list[Slices]:
         """The slices of the layers that put out or read the units."""
@@ -50,41 +59,88 @@ class UnitGroup(NamedTuple):
 
     def producers(self) -> list[str]:
         """The names of the weights that put out the units."""
-        return [one.name for one in self.slices if one.role == "outputs"]
+        return list(dict.fromkeys(one.name for one in self.slices if one.role == "outputs"))
+
+    def has_grouped_queries(self) -> bool:
+        """Whether each part is the query heads of one key-value head."""
+        return any(one.shared for one in self.slices)
+
+
+def by_key_value_head(group: UnitGroup) -> UnitGroup:
+    """The group of grouped queries in which one unit is a key-value head with all its query heads."""
+    each = group.size // group.parts
+
+    def coarser(one: Slices) -> Slices:
+        units = one.units if one.shared else tuple(unit // each for unit in one.units)  # -1 remains -1
+        return one._replace(units=units, shared=False)
+
+    return UnitGroup(group.name, group.kind, group.parts, tuple(map(coarser, group.slices)))
 
 
 def unit_means(group: UnitGroup, tensors: Mapping[str, Tensor]) -> Tensor:
-    """The mean of each unit's entries, over the group's weights. ``tensors`` has something of each weight's shape."""
-    sums, counts = torch.zeros(2, group.size + 1, dtype=torch.float64, device="cpu")
+    """The mean of each unit's entries, over the group's weights. ``tensors`` has something of each weight's shape.
+
+    The entries of a key-value head are divided evenly among its query heads.
+    """
+    totals = torch.zeros(2, group.size, dtype=torch.float64, device="cpu")
     for one in group.weights():
-        units = _index(one) % (group.size + 1)  # the last bin takes the indices that belong to no unit
+        size = group.parts if one.shared else group.size
+        units = _index(one) % (size + 1)  # the last bin takes the indices that belong to no unit
         rows = tensors[one.name].unflatten(0, (one.groups, -1)).transpose(1, one.dim + 1).flatten(2)
-        sums = sums.index_add(0, units, _row_sums(rows).flatten().cpu())
-        counts = counts + torch.bincount(units, minlength=group.size + 1) * rows.shape[2]
-    return (sums / counts)[:-1]
+        sums = totals.new_zeros(size + 1).index_add(0, units, _row_sums(rows).flatten().cpu())
+        counts = torch.bincount(units, minlength=size + 1) * rows.shape[2]
+        each = group.size // size
+        totals = totals + torch.stack([sums, counts])[:, :-1].repeat_interleave(each, 1) / each
+    return totals[0] / totals[1]
 
 
 def units_in_use(group: UnitGroup, tensors: Mapping[str, Tensor]) -> Tensor:
-    """Flag the units that have an entry other than zero in ``tensors``, which are weights or masks."""
-    return unit_means(group, {one.name: tensors[one.name] != 0 for one in group.weights()}) > 0
+    """Flag the units that have an entry of their own other than zero in ``tensors``, which are weights or masks."""
+    own = group._replace(slices=tuple(one for one in group.weights() if not one.shared))
+    return unit_means(own, {one.name: tensors[one.name] != 0 for one in own.slices}) > 0
 
 
 def removable(group: UnitGroup, kept: Tensor) -> Tensor:
-    """Add the fewest units to ``kept`` with which all parts keep as many, and at least one."""
+    """Add the fewest units to ``kept`` with which all parts that remain keep as many, and at least one."""
     parts = kept.reshape(group.parts, -1)
-    return keep_best(parts, parts.sum(1).amax().clamp(min=1)).flatten()
+    each = math.ceil(max(int(parts.sum(1).amax()), 1) / group.part_multiple) * group.part_multiple
+    flags = keep_best(parts, each)
+    if group.has_grouped_queries():
+        in_use = parts.any(1)
+        flags = flags & keep_best(in_use, in_use.sum().clamp(min=1))[:, None]
+    return flags.flatten()
 
 
 def allowed_counts(group: UnitGroup, multiple_of: int, max_sparsity: float | None = None) -> list[int]:
-    """The counts that a group can keep, from all units down: multiples that are not 0, and respect ``max_sparsity``."""
+    """The counts that a group can keep, from all units down: multiples that are not 0, and respect ``max_sparsity``.
+
+    Fewer query heads never take more key-value heads, so each count is less work than the one before.
+    """
     step = _step(group, multiple_of)
     fewest = 1 if max_sparsity is None else max(fewest_of(group.size, max_sparsity), 1)
-    return [group.size, *reversed(range(math.ceil(fewest / step) * step, group.size, step))]
+    counts = [group.size, *reversed(range(math.ceil(fewest / step) * step, group.size, step))]
+    if not group.has_grouped_queries():
+        return counts
+    allowed, parts = [], group.parts
+    for count in counts:
+        if choices := _key_value_counts(count, parts, group.size // group.parts):
+            allowed.append(count)
+            parts = choices[0]
+    return allowed
 
 
-def allowed_count(group: UnitGroup, wanted: int, multiple_of: int, max_sparsity: float | None) -> int:
-    """The nearest of the :func:`allowed_counts` to ``wanted``."""
-    return min(allowed_counts(group, multiple_of, max_sparsity), key=lambda count: abs(count - wanted))
+def allowed_count(
+    group: UnitGroup, wanted: int, multiple_of: int, max_sparsity: float | None, in_use: Tensor | None = None
+) -> int:
+    """The nearest of the :func:`allowed_counts` to ``wanted``, or to the most that the units ``in_use`` can fill."""
+    counts = allowed_counts(group, multiple_of, max_sparsity)
+    if in_use is not None and in_use.any():
+        left = removable(group, in_use).reshape(group.parts, -1).sum(1)
+        wanted = min(wanted, int(left.sum()))
+        if group.has_grouped_queries():
+            parts, each = int(left.count_nonzero()), int(left.amax())
+            counts = [count for count in counts if _key_value_counts(count, parts, each)] or counts
+    return min(counts, key=lambda count: abs(count - wanted))
 
 
 def global_counts(
@@ -97,7 +153,8 @@ def global_counts(
     """How many units each group keeps if all compete. Units that can only go together compete by their mean score."""
 
     def ranked(group: UnitGroup) -> Tensor:
-        best_first = _ordered(scores[group.name]).reshape(group.parts, -1).sort(descending=True).values.t().flatten()
+        parts = 1 if group.has_grouped_queries() else group.parts
+        best_first = _ordered(scores[group.name]).reshape(parts, -1).sort(descending=True).values.t().flatten()
         runs = best_first.split(_step(group, multiple_of))
         means = torch.cat([run.mean().expand(len(run)) for run in runs]) if len(runs) < group.size else best_first
         fewest = allowed_count(group, 0, multiple_of, max_sparsity)
@@ -109,16 +166,31 @@ def global_counts(
 
 
 def best_units(group: UnitGroup, scores: Tensor, count: int) -> Tensor:
-    """Flag the best ``count`` units, as many in each part."""
-    return keep_best(scores.reshape(group.parts, -1), count // group.parts).flatten()
+    """Flag the best ``count`` units, as many in each part.
+
+    Grouped queries keep the fewest key-value heads that give the count, or more if that avoids units scored NaN.
+    """
+    rows = scores.reshape(group.parts, -1)
+    if not group.has_grouped_queries():
+        return keep_best(rows, count // group.parts).flatten()
+    choices = [best_in_best_parts(rows, parts, count // parts) for parts in _key_value_counts(count, *rows.shape)]
+    return min(choices, key=lambda flags: int(scores[flags].isnan().sum()))
+
+
+def best_in_best_parts(rows: Tensor, parts: int, each: int) -> Tensor:
+    """Flag the best ``each`` scores in so many rows: those in which they have the highest sum."""
+    flags = keep_best(rows, each)
+    sums = _ordered(rows.double()).where(flags, 0).sum(1)
+    return (flags & keep_best(sums, parts)[:, None]).flatten()
 
 
 def kept_indices(groups: Sequence[UnitGroup], kept: Flags) -> dict[str, dict[int, Tensor]]:
     """For each tensor and each of its dimensions that has units, flags of the shape ``(groups, indices)``."""
     indices: dict[str, dict[int, Tensor]] = {}
     for group in groups:
-        flags = torch.cat([kept[group.name], kept[group.name].new_ones(1)])
         for one in group.slices:
+            flags = kept[group.name].reshape(group.parts, -1).any(1) if one.shared else kept[group.name]
+            flags = torch.cat([flags, flags.new_ones(1)])
             dims = indices.setdefault(one.name, {})
             dims[one.dim] = flags[_index(one)].reshape(one.groups, -1) & dims.get(one.dim, True)
     return indices
@@ -157,7 +229,17 @@ def _ordered(scores: Tensor) -> Tensor:
     return scores.nan_to_num(nan=-1e300, posinf=1e300, neginf=-1e300)
 
 
+def _key_value_counts(count: int, parts: int, each: int) -> list[int]:
+    """The numbers of key-value heads that can serve ``count`` query heads evenly, of ``parts`` with ``each``."""
+    return [kept for kept in range(1, parts + 1) if count % kept == 0 and count // kept <= each]
+
+
 def _step(group: UnitGroup, multiple_of: int) -> int:
     """The counts of a group are multiples of this. A head of 64 channels is a multiple of 8 by itself."""
-    channels = math.gcd(*(one.units.count(0) for one in group.weights()))
-    return math.lcm(group.parts, multiple_of // math.gcd(multiple_of, channels))
+    channels = math.gcd(*(one.units.count(0) for one in group.weights() if not one.shared))
+    units = multiple_of // math.gcd(multiple_of, channels)
+    if group.has_grouped_queries():
+        return units
+    if group.part_multiple > 1:  # each part is a layer of its own
+        return group.parts * math.lcm(group.part_multiple, units)
+    return math.lcm(group.parts, units)

@@ -4,8 +4,11 @@ from torch import nn
 
 ATTENTION_MASKS = ("attention_mask", "decoder_attention_mask", "encoder_attention_mask")  # 0 is padding
 IGNORED_LABEL = -100  # also torch's default ignore_index
-HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads", "num_key_value_heads", "num_kv_heads")
-HEAD_WIDTHS = ("all_head_size", "split_size", "inner_dim", "attn_dim", "embed_dim")  # of all heads together
+HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+HEAD_WIDTHS = ("all_head_size", "split_size", "inner_dim", "attn_dim", "embed_dim", "q_size")  # of all heads together
+KEY_VALUE_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
+KEY_VALUE_WIDTHS = ("kv_dim", "kv_size")
+QUERIES_PER_KEY = ("num_key_value_groups", "num_queries_per_kv", "n_rep")
 
 
 def is_cache(value: object) -> bool:

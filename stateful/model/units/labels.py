@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....pure.torch_private import tree_leaves
+from ..transformers.conventions import HEAD_COUNTS
+from .head_counts import stored
+from .sharing import Sharing
 from .ties import Operand, Ties
 
 
@@ -29,6 +32,15 @@ class Weight(NamedTuple):
     transposed: bool = False
 
 
+class Cut(NamedTuple):
+    """A ``piece`` of the labels ``whole``, along ``dim``, and why their units may have to stay."""
+
+    whole: Tensor
+    piece: Tensor
+    dim: int
+    why: str
+
+
 class Labels:
     """What the rules of the operators read and write. ``tensors`` are the parameters and buffers that may shrink."""
 
@@ -40,6 +52,8 @@ class Labels:
         self.fixed: dict[str, str] = {}  # the weights whose use allows no other shape, each with the reason
         self.balanced: list[Tensor] = []  # each grouped convolution's channels, as (groups, channels of one)
         self.heads: list[Tensor] = []  # the labels that came out of an attention
+        self.sharing = Sharing(self.ties)
+        self.cuts: list[Cut] = []
         self.grids: list[tuple[Tensor, str]] = []  # labels that vary along several dimensions, and why they may stay
         self.tables: dict[str, Tensor] = {}  # the labels of each embedding's tokens
         self.used: set[str] = set()  # the names of the tensors that some operator has read
@@ -75,14 +89,23 @@ class Labels:
         elif result in self.of:
             self._single_keys.setdefault(self.place, self.of[result])
 
+    def note_filled(self, tensor: Tensor) -> None:
+        """Note a new tensor with one value throughout. If it has a matrix for each head, its size follows the heads."""
+        if tensor.dim() == 4 and tensor.shape[1] in stored(self.module, HEAD_COUNTS).values():
+            self.write(tensor, self.ties.new(tensor.shape[1]).reshape(1, -1, 1, 1))
+
     def finish(self) -> None:
         """Make the ties and pins that depend on all operators having been followed.
 
         A tensor can only lose whole slices. So units that lie along several dimensions are tied along all but the
-        longest.
+        longest. Grouped queries need no such tie, since each key-value head keeps as many.
         """
+        self._tie_cuts()
+        self.sharing.settle()
+        grouped = self.sharing.units()
         for labels, why in self.grids:
-            self.ties.tie_along(labels, sorted(self.ties.varying(labels), key=labels.size)[:-1], why)
+            if not self.ties.unit_set(labels) <= grouped:
+                self.ties.tie_along(labels, sorted(self.ties.varying(labels), key=labels.size)[:-1], why)
         for (name, _), axis in self.axes.items():
             if name in self.fixed:
                 self.ties.pin(axis.labels, self.fixed[name])
@@ -91,6 +114,18 @@ class Labels:
                 self.ties.pin(heads, f"the example gives {place} only one key, which is too few to test its heads")
         for name, rows in self.tables.items():
             self.ties.pin(rows, f"they are the rows of the table {name!r}")
+
+    def _tie_cuts(self) -> None:
+        """The code says where a tensor is cut, so its units stay, unless the pieces are queries, keys and values."""
+        heads = {unit for labels in self.heads for unit in self.ties.unit_set(labels)}
+        attending = heads | self.sharing.units()
+        fixed = []
+        for cut in self.cuts:
+            whole, piece = self.ties.unit_set(cut.whole), self.ties.unit_set(cut.piece)
+            if not whole <= attending or piece & heads not in (set(), whole & heads):
+                fixed.append(cut)
+        for cut in fixed:
+            self.ties.tie_along(cut.whole, [cut.dim], cut.why)
 
     @property
     def here(self) -> str:

@@ -1,7 +1,7 @@
 """Give a model's tensors smaller shapes, and have its layers' attributes follow."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..names import clean_modules, join
 from ..roles import is_transposed
-from ..transformers.conventions import HEAD_COUNTS, HEAD_WIDTHS
+from .head_counts import Resized, head_attributes
 
 _NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -82,11 +82,12 @@ def _attributes(module: nn.Module, new: Mapping[Tensor, Tensor]) -> dict[str, An
     """What changes in ``module``: its tensors, and the numbers that describe them."""
     own = dict(own_tensors(module))
     tensors = {key: new[tensor] for key, tensor in own.items() if tensor in new}
-    sizes = _head_sizes(module, new)
+    sizes = {}
     key = next((key for key in ("weight", "running_mean") if key in tensors), None)
     if key is not None and own[key].shape != tensors[key].shape:
-        sizes |= _layer_sizes(module, own[key].shape, tensors[key].shape)
-    return tensors | {key: size for key, size in sizes.items() if type(vars(module).get(key)) is int}
+        sizes = _layer_sizes(module, own[key].shape, tensors[key].shape)
+    sizes = {key: size for key, size in sizes.items() if type(vars(module).get(key)) is int}
+    return tensors | head_attributes(module, _layers(module.children(), new)) | sizes
 
 
 def _layer_sizes(module: nn.Module, old: tuple[int, ...], new: tuple[int, ...]) -> dict[str, int]:
@@ -107,18 +108,12 @@ def _layer_sizes(module: nn.Module, old: tuple[int, ...], new: tuple[int, ...]) 
     }
 
 
-def _head_sizes(module: nn.Module, new: Mapping[Tensor, Tensor]) -> dict[str, int]:
-    """An attention keeps the share of its heads that its first layer keeps of its outputs."""
-    sizes = {key: vars(module)[key] for key in HEAD_COUNTS + HEAD_WIDTHS if type(vars(module).get(key)) is int}
-    counts = [sizes[key] for key in HEAD_COUNTS if key in sizes]
-    if not counts:
-        return {}
-    for child in module.children():
-        weight = dict(own_tensors(child)).get("weight")
-        if weight is not None and weight.dim() > 1:
-            output_dim = 1 if is_transposed(child) else 0
-            before, after = weight.shape[output_dim], new.get(weight, weight).shape[output_dim]
-            if before == after or any(count * after % before for count in counts):
-                return {}
-            return {key: size * after // before for key, size in sizes.items()}
-    return {}
+def _layers(modules: Iterable[nn.Module], new: Mapping[Tensor, Tensor]) -> list[Resized]:
+    """The sizes of those ``modules`` that have a weight of several dimensions."""
+    layers = []
+    for module in modules:
+        weight = dict(own_tensors(module)).get("weight")
+        if weight is not None and weight.dim() > 1 and weight.numel():
+            dims = (0, 1) if is_transposed(module) else (1, 0)
+            layers.append(Resized(*(one.shape[dim] for one in (weight, new.get(weight, weight)) for dim in dims)))
+    return layers

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....pure.torch_private import tree_leaves, tree_map
-from .labels import Labels, Weight
+from .labels import Cut, Labels, Weight
 from .ties import Operand, compact
 
 _COPIES = re.compile(
@@ -98,6 +98,10 @@ def _matmul(trace: Labels, call: Call) -> bool:
     return True
 
 
+def _baddbmm(trace: Labels, call: Call) -> None:
+    _attend(trace, call.args[1:3], call.args[0], call.result)
+
+
 def _attention(trace: Labels, call: Call) -> None:
     _attend(trace, call.args[:3], call.argument(3, "attn_mask"), call.result)
     trace.count_keys(call.result, call.args[1].shape[-2])
@@ -109,10 +113,13 @@ def _softmax(trace: Labels, call: Call) -> None:
 
 
 def _attend(trace: Labels, factors: Sequence[Tensor], mask: Tensor | None, result: Tensor) -> bool:
-    """Each matrix of a batched product is one unit: a head. A key and a value go with all their queries."""
+    """Each matrix of a batched product is one unit: a head. The first factor has the queries, or their scores."""
     operands = []
-    for factor in factors:
-        labels = trace.mixed(factor, _TWO_LAST)
+    all_labels = [trace.mixed(factor, _TWO_LAST) for factor in factors]
+    queries = all_labels[0]
+    for factor, labels in zip(factors, all_labels, strict=True):
+        if queries is not None and labels is not None and trace.sharing.add(queries, labels, factor):
+            continue
         if labels is not None and min(factor.dim(), result.dim()) > 2 and 1 < labels.shape[-3] < result.shape[-3]:
             labels = labels.repeat_interleave(result.shape[-3] // labels.shape[-3], -3)
         heads = result.shape[-3:-2] if factor.dim() > 2 else ()
@@ -216,7 +223,7 @@ def _cat(trace: Labels, call: Call) -> None:
 def _split(trace: Labels, call: Call) -> None:
     """Pieces of one size stay so if they all lose the same indices. Unequal ones have their sizes in the code."""
     if len({piece.shape for piece in call.result}) > 1:
-        trace.write(call.result, trace.mixed(call.args[0], [call.argument(2, "dim", 0)]))
+        _cut(trace, call, call.argument(2, "dim", 0))
     elif trace.read(call.args[0]) is not None:
         _moved(trace, call, trace.whole(call.args[0]))
         trace.write(call.result, trace.combined([trace.operand(piece) for piece in call.result]))
@@ -227,8 +234,21 @@ def _glu(trace: Labels, call: Call) -> None:
 
 
 def _slice(trace: Labels, call: Call) -> None:
-    dims = [] if call.result.shape == call.shape else [call.argument(1, "dim", 0)]
-    trace.write(call.result, trace.mixed(call.args[0], dims))
+    if call.result.shape == call.shape:
+        trace.write(call.result, trace.read(call.args[0]))
+    else:
+        _cut(trace, call, call.argument(1, "dim", 0))
+
+
+def _cut(trace: Labels, call: Call, dim: int) -> None:
+    whole = trace.read(call.args[0])
+    if whole is None or whole.shape[dim] == 1:
+        trace.write(call.result, whole)
+        return
+    pieces = call.func(whole, *call.args[1:], **call.kwargs)
+    for tensor, piece in zip(tree_leaves(call.result), tree_leaves(pieces), strict=True):
+        trace.write(tensor, compact(piece))
+        trace.cuts.append(Cut(whole, piece, dim, f"{trace.here} works across them"))
 
 
 def _pad(trace: Labels, call: Call) -> None:
@@ -269,6 +289,7 @@ _RULES: list[tuple[str | re.Pattern[str], Rule]] = [
     ("linear", _linear),
     ("addmm", _addmm),
     ("matmul|mm|bmm", _matmul),
+    ("baddbmm", _baddbmm),
     ("scaled_dot_product_attention", _attention),
     ("_?(safe_)?softmax", _softmax),
     ("_?convolution", _convolution),

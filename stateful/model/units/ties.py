@@ -32,13 +32,15 @@ class Ties:
 
     def __init__(self) -> None:
         self._parents = torch.empty(0, dtype=torch.int64, device="cpu")
+        self._count = 0  # of the labels given out
         self._pins: list[tuple[Tensor, str]] = []
 
     def new(self, count: int) -> Tensor:
         """Labels that are tied to nothing."""
-        labels = torch.arange(len(self._parents), len(self._parents) + count, device="cpu")
-        self._parents = torch.cat([self._parents, labels])
-        return labels
+        start, self._count = self._count, self._count + count
+        if self._count > len(self._parents):
+            self._parents = torch.cat([self._parents, torch.arange(len(self._parents), 2 * self._count, device="cpu")])
+        return torch.arange(start, self._count, device="cpu")
 
     def units(self, labels: Tensor) -> Tensor:
         """For each label, the lowest one that it is tied to."""
@@ -47,6 +49,10 @@ class Ties:
             roots = above
         self._parents[labels] = roots
         return roots
+
+    def unit_set(self, labels: Tensor) -> set[int]:
+        """The units that ``labels`` belong to."""
+        return set(self.units(labels).unique().tolist())
 
     def varying(self, labels: Tensor) -> list[int]:
         """The dimensions along which ``labels`` belong to several units."""
@@ -96,4 +102,4 @@ class Ties:
 
     def reasons(self) -> dict[int, str]:
         """For each unit that must stay, the first reason that was given."""
-        return {unit: why for labels, why in reversed(self._pins) for unit in self.units(labels).unique().tolist()}
+        return {unit: why for labels, why in reversed(self._pins) for unit in self.unit_set(labels)}

@@ -22,6 +22,7 @@ from .rules import Call, rule_for
 from .trial import StandIn
 
 _FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+_FILLS = re.compile(r"(new_)?(zeros|ones|full)")
 _READS_NO_VALUES = re.compile(
     r"new_(empty|zeros|ones|full)|sym_\w+|size|stride|numel|dim|is_\w+|_has_compatible_\w+|result_type"
 )
@@ -49,6 +50,8 @@ class _Tracer(TorchDispatchMode):
         is_reached = any(one in trace.of or one in trace.weights for one in tensors)
         if is_reached and not _READS_NO_VALUES.fullmatch(trace.operator) and not self._follows(call):
             trace.pin(tensors, f"{trace.here} cannot be followed")
+        if _FILLS.fullmatch(trace.operator):
+            trace.note_filled(call.result)
         trace.used.update(self._names[one] for one in tensors if one in self._names)
         trace.note_seen(tensors)
         return call.result

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....pure.masks.structure.units import UnitGroup, best_units, kept_indices, unit_mask, without_units
+from ....pure.masks.structure.units import UnitGroup, best_in_best_parts, kept_indices, unit_mask, without_units
 from ..inputs import Inputs
 from ..names import clean_modules
 from .deferred import DeferredCopy
@@ -121,12 +121,15 @@ class StandIn:
 
     def _some_units(self, group: UnitGroup) -> Tensor:
         """Flag between a half and three quarters, so that groups which must stay equal seldom do so by chance."""
-        size = group.size // group.parts
+        step = group.part_multiple
+        each = step * self._some(group.size // group.parts // step)
+        parts = self._some(group.parts) if group.has_grouped_queries() else group.parts
+        return best_in_best_parts(self._uniform([group.parts, group.size // group.parts]), parts, each)
+
+    def _some(self, size: int) -> int:
         fewest = (size + 1) // 2
         most = max(3 * size // 4, fewest)
-        draws = self._uniform([group.size + 1])
-        count = fewest + int(draws[0] * (most - fewest + 1))
-        return best_units(group, draws[1:], count * group.parts)
+        return fewest + int(self._uniform([]) * (most - fewest + 1))
 
     def _uniform(self, shape: Sequence[int]) -> Tensor:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
