@@ -40,6 +40,16 @@ class Padding:
     def exists(self) -> bool:
         return not all(real.all() for real in self._real.values())
 
+    def has_only_rows(self) -> bool:
+        """Whether each argument is a plain setting, or a tensor whose first dimension counts the rows."""
+        rows = (len(next(iter(self._real.values()))),)
+        if self._batch_dims != (0,) or any(self._named.get(name) is not None for name in _SQUARE_MASKS):
+            return False
+        return all(
+            value.shape[:1] == rows if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
+            for value in self._named.values()
+        )
+
     def parts(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """The ``args`` and ``kwargs`` of smaller batches without padding, each of the rows that are padded alike."""
         if any(map(is_cache, tree_leaves(self._named))):

@@ -69,10 +69,42 @@ def without_padding(model: nn.Module, inputs: Inputs, run: Callable[[Batch], obj
     try:
         parts = [Batch(Inputs(args, kwargs)) for args, kwargs in padding.parts()]
         if parts:
-            run(min(parts, key=lambda part: sum(map(Tensor.numel, part.inputs.tensors()))))
+            run(min(parts, key=_entries))
     except Exception:  # such as that of a model which takes only one length
         return [Batch(inputs, padding)]
     return parts
+
+
+def regrouped_without_padding(model: nn.Module, given: list[Inputs], run: Callable[[Batch], object]) -> list[Batch]:
+    """The parts of all batches. Those of one length are joined, up to a batch's size, since a few rows run slowly."""
+    divided = [without_padding(model, inputs, run) for inputs in given]
+    most = max((sum(map(_entries, parts)) for parts in divided), default=0)
+    groups: list[list[Batch]] = []
+    filling: dict[str, list[Batch]] = {}  # the last group of each form
+    for inputs, parts in zip(given, divided, strict=True):
+        padding = inputs.padding(model)
+        if padding is None or len(parts) == 1 or not padding.has_only_rows():
+            groups += [[part] for part in parts]
+            continue
+        for part in parts:
+            form = repr(
+                part.inputs.map(lambda leaf: (leaf.shape[1:], leaf.dtype) if isinstance(leaf, Tensor) else leaf)
+            )
+            if form not in filling or sum(map(_entries, [*filling[form], part])) > most:
+                filling[form] = []
+                groups.append(filling[form])
+            filling[form].append(part)
+    return [group[0] if len(group) == 1 else _joined(group) for group in groups]
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    leaves = zip(*(part.inputs.leaves() for part in parts), strict=True)
+    values = (torch.cat(alike) if isinstance(alike[0], Tensor) else alike[0] for alike in leaves)
+    return Batch(parts[0].inputs.map(lambda _: next(values)))
+
+
+def _entries(part: Batch) -> int:
+    return sum(map(Tensor.numel, part.inputs.tensors()))
 
 
 def small_example(model: nn.Module, batch: Inputs) -> Inputs:

@@ -16,7 +16,7 @@ from ..host.replicas import Replicas
 from ..model.info import ParameterInfo
 from ..model.inputs import Inputs
 from ..model.names import clean_modules, unwrapped
-from .batches import NO_BATCHES, Batch, without_padding
+from .batches import NO_BATCHES, regrouped_without_padding
 from .importance import Importance
 from .replay import Changes, Replay
 from .stream import BlockStream
@@ -157,7 +157,7 @@ class Calibration:
         """Return by name how many samples each weight has and needs, and which weights this rank's batches reach."""
         with self._replay.attached():
             run = partial(self._replay.observe_all, observer=lambda use: None)
-            self._batches: list[Batch] = [part for one in given for part in without_padding(self._model, one, run)]
+            self._batches = regrouped_without_padding(self._model, given, run)
             if not self._batches:
                 raise ValueError(NO_BATCHES)
             self._survey = Survey(self._model, self._replay, self._batches, self.unreached, samples_needed)

@@ -42,7 +42,7 @@ class Sums:
         check_finite(self._info, *self._sums.values())
 
     def finish(self, replicas: Replicas, device: torch.device) -> None:
-        """Add up the ranks' sums, and hand the result on. A rank may have had no sample."""
+        """Add up the ranks' sums, hand the result on, and free them. A rank may have had no sample."""
         forms = {}
         for of_rank in replicas.gather({name: (total.shape, total.dtype) for name, total in self._sums.items()}):
             forms.update(of_rank)
@@ -51,6 +51,7 @@ class Sums:
                 self._sums[name] = torch.zeros(shape, dtype=dtype, device=device)
             replicas.sum_(self._sums[name])
         self._finish(self._result() if self._sums else None)
+        self._sums = {}
 
     def _result(self) -> Any:
         return None

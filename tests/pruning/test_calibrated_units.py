@@ -11,6 +11,8 @@ from torch import nn
 from regrow.pure import SparsityWarning
 from regrow.pure.compression.ranking import Reader, unit_costs
 from regrow.stateful import prune, shrink, sparsify
+from regrow.stateful.model.inputs import Inputs
+from regrow.stateful.pruning.batches import regrouped_without_padding
 from tests.unit_networks import KINDS, LANGUAGE, Net, assert_same, make
 
 UNITS = {"sparsity": 0.5, "pattern": "units"}
@@ -167,3 +169,15 @@ def test_a_failure_after_the_first_refit_leaves_the_model_as_it_was():
     with pytest.raises(OSError, match="no room"):
         prune(model, UNITS, batches_for("mlp"), progress=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_rows_of_one_length_are_joined_across_batches_up_to_the_size_of_a_batch():
+    lengths = torch.tensor([[3, 1], [3, 2], [1, 2], [2, 1], [2, 3]])
+    masks = (torch.arange(3) < lengths[..., None]).long()
+    given = [Inputs((), {"ids": mask * number, "attention_mask": mask}) for number, mask in enumerate(masks, 1)]
+    given[3].kwargs["scale"] = 2
+    parts = regrouped_without_padding(nn.Identity(), given, lambda part: None)
+    assert [part.inputs.kwargs["ids"].tolist() for part in parts] == [
+        *([[1, 1, 1]], [[1], [3]], [[2, 2, 2]], [[2, 2], [3, 3]]),
+        *([[4, 4]], [[4]], [[5, 5]], [[5, 5, 5]]),
+    ]
