@@ -16,7 +16,8 @@ from ..inputs import Inputs
 from ..names import unwrapped
 from .grouping import Grouping
 from .resizing import tensors_of
-from .tracing import module_paths, traced
+from .scopes import module_paths
+from .tracing import traced
 from .trial import StandIn
 
 _Found = tuple[list[UnitGroup], dict[str, str]]  # groups in the order of use, and by weight why its outputs stay

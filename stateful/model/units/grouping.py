@@ -65,7 +65,7 @@ class Grouping:
         parts = self._balance.parts(units)
         if why := _why_not(parts, all(map(self._is_read, units))):
             reasons = self._leftovers if len(units) == 1 else self.staying
-            reasons |= dict.fromkeys(weights, why) | reasons
+            reasons |= {name: why for name in weights if name not in reasons}
             return
         numbers = {unit: number for number, unit in enumerate(chain(*parts))}
         slices = (*self._slices(numbers), *self._slices(self._key_numbers(parts), shared=True))

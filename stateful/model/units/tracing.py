@@ -19,6 +19,7 @@ from ..roles import is_transposed, role_in
 from .labels import Labels
 from .resizing import is_learned, own_tensors
 from .rules import Call, rule_for
+from .scopes import module_paths
 from .trial import StandIn
 
 _FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
@@ -63,12 +64,6 @@ class _Tracer(TorchDispatchMode):
                 return rule is not None and rule(self._trace, call) is not False
         except (IndexError, RuntimeError):  # labels cannot do all that tensors do, such as being nested or sparse
             return False
-
-
-def module_paths(model: nn.Module) -> dict[nn.Module, str]:
-    """The first path of each module within ``model`` that takes hooks."""
-    inner = [(path, one) for path, one in clean_modules(model) if path and not isinstance(one, torch.jit.ScriptModule)]
-    return {module: path for path, module in reversed(inner)}
 
 
 def traced(stand_in: StandIn) -> Labels:

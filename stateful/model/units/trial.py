@@ -5,19 +5,20 @@ Tracing sees tensors, but not sizes that are written into the code, as in ``x.vi
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ....pure.masks.structure.units import UnitGroup, best_in_best_parts, kept_indices, unit_mask, without_units
+from ....pure.masks.structure.units import Flags, UnitGroup, best_in_best_parts, kept_indices, unit_mask, without_units
 from ..inputs import Inputs
-from ..names import clean_modules
+from ..names import clean_modules, join
 from .deferred import DeferredCopy
 from .outputs import difference, precise_outputs, widened
 from .resizing import copy_with, is_learned, tensors_of
+from .scopes import Scope, by_scope, first_inputs, module_paths
 from .variation import OtherTokens, varied_example
 
 _TOLERANCE = 1e-3
@@ -75,13 +76,39 @@ class StandIn:
             return precise_outputs(model, example, as_in_training)
 
     def failures(self, groups: Sequence[UnitGroup]) -> dict[str, str]:
-        """The groups that cannot lose units, each with the reason. All others can do so together."""
+        """The groups that cannot lose units, each with the reason. All others can do so together.
+
+        Each failure takes several trials to find. So most are found in their own modules, and not in the whole model.
+        """
         kept = {group.name: self._some_units(group) for group in groups}
+        whole = Scope("", self.model, self.examples, self.for_training)
+        if not groups or self._failure(whole, groups, kept) is None:
+            return {}
+        failed: dict[str, str] = {}
+        for scope, within in self._scopes(groups):
+            failed |= self._failures_in(scope, within, kept)
+        return failed | self._failures_in(whole, [group for group in groups if group.name not in failed], kept)
+
+    def _scopes(self, groups: Sequence[UnitGroup]) -> Iterator[tuple[Scope, list[UnitGroup]]]:
+        """The modules that hold some of ``groups`` and run by themselves, each with those groups."""
+        modules = {path: module for module, path in module_paths(self.model).items()}
+        within = by_scope(groups, modules)
+        scopes = {modules[path]: Scope(path, modules[path], [], []) for path in within}
+        for as_in_training, examples in ((False, self.examples), (True, self.for_training)):
+            for example in examples:
+                calls = first_inputs(scopes, partial(self.run, self.model, example, as_in_training))
+                for module, inputs in calls.items():
+                    with contextlib.suppress(Exception):
+                        self.run(module, inputs, as_in_training)
+                        (scopes[module].for_training if as_in_training else scopes[module].examples).append(inputs)
+        return ((scope, within[scope.path]) for scope in scopes.values())
+
+    def _failures_in(self, scope: Scope, groups: Sequence[UnitGroup], kept: Flags) -> dict[str, str]:
         passed: list[UnitGroup] = []
         failed = {}
 
         def admit(candidates: Sequence[UnitGroup]) -> None:
-            why = self._failure([*passed, *candidates], kept)
+            why = self._failure(scope, [*passed, *candidates], kept)
             if why is None:
                 passed.extend(candidates)
             elif len(candidates) == 1:
@@ -95,19 +122,19 @@ class StandIn:
             admit(groups)
         return failed
 
-    def _failure(self, groups: Sequence[UnitGroup], kept: Mapping[str, Tensor]) -> str | None:
+    def _failure(self, scope: Scope, groups: Sequence[UnitGroup], kept: Flags) -> str | None:
         """Why ``groups`` cannot be cut down to their ``kept`` units, if they cannot."""
         indices = {self.tensors[name]: dims for name, dims in kept_indices(groups, kept).items()}
         readers = {one.name.rpartition(".")[0] for group in groups for one in group.slices if one.role == "inputs"}
-        params = set(self.model.parameters())
+        params = set(scope.module.parameters())
         try:
             masking = {one: partial(_masked, indices=dims) for one, dims in indices.items() if one in params}
-            with DeferredCopy(self.model, masking) as masked:
-                expected = self._results(masked.model, readers)
+            with DeferredCopy(scope.module, masking) as masked:
+                expected = self._results(scope, masked.model, readers)
             removing = {one: partial(without_units, indices=dims) for one, dims in indices.items()}
-            with DeferredCopy(self.model, removing) as small:
-                found = self._results(small.model, readers)
-                for example in self.for_training:
+            with DeferredCopy(scope.module, removing) as small:
+                found = self._results(scope, small.model, readers)
+                for example in scope.for_training:
                     self.run(small.model, example, as_in_training=True)
         except (MemoryError, torch.OutOfMemoryError):
             raise
@@ -134,21 +161,25 @@ class StandIn:
     def _uniform(self, shape: Sequence[int]) -> Tensor:
         return torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
-    def _results(self, copy: nn.Module, readers: set[str]) -> list[dict[str, Tensor]]:
-        """For each example the outputs, and the norms of those of ``readers``: a deep model may dampen a change."""
+    def _results(self, scope: Scope, copy: nn.Module, readers: set[str]) -> list[dict[str, Tensor]]:
+        """For each example the norms of the outputs of ``readers``, since a deep model may dampen a change.
+
+        The whole model's outputs count too. Those of a module within it may rightly lose units.
+        """
         norms: dict[str, Tensor] = {}
 
         def note(path: str, module: nn.Module, args: Any, output: Any) -> None:
             if isinstance(output, Tensor):
                 norms[f"the output of {path!r}"] = output.cpu().double().norm()
 
-        for path, module in clean_modules(copy):
-            if path in readers and not list(module.children()):
+        for inner, module in clean_modules(copy):
+            path = join(scope.path, inner) if inner else scope.path
+            if path in readers and not any(list(child.parameters()) for child in module.children()):
                 module.register_forward_hook(partial(note, path))
         results = []
-        for example in self.examples:
+        for example in scope.examples:
             outputs = self.run(copy, example)
-            results.append(norms | outputs)
+            results.append(norms | ({} if scope.path else outputs))
         return results
 
 
