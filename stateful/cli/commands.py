@@ -12,7 +12,7 @@ from ...pure.masks.budgets.shares import DISTRIBUTIONS
 from ...pure.one_shot.solvers import CALIBRATED_DEFAULT, SOLVERS
 from ..host.extras import require
 from ..training import distributed
-from . import file_commands, messages, prune_command
+from . import file_commands, messages, prune_command, prune_options, speedup_command
 
 _FILE_HELP = "a run's folder, a checkpoint, a saved state_dict, a safetensors file or a Transformers folder"
 
@@ -38,7 +38,11 @@ def _run(args: argparse.Namespace) -> None:
         file_commands.export(args.file, args.destination, overwrite=args.overwrite)
     elif args.command == "prune":
         with distributed.process_group():
-            prune_command.prune_language_model(args)
+            prune_options.check_options(args)
+            if args.speedup is None:
+                prune_command.prune_language_model(args)
+            else:
+                speedup_command.speed_up_model(args)
     elif args.command == "compare":
         require("regrow compare", "filelock", "matplotlib", "numpy", "yaml")
         from .compare_command import compare
@@ -53,7 +57,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    description = "Train sparse networks, compare the runs, prune language models, and look into weight files."
+    description = "Train sparse networks, compare the runs, prune text models, and look into weight files."
     parser = argparse.ArgumentParser(prog="regrow", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"regrow {version('regrow')}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -83,30 +87,36 @@ def _parser() -> argparse.ArgumentParser:
     add("--overwrite", "replace --out even if it is not an earlier comparison", action="store_true")
 
     details = (
-        "Calibrates on a text file, prints the held-out perplexity before and after, and writes a folder that "
-        "from_pretrained loads. The model need not fit in memory. After an interrupt, the same command goes on from "
-        "the last finished layer. Needs the 'transformers' extra."
+        "Calibrates on a text file, and writes a folder that from_pretrained loads. --speedup removes whole units from "
+        "a causal language model, a text classifier or an encoder, until it is measured to be that much faster. "
+        "--sparsity sets weights of a causal language model to zero; that model need not fit in memory, and after an "
+        "interrupt the same command goes on from the last finished layer. Needs the 'transformers' extra."
     )
-    add = partial(_add, command("prune", "prune a pretrained language model without training it", details))
-    add("model", "a causal language model of Transformers: its name on the hub, or its folder", metavar="MODEL")
+    add = partial(_add, command("prune", "make a pretrained text model faster or sparse, without labels", details))
+    add("model", "a model of Transformers: its name on the hub, or its folder", metavar="MODEL")
     add("out", "the folder to write, which must be new or empty", type=Path, metavar="OUT")
-    text = "UTF-8 text or JSON Lines: the first four fifths calibrate, and the last fifth measures perplexity"
+    text = "UTF-8 text or JSON Lines; for a classifier or an encoder, each line is one text"
     add("--text", text, type=Path, required=True, metavar="FILE")
+    add("--speedup", "how many times faster the model must run on --device, such as 2", type=float, metavar="FACTOR")
+    text = "with --speedup, allow sizes that the model's config cannot describe; loading the result then needs regrow"
+    add("--no-portable", text, action="store_true")
     add("--sparsity", "the share of weights to set to zero, such as 0.5; a pattern like 2:4 needs none", type=float)
     add("--pattern", "2:4 keeps 2 of every 4 weights, and 4x4 prunes whole blocks (default: single weights)")
     text = "how the weights are chosen; guided is the most accurate, and magnitude does not calibrate"
-    add("--method", text, choices=SOLVERS, default=CALIBRATED_DEFAULT)
+    add("--method", f"{text} (default: {CALIBRATED_DEFAULT})", choices=SOLVERS)
     add("--distribution", "how the layers share the sparsity (default: uniform)", choices=DISTRIBUTIONS)
     add("--max-sparsity", "no layer gets sparser than this", type=float, metavar="SPARSITY")
-    text = "weights to leave dense, by name, such as '*.mlp.*'; may be repeated"
+    text = "weights to leave whole, by name, such as '*.mlp.*'; may be repeated"
     add("--exclude", text, action="append", metavar="GLOB")
-    text = "tokens in each row that the text is cut into (default: 256, or the model's limit if lower)"
+    text = "the most tokens in a row (default: 256, or the model's limit if lower)"
     add("--context", text, type=int, metavar="N")
-    add("--rows", "the most rows to calibrate on", type=int, default=64, metavar="N")
-    add("--test-rows", "the most held-out rows to measure perplexity on", type=int, default=32, metavar="N")
+    text = "the most rows or texts to calibrate on (default: 64, or with --speedup as many as fill 32 batches)"
+    add("--rows", text, type=int, metavar="N")
+    text = "the most held-out rows to measure a causal model's perplexity on (default: 32)"
+    add("--test-rows", text, type=int, metavar="N")
     text = "then train this many steps to give the dense model's outputs; this needs both models whole in memory"
     add("--recover", text, type=int, metavar="STEPS")
-    add("--device", "where to compute, one block at a time: cpu, an accelerator such as cuda:1, or auto", default="cpu")
+    add("--device", "where to compute: cpu, an accelerator such as cuda:1, or auto", default="cpu")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
     add("--dtype", "the dtype to compute and save in; auto is the stored one", choices=dtypes, default="auto")
 

@@ -33,6 +33,12 @@ def partial_folders(out: Path) -> list[Path]:
     return list(target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"))
 
 
+def remove_leftovers(folders: list[Path]) -> None:
+    """A partial folder that has been there for a whole run is left over from a killed one."""
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """A folder to fill beside ``out``, which takes its place once it is whole and on disk."""

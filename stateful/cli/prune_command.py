@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ...pure.checks import check_integer
 from ...pure.config import SparsityConfig
 from ...pure.masks.selection.kernel import count_true
+from ...pure.one_shot.solvers import CALIBRATED_DEFAULT
 from ..host.extras import require
 from ..host.replicas import CheckedReplicas, Replicas
 from ..model.transformers.language_models import batches_of, perplexity
@@ -25,18 +24,19 @@ from ..pruning.weight_store import WeightStore
 from ..training.distributed import choose_device, on_first_rank, rank, world_size
 from . import output_folder
 from .heap import free_large_tensors_at_once
+from .memory import check_room_to_recover
 from .messages import counted
 from .saved_work import SavedWork, remove_saved_work
-from .text_rows import Rows, choose_rows, read_passages
+from .text_file import read_passages
+from .text_rows import Rows, choose_rows
 
 _SETTINGS = ("sparsity", "pattern", "method", "distribution", "max_sparsity", "exclude")
-_BYTES_TO_RECOVER = 28  # for each weight, beside the teacher
 
 
 def prune_language_model(arguments: argparse.Namespace) -> None:
     """Run ``regrow prune``. All input is checked before the long work, the cheapest checks first."""
     free_large_tensors_at_once()
-    _check_options(arguments)
+    arguments.method = arguments.method or CALIBRATED_DEFAULT
     given = {key: getattr(arguments, key) for key in _SETTINGS}
     config = SparsityConfig(**{key: value for key, value in given.items() if value is not None})
     device = choose_device(arguments.device)
@@ -53,10 +53,10 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
             tokenizer = pretrained.load_tokenizer(arguments.model)
             rows = choose_rows(arguments, passages, tokenizer, text_config)
             _check_enough_rows(arguments, rows)
-            processor_files = pretrained.processor_files(arguments.model)
+            extra_files = pretrained.extra_files(arguments.model)
             model, teacher = pretrained.load_model(arguments.model, arguments.dtype, offload_folder=scratch), None
             if arguments.recover is not None:
-                _check_room_to_recover(model, device)
+                check_room_to_recover(model, device)
                 model, teacher = (pretrained.load_model(arguments.model, arguments.dtype).to(device) for _ in range(2))
             saved = _saved_work(arguments, config, device, rows.calibration, pretrained.model_files(arguments.model))
             with output_folder.temporary_files_in(scratch), _naming_saved_work(saved):
@@ -65,13 +65,9 @@ def prune_language_model(arguments: argparse.Namespace) -> None:
             _recover(model, teacher, rows, arguments.recover)
         if rank() > 0:
             return
-        for folder in earlier_partials:  # what has been there all this time is left over from a killed run
-            shutil.rmtree(folder, ignore_errors=True)
+        output_folder.remove_leftovers(earlier_partials)
         with output_folder.new_folder(arguments.out) as folder:
-            pretrained.save_model(model, folder)
-            tokenizer.save_pretrained(folder)
-            for name, path in processor_files.items():
-                shutil.copyfile(path, folder / name)
+            pretrained.save_folder(model, tokenizer, extra_files, folder)
     remove_saved_work(arguments.out)
     print(f"Wrote {arguments.out}.")
 
@@ -161,28 +157,3 @@ def _check_enough_rows(arguments: argparse.Namespace, rows: Rows) -> None:
             f"{arguments.text} is too short: --recover needs two rows in each process, to train on one and hold one "
             "out. Give a longer text, or a smaller --context."
         )
-
-
-def _check_room_to_recover(model: nn.Module, device: torch.device) -> None:
-    import psutil  # type: ignore[import-untyped]  # it comes with Accelerate
-
-    needed = sum(_BYTES_TO_RECOVER * param.numel() + param.nbytes for param in model.parameters())
-    memory = psutil.virtual_memory().total
-    if device.type == "cpu" and needed > memory:
-        raise ValueError(
-            f"--recover trains the whole model in memory, which takes about {needed / 1e9:.1f} GB, but this machine "
-            f"has {memory / 1e9:.1f} GB. Leave it out: pruning alone holds only one block at a time."
-        )
-
-
-def _check_options(arguments: argparse.Namespace) -> None:
-    if arguments.sparsity is None and ":" not in (arguments.pattern or ""):
-        raise ValueError("--sparsity is missing. Give one, such as 0.5, or an N:M pattern, such as --pattern 2:4.")
-    if (arguments.pattern or "").lower() == "units":
-        raise ValueError("--pattern is 'units', which this command does not support: use prune and shrink, in Python.")
-    check_integer("--rows", arguments.rows, 1)
-    check_integer("--test-rows", arguments.test_rows, 1)
-    if arguments.recover is not None:
-        check_integer("--recover", arguments.recover, 1)
-    if arguments.context is not None:
-        check_integer("--context", arguments.context, 2)

@@ -112,7 +112,8 @@ def reconfigure(**settings):
         (None, "model out", "--sparsity is missing"),
         (None, "model out --sparsity 50", "sparsity is 50.0, but must be a number in"),
         (None, "model out --pattern 2:4 --sparsity 0.7", "means a sparsity of 0.5"),
-        (None, "model out --pattern units --sparsity 0.5", "use prune and shrink"),
+        (None, "model out --pattern units --sparsity 0.5", "such as --speedup 2"),
+        (None, "model out --sparsity 0.5 --no-portable", "--no-portable needs --speedup"),
         (None, "model out --pattern 1:5", "does not fit"),
         (None, "model out --sparsity 0.5 --exclude nothing", "matches no parameter"),
         (None, "model out --sparsity 0.5 --rows 0", "--rows is 0"),
@@ -133,11 +134,11 @@ def reconfigure(**settings):
         (None, "model new/out --sparsity 0.5 --recover 0", "--recover is 0"),
         (write("text", b"one " * 33), "model new/out --sparsity 0.5 --recover 5", "--recover needs two"),
         (reconfigure(n_layer=3), "model out --sparsity 0.5", "has no weights for 'transformer.h.2"),
-        (add_a_classifier, "model out --sparsity 0.5", "the output would lack them: 'score.weight'"),
+        (add_a_classifier, "model out --sparsity 0.5", "lack them: 'score.weight'.*--speedup"),
         (add_tensors("experts.gate_up_proj"), "model out --sparsity 0.5", "lack them: 'experts.gate_up_proj'"),
         (add_tensors("head.bias"), "model out --sparsity 0.5", "lack them: 'head.bias'"),
         (None, "model out --sparsity 0.5 --rows 1", "too little calibration data"),
-        (lambda: transformers.BertConfig().save_pretrained("model"), "model out --sparsity 0.5", "not a causal"),
+        (lambda: transformers.BertConfig().save_pretrained("model"), "model out --sparsity 0.5", "causal.*--speedup"),
         (lambda: transformers.BartConfig().save_pretrained("model"), "model out --sparsity 0.5", "not a causal"),
     ],
 )
@@ -343,7 +344,7 @@ def test_recovery_brings_the_outputs_closer_and_keeps_the_zeros(regrow):
 
 
 def test_recovery_is_refused_at_once_where_the_memory_is_too_small(regrow, monkeypatch):
-    monkeypatch.setattr("regrow.stateful.cli.prune_command._BYTES_TO_RECOVER", 1 << 40)
+    monkeypatch.setattr("regrow.stateful.cli.memory._BYTES_TO_RECOVER", 1 << 40)
     result = regrow("prune", "model", "out", "--text", "text", "--sparsity", 0.5, "--recover", 5, status=2)
     assert "trains the whole model in memory" in result.err and not result.out
 

@@ -9,7 +9,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from regrow.stateful.cli.text_rows import choose_rows, read_passages
+from regrow.stateful.cli.text_file import read_passages
+from regrow.stateful.cli.text_rows import choose_rows
 from regrow.stateful.model.transformers.language_models import token_rows
 
 COUNT = 50_000

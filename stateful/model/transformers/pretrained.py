@@ -1,11 +1,12 @@
-"""Load a causal language model and its tokenizer, from a folder or the hub. No code that comes with them is run."""
+"""Load and save a text model with its tokenizer. It comes from a folder or the hub, and its code is never run."""
 
 import contextlib
 import logging
 import math
 import re
+import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ....pure.checks import a_type, listed
 from ...files.stored import StoredTensor, tie_key
 from ...files.weight_file import open_weights
+from ...host.warning import warn
 from .disk import match_ordinary_loading
+from .sentence_folders import sentence_files
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -37,6 +40,7 @@ _CONSTANT = re.compile(
 )
 _SMALLEST_SHARD = 100_000_000  # bytes. A shard is in memory while it is written.
 _IN_PYTHON = "in Python, with regrow.stateful.prune(model, config, batches)"
+_USE_SPEEDUP = "To make a text classifier or an encoder faster, use --speedup."
 
 
 @contextlib.contextmanager
@@ -53,16 +57,23 @@ def quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
+def load_config(name: str) -> Any:
+    """The model's config. A quantized model is refused."""
+    config = _load(name, transformers.AutoConfig)
+    if any(getattr(one, "quantization_config", None) is not None for one in (config, config.get_text_config())):
+        raise ValueError(f"{name} is quantized. Prune the original model, and quantize afterwards.")
+    return config
+
+
 def load_text_config(name: str) -> Any:
     """The config of the model's language part. Transformers would also make a decoder of BERT, which is refused."""
-    config = _load(name, transformers.AutoConfig)
+    config = load_config(name)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
-            f"{name} is a {config.model_type} model, and not a causal language model. Prune it {_IN_PYTHON}."
+            f"{name} is a {config.model_type} model, and not a causal language model. Prune it {_IN_PYTHON}. "
+            f"{_USE_SPEEDUP}"
         )
-    if any(getattr(one, "quantization_config", None) is not None for one in (config, config.get_text_config())):
-        raise ValueError(f"{name} is quantized. Prune the original model, and quantize afterwards.")
     return config.get_text_config()
 
 
@@ -75,25 +86,49 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_model(name: str, dtype: str, offload_folder: Path | None = None) -> Any:
-    """The model, with exactly the weights that its files hold.
+    """The causal language model, with exactly the weights that its files hold.
 
     With an ``offload_folder``, the weights stay in their files. Those that loading converts are written to that folder.
     """
     options = {} if offload_folder is None else {"device_map": {"": "disk"}, "offload_folder": offload_folder}
     model, found = _load(name, transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True, **options)
-    if missing := sorted(found["missing_keys"]):
-        raise ValueError(f"{name} has no weights for {listed(missing)}, which {a_type(model)} needs.")
+    _refuse_missing(name, model, found["missing_keys"])
     match_ordinary_loading(model)
-    unused = listed(sorted(key for key in found["unexpected_keys"] if not _CONSTANT.search(key)))
-    if lost := unused or _unreported_weights(name, model):
-        raise ValueError(
-            f"{name} has weights that {a_type(model)} does not load, so the output would lack them: {lost}. "
-            f"Load it with its own class, and prune it {_IN_PYTHON}."
-        )
+    if lost := _unloaded_weights(name, model, found["unexpected_keys"]):
+        raise ValueError(f"{lost} Load it with its own class, and prune it {_IN_PYTHON}. {_USE_SPEEDUP}")
     return model
 
 
-def save_model(model: Any, folder: Path) -> None:
+def load_as(name: str, model_class: Any, dtype: str) -> Any:
+    """The model in memory. An encoder's files often lack its unused pooler, or hold the heads of its pretraining."""
+    model, found = _load(name, model_class, dtype=dtype, output_loading_info=True)
+    _refuse_missing(name, model, [key for key in found["missing_keys"] if not key.startswith("pooler.")])
+    if lost := _unloaded_weights(name, model, found["unexpected_keys"]):
+        warn(lost)
+    return model
+
+
+def _refuse_missing(name: str, model: Any, keys: Iterable[str]) -> None:
+    if missing := sorted(keys):
+        raise ValueError(f"{name} has no weights for {listed(missing)}, which {a_type(model)} needs.")
+
+
+def _unloaded_weights(name: str, model: Any, unexpected: Iterable[str]) -> str | None:
+    """A sentence that names the stored weights which the model has not loaded, if there are any."""
+    lost = listed(sorted(key for key in unexpected if not _CONSTANT.search(key))) or _unreported_weights(name, model)
+    return lost and f"{name} has weights that {a_type(model)} does not load, so the output would lack them: {lost}."
+
+
+def save_folder(model: Any, tokenizer: Any, files: dict[str, Path], folder: Path) -> None:
+    """Write the model and its tokenizer, and copy the ``files`` that ``extra_files`` has found."""
+    _save_model(model, folder)
+    tokenizer.save_pretrained(folder)
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def _save_model(model: Any, folder: Path) -> None:
     """Write the model in shards that are not much larger than its largest weight."""
     shard_size = max(_SMALLEST_SHARD, *(param.nbytes for param in model.parameters()))
     # Transformers restores the stored form of each shard by itself, so it would fuse only a part of a split weight.
@@ -126,13 +161,13 @@ def _unreported_weights(name: str, model: Any) -> str | None:
     return f"{surplus:,} values, such as those of a vision tower or of multi-token prediction"
 
 
-def processor_files(name: str) -> dict[str, Any]:
-    """The paths of the files that say how a model's images and sounds are prepared, by name."""
+def extra_files(name: str) -> dict[str, Path]:
+    """The files that say how images and sounds are prepared, and those of sentence-transformers, by name."""
     paths = {}
-    for file in _PROCESSOR_FILES:
+    for file in (*_PROCESSOR_FILES, "modules.json"):
         with contextlib.suppress(OSError):  # most models have none
-            paths[file] = transformers.utils.cached_file(name, file)
-    return paths
+            paths[file] = Path(str(transformers.utils.cached_file(name, file)))
+    return paths | sentence_files(name) if "modules.json" in paths else paths
 
 
 def _load(name: str, auto_class: Any, **options: Any) -> Any:
