@@ -126,4 +126,4 @@ def _outputs(name: str, call: Callable[[], object]) -> list[Output]:
 def _real_entries(part: Batch, values: Tensor, is_logits: bool) -> Tensor:
     """An output without its padding. It may have a row for each position, or a single number."""
     values = part.real_rows(values)
-    return values if is_logits else part.real_rows(values[..., None])
+    return values if is_logits else part.real_rows(values[..., None])[..., 0]
