@@ -1,7 +1,7 @@
 """A language model without a tenth of its MLP neurons, by each score: python -m tests.benchmarks.units_scores TEXT
 
-The text is cut into rows of 128 tokens. The first eight give the perplexity, and the next four the gradient. Nothing is
-fine-tuned.
+The text is cut into rows of 128 tokens. The first eight give the perplexity, and the next four the gradient and the
+calibration. Nothing is fine-tuned.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from regrow.stateful import prune
 from tests.benchmarks.timing import head, row, start
 
 SCORES = {
+    "calibration": {},
     "magnitude": {"method": "magnitude"},
     "random": {"init_method": "random", "seed": 0},
     "weight times gradient": {"score": lambda layer: (layer.weight * layer.grad).abs()},
@@ -40,8 +41,7 @@ if __name__ == "__main__":
     head("Score", "Perplexity")
     row("dense", perplexity(model, test))
     for name, settings in SCORES.items():
-        prune(
-            model, {"sparsity": 0.1, "pattern": "units", "example": test[:1, :3], "param_filter": "*mlp*", **settings}
-        )
+        config = {"sparsity": 0.1, "pattern": "units", "example": test[:1, :3], "param_filter": "*mlp*", **settings}
+        prune(model, config, None if settings else [{"input_ids": calibration, "use_cache": False}])
         row(name, perplexity(model, test))
         model.load_state_dict(dense)
