@@ -7,8 +7,6 @@ import torch
 from torch import nn
 
 from ..host.extras import require
-from ..model.inputs import Inputs
-from ..model.outputs import main_outputs
 from ..model.transformers.language_models import perplexity
 from ..pruning.compression import compress
 from ..pruning.compression_report import Compression, CompressionError
@@ -60,9 +58,8 @@ def _compress(
     size, longest = len(rows[0]), max(ids.shape[1] for ids in rows)
     print(f"{sum(map(len, rows))} rows of up to {longest} tokens, in batches of {size}.", flush=True)
     try:
-        _check_model_runs(arguments.model, model.to(device), Inputs.of(batches[0], model).to(device))
         return compress(
-            model,
+            model.to(device),
             batches if arguments.rows else iter(batches),  # all of a list calibrate, and of an iterator only the first
             speedup=arguments.speedup,
             steps=arguments.recover or 0,
@@ -77,12 +74,3 @@ def _compress(
             f"{error.report.chance:.1%}, so nothing was written. Try a smaller --speedup, more text, more steps of "
             "--recover, or --no-portable."
         ) from None
-
-
-def _check_model_runs(name: str, model: nn.Module, batch: Inputs) -> None:
-    try:
-        outputs = main_outputs(batch.evaluate(model))
-    except Exception as error:  # a model may raise anything
-        raise ValueError(f"{name} does not run on a batch of text. {type(error).__name__}: {error}") from None
-    if any(output.values.isnan().any() for output in outputs):
-        raise ValueError(f"{name} gives NaN before any pruning. In float16, try --dtype float32.")

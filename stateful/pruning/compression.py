@@ -1,6 +1,7 @@
 """``compress``: from a trained model and some unlabelled batches to a smaller model that meets a goal."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from ..host.warning import warn
 from ..inplace.tensors import mask_
 from ..model.inputs import Inputs
 from ..model.names import unwrapped
+from ..model.outputs import main_outputs
 from ..model.stacks import removable_blocks
 from ..model.transformers.language_models import catalog_for_pruning
 from ..model.transformers.portable import describable_blocks, describable_widths
@@ -30,6 +32,7 @@ from . import timing
 from .batches import first_of_a_loader, read_batches, small_example
 from .compression_report import Compression, CompressionError
 from .distillation import Distillation, device_of
+from .model_state import ModelState
 from .planning import Goal, Planner
 from .recovery import recover
 from .shrinking import finished
@@ -155,6 +158,7 @@ class _Compressor:
     ) -> None:
         self._data = data
         self._example = small_example(model, data.typical)
+        _check_predicts(model, self._example)
         settings: dict[str, Any] = {"exclude": exclude, "multiple_of": multiple_of, "example": self._example}
         catalog = catalog_for_pruning(model)
         selection = select_by_configs(catalog, [parsed_of(SparsityConfig(0.5, pattern="units", **settings))])
@@ -225,6 +229,14 @@ class _Compressor:
             pair = Distillation(result.model, self._model)
             loss = relative_error(*pair.measure([pair.parts_of(batch) for batch in self._data.held_out]))
         return float(loss.nan_to_num(torch.inf))
+
+
+def _check_predicts(model: nn.Module, example: Inputs) -> None:
+    outputs = main_outputs(ModelState(model).undone_after(partial(example.evaluate, model)))
+    if not outputs:
+        raise ValueError("The model's output holds no floating-point tensor, such as logits, to compare a result by.")
+    if any(output.values.isnan().any() for output in outputs):
+        raise ValueError("The model gives NaN before any pruning. If it is in float16, try float32.")
 
 
 def _recover(small: nn.Module, model: nn.Module, batches: list[Inputs], steps: int, progress: bool) -> None:

@@ -27,9 +27,9 @@ class Sums:
     is_guided = False  # whether they need the dense model, and the layers before this one in its block pruned
 
     def __init__(self, info: ParameterInfo, finish: Callable[[Any], None]) -> None:
-        self._info = info
+        self.info = info
         self._finish = finish
-        self._sums: dict[str, Tensor] = {}  # each with a first dimension for the weight's parts
+        self.totals: dict[str, Tensor] = {}  # each with a first dimension for the weight's parts
 
     def see_dense(self, use: Use) -> None:
         """Take note of a use in the dense model. All of one block's come before any in the pruned model."""
@@ -39,27 +39,27 @@ class Sums:
 
     def end_block(self) -> None:
         """All batches have shown their uses in this block."""
-        check_finite(self._info, *self._sums.values())
+        check_finite(self.info, *self.totals.values())
 
     def finish(self, replicas: Replicas, device: torch.device) -> None:
         """Add up the ranks' sums, hand the result on, and free them. A rank may have had no sample."""
         forms = {}
-        for of_rank in replicas.gather({name: (total.shape, total.dtype) for name, total in self._sums.items()}):
+        for of_rank in replicas.gather({name: (total.shape, total.dtype) for name, total in self.totals.items()}):
             forms.update(of_rank)
         for name, (shape, dtype) in forms.items():
-            if name not in self._sums:
-                self._sums[name] = torch.zeros(shape, dtype=dtype, device=device)
-            replicas.sum_(self._sums[name])
-        self._finish(self._result() if self._sums else None)
-        self._sums = {}
+            if name not in self.totals:
+                self.totals[name] = torch.zeros(shape, dtype=dtype, device=device)
+            replicas.sum_(self.totals[name])
+        self._finish(self._result() if self.totals else None)
+        self.totals = {}
 
     def _result(self) -> Any:
         return None
 
     def _add(self, name: str, product: Product, value: Tensor) -> None:
-        if name not in self._sums:
-            self._sums[name] = value.new_zeros(product.parts, *value.shape)
-        self._sums[name][product.part] += value
+        if name not in self.totals:
+            self.totals[name] = value.new_zeros(product.parts, *value.shape)
+        self.totals[name][product.part] += value
 
 
 class InputSums(Sums):
@@ -76,13 +76,13 @@ class InputSums(Sums):
                 self._count(use.product, rows)
 
     def _count(self, product: Product, rows: Tensor) -> None:
-        if self._info.axes.stack != ():
+        if self.info.axes.stack != ():
             self._add("samples", product, rows.new_full((), len(rows), dtype=torch.int64))
 
     def _result(self) -> Any:
-        if "samples" in self._sums:
-            return topped_up(self._sums["inputs"], self._sums["samples"])
-        return self._sums["inputs"].squeeze(0)
+        if "samples" in self.totals:
+            return topped_up(self.totals["inputs"], self.totals["samples"])
+        return self.totals["inputs"].squeeze(0)
 
 
 class GuidedSums(InputSums):
@@ -123,12 +123,12 @@ class GuidedSums(InputSums):
                     self._add_samples(product, rows[part], errors[here][part], weights[here][part], is_held_out)
             self._count_so_far[product.part] += len(rows)
             start += len(rows)
-        squares = self._importance.squares.pop((self._info, product.part), None)
-        if squares is not None and not self._info.is_output:  # a class must not lose its weights for being rare here
+        squares = self._importance.squares.pop((self.info, product.part), None)
+        if squares is not None and not self.info.is_output:  # a class must not lose its weights for being rare here
             self._add("gradients", product, squares.view(product.groups, -1).squeeze(0))
 
     def end_block(self) -> None:
-        check_finite(self._info, *(total for name, total in self._sums.items() if name != "gradients"))
+        check_finite(self.info, *(total for name, total in self.totals.items() if name != "gradients"))
         for of_block in (self._dense, self._dense_sum, self._dense_count, self._count_so_far):
             of_block.clear()
 
@@ -150,12 +150,12 @@ class GuidedSums(InputSums):
                 self._add(f"held_out_{name}", product, total)
 
     def _result(self) -> Any:
-        if "inputs" not in self._sums:
+        if "inputs" not in self.totals:
             return None
-        inputs, errors = super()._result(), self._sums["errors"].squeeze(0)
+        inputs, errors = super()._result(), self.totals["errors"].squeeze(0)
 
         def gathered(name: str, like: Tensor) -> Tensor:
-            return self._sums[name].view_as(like) if name in self._sums else torch.zeros_like(like)
+            return self.totals[name].view_as(like) if name in self.totals else torch.zeros_like(like)
 
         held_out = gathered("held_out_inputs", inputs), gathered("held_out_errors", errors)
         return GuidedStatistics(inputs, errors, *held_out, gathered("gradients", errors[..., 0]))
@@ -180,12 +180,12 @@ class NormSums(Sums):
     def _add_inputs(self, name: str, use: Use) -> None:
         for rows in use.inputs():
             if len(rows):
-                self._add(name, use.product, channel_sums(rows, self._info.param))
+                self._add(name, use.product, channel_sums(rows, self.info.param))
 
     def _restore(self, _: None) -> None:
-        if self._sums.keys() == {"dense", "pruned"}:
+        if self.totals.keys() == {"dense", "pruned"}:
             buffers = self._norm.running_mean, self._norm.running_var
-            restored = restored_statistics(*buffers, self._norm.eps, self._sums["dense"][0], self._sums["pruned"][0])
+            restored = restored_statistics(*buffers, self._norm.eps, self.totals["dense"][0], self.totals["pruned"][0])
             for buffer, values in zip(buffers, restored, strict=True):
                 self._write(buffer, values)
 

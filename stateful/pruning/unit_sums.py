@@ -58,7 +58,7 @@ class RankingSums(Sums):
             if len(rows):
                 samples = with_ones(by_matrix(rows, product.groups))
                 self._multiplier.take("inputs", product, samples, weights, samples.shape[2])
-        gradients = self._importance.covariances.pop((self._info, product.part), None)
+        gradients = self._importance.covariances.pop((self.info, product.part), None)
         if gradients is not None and gradients.isfinite().all():
             self._add("gradients", product, gradients)
 
@@ -67,7 +67,7 @@ class RankingSums(Sums):
         super().end_block()
 
     def _result(self) -> Any:
-        return {name: total.flatten(0, 1) for name, total in self._sums.items()}
+        return {name: total.flatten(0, 1) for name, total in self.totals.items()}
 
 
 class RefitSums(GuidedSums):
@@ -91,14 +91,14 @@ class RefitSums(GuidedSums):
 
     def _add_samples(self, product: Product, rows: Tensor, errors: Tensor, weights: Tensor, is_held_out: bool) -> None:
         own = slice(product.part * product.groups, (product.part + 1) * product.groups)
-        matrices, _ = as_matrices(self._info.param.detach(), self._info.axes)
+        matrices, _ = as_matrices(self.info.param.detach(), self.info.axes)
         rows, errors = by_matrix(rows, product.groups), by_matrix(errors, product.groups)
         samples = refit_samples(matrices[own], self._columns[own], rows, errors)
         name = "held_out" if is_held_out else "fitted"
         self._multiplier.take(name, product, samples, weights, self._columns.shape[1] + 1)
 
     def _result(self) -> Any:
-        if "fitted" not in self._sums:
+        if "fitted" not in self.totals:
             return None
-        fitted = self._sums["fitted"]
-        return fitted.flatten(0, 1), self._sums.get("held_out", torch.zeros_like(fitted)).flatten(0, 1)
+        fitted = self.totals["fitted"]
+        return fitted.flatten(0, 1), self.totals.get("held_out", torch.zeros_like(fitted)).flatten(0, 1)

@@ -213,3 +213,10 @@ def test_bad_input_is_named(settings, error, message):
     with pytest.raises(error, match=message):
         compress(model, **{"batches": rows(), "multiply_adds": 0.5, **QUICK, **settings})
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("last", "message"), [(torch.log, "gives NaN"), (torch.argmax, "no floating-point tensor")])
+def test_a_model_without_a_usable_output_is_refused_before_the_ranking(last, message, monkeypatch):
+    monkeypatch.setattr("regrow.stateful.pruning.units.UnitCalibration.rank", None)
+    with pytest.raises(ValueError, match=message):
+        compress(Net(lambda self, x: last(self.mlp(x) - 9), mlp=mlp()), rows(), multiply_adds=0.5, **QUICK)
