@@ -147,18 +147,16 @@ def later_tensors(model: nn.Module, paths: Sequence[str]) -> dict[Tensor, list[T
 
 def _delete(model: nn.Module, paths: Sequence[str]) -> None:
     """Delete items of lists, and have the depths follow that their holders and a config keep."""
-    depths = {}
-    for parent in dict.fromkeys(map(_parent, paths)):
-        items = _items(model, parent)
-        for path in set(items) & set(paths):
-            delattr(model.get_submodule(parent), path.rpartition(".")[2])
-        depths[parent] = len(_items(model, parent))
-        holder = vars(model.get_submodule(_parent(parent)))
-        for key, value in holder.items():
-            if type(value) is int and value == len(items) and DEPTH.fullmatch(key):
-                holder[key] = depths[parent]
+    depths = {parent: len(_items(model, parent)) - count for parent, count in Counter(map(_parent, paths)).items()}
     for owner, inside in _by_owner(model, list(depths)).items():
         update_depths(owner, {inner: depths[path] for inner, path in inside.items()})
+    for parent, depth in depths.items():
+        holder, before = vars(model.get_submodule(_parent(parent))), len(_items(model, parent))
+        holder |= {
+            key: depth for key, old in holder.items() if DEPTH.fullmatch(key) and type(old) is int and old == before
+        }
+    for path in paths:
+        delattr(model.get_submodule(_parent(path)), path.rpartition(".")[2])
 
 
 def _parent(path: str) -> str:

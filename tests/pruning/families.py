@@ -9,7 +9,8 @@ from tests.unit_networks import as_if_trained
 TEXT = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
 GROUPED = {**TEXT, **SIZES, "num_attention_heads": 8, "num_key_value_heads": 2}
-HALVES = {"layers": 3, "attention_heads": 4, "ffn_dim": 48}
+HALF = {"layers": 3, "attention_heads": 4, "ffn_dim": 48}
+HALVES = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in HALF.items()}
 FAMILIES = {
     "bert": ("BertForSequenceClassification", {**TEXT, **SIZES}),
     "distilbert": (
@@ -19,6 +20,7 @@ FAMILIES = {
     "gpt2": ("GPT2LMHeadModel", {**TEXT, "n_embd": 32, "n_layer": 3, "n_head": 4}),
     "llama": ("LlamaForCausalLM", {**GROUPED, "tie_word_embeddings": True}),
     "qwen2": ("Qwen2ForCausalLM", GROUPED),
+    "qwen3": ("Qwen3ForCausalLM", {**GROUPED, "head_dim": 4}),
     "gemma2": ("Gemma2ForCausalLM", {**GROUPED, "num_hidden_layers": 4, "head_dim": 4}),
     "mixtral": ("MixtralForCausalLM", {**GROUPED, "num_local_experts": 2}),
     "vit": ("ViTForImageClassification", {**SIZES, "image_size": 8, "patch_size": 4}),
@@ -31,11 +33,12 @@ FAMILIES = {
         "T5ForConditionalGeneration",
         {**TEXT, "d_model": 32, "d_kv": 4, "d_ff": 48, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0},
     ),
+    "bart": ("BartForConditionalGeneration", {**TEXT, **HALVES, "d_model": 32, "forced_eos_token_id": None}),
     "whisper": (
         "WhisperForConditionalGeneration",
         {
             **TEXT,
-            **{f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in HALVES.items()},
+            **HALVES,
             **{"d_model": 32, "num_mel_bins": 6, "max_source_positions": 4, "decoder_start_token_id": 1},
         },
     ),

@@ -45,7 +45,7 @@ def assert_refused(model, source, message, error=ValueError):
     assert repr(model) == text
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "vit", "resnet", "whisper"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "vit", "resnet", "t5", "whisper"])
 def test_a_folder_of_shards_loads_with_fewer_blocks_and_units(kind, tmp_path):
     model, example = family(kind)
     small = smaller(model, example)

@@ -36,7 +36,7 @@ def masked(model, groups, counts):
         ("gpt2", {"n_layer", "n_inner"}),
         ("llama", {"num_hidden_layers", "intermediate_size", "num_attention_heads", "num_key_value_heads"}),
         ("vit", {"num_hidden_layers", "intermediate_size", "num_attention_heads", "head_dim"}),
-        ("t5", {"num_layers", "num_decoder_layers", "d_ff"}),
+        ("t5", {"num_layers", "num_decoder_layers", "decoder_layers", "d_ff"}),
         ("whisper", {"encoder_layers", "decoder_layers", "encoder_ffn_dim", "decoder_ffn_dim"}),
         ("resnet", {"depths", "embedding_size", "hidden_sizes"}),
     ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -51,15 +51,18 @@ def update_config(model: nn.Module, example: Inputs | None) -> list[str]:
 
 
 def update_depths(model: nn.Module, depths: Mapping[str, int]) -> None:
-    """Give ``model`` a config in which the stacks at these paths have so many blocks, as far as it can say that."""
-    if (before := built(model, {})) is None:
-        return
-    after = before
+    """Give ``model`` a config in which the stacks at these paths have so many blocks."""
+    before = after = built(model, {})
     changes: Changes = {}
     for path, depth in depths.items():
-        if found := with_depth(model, changes, after, path, depth):
-            changes, after = found
+        if after is None or (found := with_depth(model, changes, after, path, depth)) is None:
+            raise ValueError(f"The config of {type(model).__name__} cannot describe {depth} blocks in {path!r}.")
+        changes, after = found
+    assert before is not None and after is not None
     adopt(model, before, after)
+    config: Any = model.config
+    if hasattr(config, "num_decoder_layers"):  # without this, generate gives T5's cache the depth of the encoder
+        config.decoder_layers = config.num_decoder_layers
 
 
 def with_depth(
@@ -90,7 +93,9 @@ def _nearest(model: nn.Module, before: nn.Module) -> nn.Module:
         if not misfits or settled & candidate.keys():
             continue
         twin = built(model, changes | candidate)
-        if twin is not None and (remaining := len(_misfits(shapes_of(twin), shapes))) < misfits:
+        if twin is None or not same_constants(before, twin):
+            continue
+        if (remaining := len(_misfits(shapes_of(twin), shapes))) < misfits:
             changes |= candidate
             nearest, misfits = twin, remaining
             if len(candidate) == 1:

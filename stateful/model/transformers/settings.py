@@ -90,13 +90,13 @@ def built(model: Any, changes: Changes) -> nn.Module | None:
 
 
 def same_constants(before: nn.Module, after: nn.Module) -> bool:
-    """Whether the factors that modules derive from the config, such as attention's scale, have stayed the same."""
+    """Whether the factors and switches that modules derive from the config, such as attention's scale, are the same."""
     modules = dict(before.named_modules())
     return all(
         vars(modules[path]).get(key) == value
         for path, module in after.named_modules()
         for key, value in vars(module).items()
-        if path in modules and type(value) is float and "drop" not in f"{path}.{key}"
+        if path in modules and type(value) in (float, bool) and "drop" not in f"{path}.{key}"
     )
 
 
