@@ -37,7 +37,7 @@ PARTS = [
 ENTRY_POINTS = ["stateful.training.__main__", "stateful.top_level"]
 TORCH_PRIVATE = ("regrow.pure.torch_private", "regrow.stateful.host.torch_private")
 NOT_PRIVATE = {"_asdict", "_fields", "_replace"}  # of a NamedTuple
-NOT_PRIVATE |= {"_hf_hook", "_get_dtype_plan"}  # Accelerate and Transformers have no public way to these
+NOT_PRIVATE |= {"_hf_hook", "_get_dtype_plan", "_keys_to_ignore_on_save"}  # of Accelerate and Transformers
 
 
 def level(module):

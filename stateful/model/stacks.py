@@ -10,7 +10,7 @@ import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain, pairwise, takewhile
 from typing import Any, TypeAlias
 
@@ -115,12 +115,11 @@ def absent_blocks(model: nn.Module, names: Collection[str]) -> list[str]:
         return not present.issuperset(own.values()) and not any(join(path, key) in names for key in own)
 
     absent: list[str] = []
-    for parent, module in model.named_modules():
-        if isinstance(module, nn.ModuleList | nn.Sequential):
-            for kept, path in pairwise(_items(model, parent)):
-                if is_absent(path) and not is_absent(kept):
-                    following = _rest_of_stack(model, kept)[1:]
-                    absent += following if all(map(is_absent, following)) else []
+    for parent in _lists(model):
+        for kept, path in pairwise(_items(model, parent)):
+            if is_absent(path) and not is_absent(kept):
+                following = _rest_of_stack(model, kept)[1:]
+                absent += following if all(map(is_absent, following)) else []
     return absent
 
 
@@ -165,6 +164,10 @@ def _parent(path: str) -> str:
 
 def _is_within(path: str, others: Sequence[str]) -> bool:
     return any(path.startswith(f"{other}.") for other in others)
+
+
+def _lists(model: nn.Module) -> list[str]:
+    return [path for path, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
 
 
 def _items(model: nn.Module, parent: str) -> list[str]:
@@ -223,8 +226,16 @@ def _replaced(call: Inputs, old: Tensor, new: Tensor) -> Inputs:
 def _residual_blocks(stand_in: StandIn) -> list[str]:
     """The residual items that are called once and follow one of their class, in order of use."""
     model = stand_in.model
-    weights = {weight for weight in model.parameters() if weight.dim() > 1 and weight.layout == torch.strided}
-    hollow = copy_with(model, {weight: weight.new_full((), _FAINT).expand(weight.shape) for weight in weights})
+    blocks = {
+        path: model.get_submodule(path)
+        for parent in _lists(model)
+        for previous, path in pairwise(_items(model, parent))
+        if type(model.get_submodule(path)) is type(model.get_submodule(previous))
+    }
+    params = (param for block in blocks.values() for param in block.parameters())
+    weights = {param for param in params if param.dim() > 1 and param.layout == torch.strided}
+    faint = cache(partial(torch.full, fill_value=_FAINT))  # one for all weights of a shape
+    hollow = copy_with(model, {one: faint(one.shape, dtype=one.dtype, device=one.device) for one in weights})
     calls: Counter[str] = Counter()
     residual = []
 
@@ -234,12 +245,9 @@ def _residual_blocks(stand_in: StandIn) -> list[str]:
             residual.append(path)
 
     with contextlib.ExitStack() as hooks:
-        for parent, items in model.named_modules():
-            if isinstance(items, nn.ModuleList | nn.Sequential):
-                for (_, previous), (key, block) in pairwise(items.named_children()):
-                    if type(block) is type(previous) and not weights.isdisjoint(block.parameters()):
-                        hook = partial(note, join(parent, key))
-                        hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True))
+        for path, block in blocks.items():
+            if not weights.isdisjoint(block.parameters()):
+                hooks.enter_context(block.register_forward_pre_hook(partial(note, path), with_kwargs=True))
         stand_in.run(model, stand_in.examples[-1])
     return [path for path in residual if calls[path] == 1]
 

@@ -45,42 +45,47 @@ def load_shrunk(
             layer.
     """
     check_is_module(model)
-    inner = unwrapped(model)
-    wrappers = next(join(path, "") for path, module in model.named_modules() if module is inner)
-    state = _read(model, state_dict)
-    blocks = absent_blocks(inner, {str(name).removeprefix(wrappers) for name in state})
-    state, saved = _completed(model, state, tuple(f"{wrappers}{block}." for block in blocks))
-    _check_shapes(model, state, saved, later_tensors(inner, blocks))
-    _check_biases(model, saved)
-    new = {}
-    for tensor, values in saved.items():
-        if values.shape != tensor.shape or tensor.layout != torch.strided:  # a sparse one may have other entries
-            new[tensor] = laid_out_like(tensor, values.detach().to(tensor, copy=True))
     with torch.no_grad(), uncompiled():
-        example = working_example(inner, example)
-        if needed := unremovable(inner, blocks, example):
-            raise ValueError(
-                f"The state_dict lacks {listed(needed)}. {_SAME_MODEL} If compress removed whole blocks, also pass "
-                "example, an input of the model that shows that they can be removed."
-            )
-        if example is not None:
-            check_layers_fit(without_blocks(inner, blocks) if blocks else inner, new, example)
-        remove_blocks(inner, blocks)
-        resize(model, new)
-        model.load_state_dict(state)
-        update_config(model, example)
+        _load(unwrapped(model), _read(model, state_dict), example)
     return model
 
 
 def _read(model: nn.Module, source: object) -> Mapping[str, Any]:
-    folder = None
+    """What ``source`` holds, under the names of the model inside its wrappers."""
+    path = None
     if isinstance(source, str | os.PathLike):
         file = open_weights(source)
-        folder = file.path.parent
+        path = file.path
         source = {name: one.read() if isinstance(one, StoredTensor) else one for name, one in file.entries.items()}
     if not isinstance(source, Mapping):
         raise TypeError(f"state_dict is {a_type(source)}, but must be a dict of tensors by name, or a path.")
-    return in_the_models_form(model, source, folder) if has_config(model) else source
+    inner = unwrapped(model)
+    wrappers = next(join(start, "") for start, module in model.named_modules() if module is inner)
+    state = {str(name).removeprefix(wrappers): value for name, value in source.items()}
+    return in_the_models_form(inner, state, path) if has_config(inner) else state
+
+
+def _load(model: nn.Module, state: Mapping[str, Any], example: Any) -> None:
+    blocks = absent_blocks(model, state)
+    state, saved = _completed(model, state, tuple(f"{block}." for block in blocks))
+    _check_shapes(model, state, saved, later_tensors(model, blocks))
+    _check_biases(model, saved)
+    example = working_example(model, example)
+    if needed := unremovable(model, blocks, example):
+        raise ValueError(
+            f"The state_dict lacks {listed(needed)}. {_SAME_MODEL} If compress removed whole blocks, also pass "
+            "example, an input of the model that shows that they can be removed."
+        )
+    new = {}
+    for tensor, values in saved.items():
+        if values.shape != tensor.shape or tensor.layout != torch.strided:  # a sparse one may have other entries
+            new[tensor] = laid_out_like(tensor, values.detach().to(tensor, copy=True))
+    if example is not None:
+        check_layers_fit(without_blocks(model, blocks), new, example)
+    remove_blocks(model, blocks)
+    resize(model, new)
+    model.load_state_dict(state)
+    update_config(model, example)
 
 
 def _completed(

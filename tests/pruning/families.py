@@ -34,6 +34,7 @@ FAMILIES = {
         {**TEXT, "d_model": 32, "d_kv": 4, "d_ff": 48, "num_layers": 3, "num_heads": 4, "decoder_start_token_id": 0},
     ),
     "bart": ("BartForConditionalGeneration", {**TEXT, **HALVES, "d_model": 32, "forced_eos_token_id": None}),
+    "marian": ("MarianMTModel", {**TEXT, **HALVES, "d_model": 32, "decoder_start_token_id": 0}),
     "whisper": (
         "WhisperForConditionalGeneration",
         {

@@ -56,6 +56,7 @@ def assert_removal_is_bypassing(model, paths, example):
         ("distilbert", numbered("distilbert.transformer.layer", 1, 2), {"n_layers": 2}),
         ("gpt2", numbered("transformer.h", 1, 2), {"n_layer": 2}),
         ("qwen2", numbered("model.layers", 1, 2), {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}),
+        ("mixtral", numbered("model.layers", 1, 2), {"num_hidden_layers": 2}),
         ("gemma2", ["model.layers.3"], {"num_hidden_layers": 3}),
         ("swin", ["encoder.layers.0.blocks.3"], {"depths": [3]}),
         ("resnet", numbered("resnet.encoder.stages", "0.layers.1", "0.layers.2", "1.layers.1"), {"depths": [2, 2]}),

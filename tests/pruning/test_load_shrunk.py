@@ -32,8 +32,9 @@ def smaller(model, example):
 
 def blank(model):
     model = copy.deepcopy(model)
-    for param in model.parameters():
-        param.data.zero_()
+    for name, param in model.named_parameters():
+        if "embed_positions" not in name:  # Marian computes these, and does not save them
+            param.data.zero_()
     return model
 
 
@@ -45,7 +46,7 @@ def assert_refused(model, source, message, error=ValueError):
     assert repr(model) == text
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "vit", "resnet", "t5", "whisper"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "vit", "resnet", "t5", "marian"])
 def test_a_folder_of_shards_loads_with_fewer_blocks_and_units(kind, tmp_path):
     model, example = family(kind)
     small = smaller(model, example)
@@ -74,8 +75,8 @@ def test_a_file_loads_although_a_wider_block_has_moved_up(name, save, tmp_path):
 
 def test_a_model_inside_a_wrapper_loses_blocks():
     small = without_blocks(widening(), ["2"])
-    loaded = load_shrunk(nn.DataParallel(widening()), nn.DataParallel(small).state_dict())
-    assert_same(small, loaded.module, X)
+    for saved in (small, nn.DataParallel(small)):
+        assert_same(small, load_shrunk(nn.DataParallel(widening()), saved.state_dict()).module, X)
 
 
 def test_a_model_whose_input_cannot_be_made_up_needs_an_example_to_lose_blocks():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from regrow.pure.masks.structure.units import allowed_counts, best_units, kept_indices, unit_mask
-from regrow.stateful.model.stacks import removable_blocks
+from regrow.stateful.model.stacks import removable_blocks, without_blocks
 from regrow.stateful.model.transformers.portable import describable_blocks, describable_widths
 from regrow.stateful.model.units.finding import find_units
 from regrow.stateful.pruning.shrinking import finished, shrunk
@@ -84,6 +84,9 @@ def test_a_stack_that_the_config_does_not_count_keeps_its_blocks():
     model, example = family("bert")
     model.config.num_hidden_layers = 2
     assert describable_blocks(model, ["bert.encoder.layer.1"]) == removable_blocks(model, example) == []
+    model.extra = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+    with pytest.raises(ValueError, match="cannot describe 2 blocks in 'extra'"):
+        without_blocks(model, ["extra.1"])
 
 
 def test_only_a_finished_model_is_checked():
