@@ -101,3 +101,11 @@ def test_only_a_finished_model_is_checked():
 def test_another_model_cannot_be_portable():
     with pytest.raises(ValueError, match="Only a model of Transformers"):
         describable_widths(make("mlp")[0], [], {})
+
+
+def test_fewer_heads_are_not_taken_for_narrower_ones():
+    model, example = family("t5", d_kv=4, num_heads=4)
+    groups, _ = find_units(model, example, lambda group: None)
+    kept = masked(model, groups, {group.name: 2 for group in groups if group.size == 4})
+    small, is_portable = finished(model, example, groups, kept, [])
+    assert is_portable and (small.config.num_heads, small.config.d_kv) == (2, 4)

@@ -85,7 +85,8 @@ def _nearest(model: nn.Module, before: nn.Module) -> nn.Module:
     shapes, old_shapes = shapes_of(model), shapes_of(before)
     pairs = {pair for name in shapes for pair in zip(old_shapes.get(name, ()), shapes[name], strict=False)}
     sizes = sorted((old, new) for old, new in pairs if old != new)
-    candidates = sorted([*width_changes(model.config, sizes), *head_changes(model.config, sizes)], key=len)
+    # Heads come first, since a narrower head would explain most of the same shapes.
+    candidates = [one for find in (head_changes, width_changes) for one in sorted(find(model.config, sizes), key=len)]
     changes: Changes = {}
     settled: set[Setting] = set()  # a change that helps by itself has the right value, if there is one
     nearest, misfits = before, len(_misfits(old_shapes, shapes))
