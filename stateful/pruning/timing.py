@@ -43,6 +43,5 @@ def _seconds(model: nn.Module, batch: Inputs, device: torch.device) -> float:
 
 
 def _time_when_idle(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    torch.zeros((), device=device).item()  # reading a value waits for all earlier work
     return time.perf_counter()
