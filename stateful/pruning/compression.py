@@ -25,7 +25,7 @@ from ..model.names import unwrapped
 from ..model.outputs import main_outputs
 from ..model.stacks import removable_blocks
 from ..model.transformers.language_models import catalog_for_pruning
-from ..model.transformers.portable import describable_blocks, describable_widths
+from ..model.transformers.portable import describable_widths
 from ..model.units.resizing import copy_with, tensors_of
 from ..sparsity.selection import select_by_configs, with_whole_units
 from . import timing
@@ -108,6 +108,8 @@ def compress(
         report = work.report(result, agreement)
     if agreement.is_near_chance:
         raise CompressionError(result.model, report)
+    if portable and not report.is_portable:
+        warn("The model's config cannot describe the result, so from_pretrained will refuse it. Use load_shrunk.")
     return result.model, report
 
 
@@ -177,7 +179,7 @@ class _Compressor:
         counts = {group.name: sharing.candidate_counts(group, multiple_of) for group in self._groups}
         widths: list[list[dict[str, int]]] = [[{name: count} for count in own] for name, own in counts.items()]
         if portable:
-            widths, blocks = describable_widths(model, self._groups, counts), describable_blocks(model, blocks)
+            widths = describable_widths(model, self._groups, counts)
             described = {name for one in widths for name in one[0]}
             for group in self._groups:
                 if group.name not in described:
