@@ -1,6 +1,8 @@
 """``shrink``: from masked units to a smaller model."""
 
+import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -133,20 +135,26 @@ def laid_out_like(old: Tensor, values: Tensor) -> Tensor:
     return values.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
 
 
-def _outputs(model: nn.Module, example: Inputs, bypassed: Sequence[str] = ()) -> dict[str, Tensor]:
-    """The outputs of a copy of ``model`` in float32 or better."""
-    narrow = [one for one in tensors_of(model).values() if one.itemsize < 4 and one.is_floating_point()]
+def _outputs(model: nn.Module, example: Inputs, bypassed: Sequence[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    """The outputs of a copy of ``model`` in ``dtype`` or better."""
+    widen = partial(widened, dtype=dtype)
+    narrow = [one for one in tensors_of(model).values() if one.itemsize < dtype.itemsize and one.is_floating_point()]
     with (
         torch.inference_mode(),
-        DeferredCopy(model, dict.fromkeys(narrow, widened)) as copy,
+        DeferredCopy(model, dict.fromkeys(narrow, widen)) as copy,
         bypassing(copy.model, bypassed),
     ):
-        return precise_outputs(copy.model, example)
+        return precise_outputs(copy.model, example.map(widen))
 
 
 def _difference(model: nn.Module, small: nn.Module, example: Inputs, blocks: Sequence[str]) -> str | None:
-    expected = _outputs(model, example, blocks)
+    expected = _outputs(model, example, blocks, torch.float32)
     try:
-        return difference(expected, _outputs(small, example))
+        why = difference(expected, _outputs(small, example, [], torch.float32))
     except Exception as error:
         return f"it raises {type(error).__name__}: {error}"
+    if why:  # a deep model can amplify float32's rounding beyond the limit
+        with contextlib.suppress(Exception):  # not every model or device runs in float64
+            outputs = _outputs(model, example, blocks, torch.float64), _outputs(small, example, [], torch.float64)
+            return difference(*outputs, tolerance=torch.finfo(torch.float32).eps ** 0.5)
+    return why

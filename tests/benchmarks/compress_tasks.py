@@ -129,12 +129,12 @@ def vit(folder, validation=False):
     """The pictures have 128 pixels a side, which take a third of the work of the 224 that the model was trained on."""
 
     def batches_from(paths):
-        batches = picture_batches(paths, 2, side=128, mean=0.5, deviation=0.5)
+        batches = picture_batches(paths, 4, side=128, mean=0.5, deviation=0.5)
         return [{**batch, "interpolate_pos_encoding": True} for batch in batches]
 
     dense = tf.AutoModelForImageClassification.from_pretrained(VIT)
     paths = sorted(folder.glob("*.JPEG"))
-    calibration, others = divided(range(0, len(paths), 2), 64)
+    calibration, others = divided(range(0, len(paths), 2), 320)
     scored = spread(others, 48) if validation else spread(range(1, len(paths), 2), 100)
     return picture_task(dense, paths, calibration, scored, batches_from)
 

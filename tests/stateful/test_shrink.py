@@ -242,6 +242,17 @@ def test_a_shrunk_model_is_ordinary_and_shrinks_again(tmp_path):
     assert_same(small, loaded, x)
 
 
+def test_rounding_that_a_model_amplifies_is_no_difference():
+    torch.manual_seed(0)
+    model = Net(lambda m, x: m.last(m.first(x)).sin(), first=nn.Linear(4, 512), last=nn.Linear(512, 8))
+    x = torch.randn(16, 4)
+    model.last.weight.data *= 1e6
+    mask_units(model, x)
+    small = shrink(model, x)
+    assert small.first.out_features == 256
+    torch.testing.assert_close(small.double()(x.double()), model.double()(x.double()), rtol=0, atol=1e-6)
+
+
 def test_a_model_whose_outputs_differ_is_never_returned():
     model, x = between(lambda m, x: x), torch.randn(2, 3, 8, 8)
     mask_units(model, x)

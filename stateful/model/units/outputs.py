@@ -59,9 +59,10 @@ def difference(
     return None
 
 
-def widened(value: Any) -> Any:
-    """A tensor of 16 bits or fewer in float32, and anything else as it is."""
-    return value.float() if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4 else value
+def widened(value: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """A floating-point tensor in at least ``dtype``, and anything else as it is."""
+    is_narrow = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < dtype.itemsize
+    return value.to(dtype) if is_narrow else value
 
 
 @contextlib.contextmanager
