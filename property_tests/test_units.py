@@ -25,7 +25,11 @@ class Graph(nn.Module):
             earlier %= len(widths)
             width = {"depthwise": widths[-1], "residual": widths[earlier], "gate": widths[earlier]}.get(kind, width)
             groups = {"depthwise": width, "grouped": 2}.get(kind, 1)
-            norm = nn.GroupNorm(1, width) if kind == "normalized" else nn.BatchNorm2d(width, affine=width != 6)
+            norm = (
+                nn.GroupNorm(width // 2 if earlier else 1, width)
+                if kind == "normalized"
+                else nn.BatchNorm2d(width, affine=width != 6)
+            )
             layers = [nn.Sequential(nn.Conv2d(widths[-1], width, 3, padding=1, groups=groups), norm, activation())]
             self.layers.append(nn.ModuleList(layers + [nn.Conv2d(widths[earlier], width, 1)] * (kind == "sum")))
             self.steps.append((kind, earlier))

@@ -80,7 +80,9 @@ def transformer(kind, **settings):
     speech = {"layers": 1, "attention_heads": 8, "ffn_dim": 16}
     speech = {f"{stack}_{key}": size for stack in ("encoder", "decoder") for key, size in speech.items()}
     speech |= {"num_mel_bins": 4, "max_source_positions": 3, "decoder_start_token_id": 1, "begin_suppress_tokens": None}
-    t5 = {"d_kv": 4, "d_ff": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    experts = {**eight_heads, "num_key_value_heads": 8, "num_hidden_layers": 1, "intermediate_size": 24}
+    experts |= {"num_local_experts": 3, "num_experts_per_tok": 2}
+    t5 = {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     images = {"embedding_size": 8, "depths": [2, 1], "num_labels": 5}
     name, config = {
         "basic": ("ResNetForImageClassification", {**images, "hidden_sizes": [8, 16], "layer_type": "basic"}),
@@ -92,6 +94,8 @@ def transformer(kind, **settings):
             {**sizes, "intermediate_size": 48, "num_attention_heads": 8, "num_key_value_heads": 4},
         ),
         "phi3": ("Phi3ForCausalLM", {**eight_heads, "intermediate_size": 48, "num_key_value_heads": 2}),
+        "mixtral": ("MixtralForCausalLM", experts),
+        "gpt_oss": ("GptOssForCausalLM", {**experts, "head_dim": 4}),
         "bigcode": ("GPTBigCodeForCausalLM", eight_heads),
         "t5": ("T5ForConditionalGeneration", {**eight_heads, **t5}),
         "whisper": ("WhisperForConditionalGeneration", {**eight_heads, "num_hidden_layers": 1, **speech}),

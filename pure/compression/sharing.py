@@ -40,7 +40,7 @@ class Width(NamedTuple):
 def candidate_counts(group: UnitGroup, multiple_of: int | None) -> list[int]:
     """The counts to choose among, from all units down. By default they are multiples that vector units handle well."""
     if multiple_of is None:
-        channels = min(len(one.units) - one.units.count(-1) for one in group.weights())
+        channels = min(len(one.units) - one.units.count(-1) for one in group.weights()) // group.layers()
         multiple_of = min(_FAST_MULTIPLE, 2 ** max(channels.bit_length() - 4, 0))  # at most an eighth of them
     counts = allowed_counts(group, multiple_of)
     every = math.ceil(len(counts) / _MOST_COUNTS)

@@ -94,7 +94,9 @@ def shrunk(model: nn.Module, example: Inputs, groups: Sequence[UnitGroup], kept:
         for name, indices in kept_indices(groups, kept).items():
             if not all(flags.all() for flags in indices.values()):
                 smaller[tensors[name]] = laid_out_like(tensors[name], without_units(tensors[name].detach(), indices))
-        return copy_with(model, smaller)
+        small = copy_with(model, {})
+        resize(small, smaller, example)
+        return small
 
 
 def finished(

@@ -83,7 +83,7 @@ def _load(model: nn.Module, state: Mapping[str, Any], example: Any) -> None:
     if example is not None:
         check_layers_fit(without_blocks(model, blocks), new, example)
     remove_blocks(model, blocks)
-    resize(model, new)
+    resize(model, new, example)
     model.load_state_dict(state)
     update_config(model, example)
 
@@ -112,6 +112,7 @@ def _check_shapes(
     model: nn.Module, state: Mapping[str, Any], saved: Mapping[Tensor, Tensor], later: Mapping[Tensor, Sequence[Tensor]]
 ) -> None:
     """Each saved tensor must be a part of the model's, or of one that has moved up to its place from ``later``."""
+    kernels = {one for layer in model.modules() if hasattr(layer, "kernel_size") for one in layer.parameters(False)}
     for name, own in model.state_dict(keep_vars=True).items():
         if name not in state or not isinstance(own, Tensor):
             continue
@@ -121,15 +122,15 @@ def _check_shapes(
                 f"The state_dict's {name!r} has the shape {shape}, but the model ties it to a weight that was saved "
                 f"with {tuple(saved[own].shape)}. {_SAME_MODEL}"
             )
-        if not any(_is_part_of(name, shape, whole.shape) for whole in (own, *later.get(own, ()))):
+        if not any(_is_part_of(shape, whole.shape, own in kernels) for whole in (own, *later.get(own, ()))):
             raise ValueError(
                 f"The state_dict's {name!r} has the shape {shape}, which shrinking cannot make of the model's "
                 f"{tuple(own.shape)}. {_SAME_MODEL}"
             )
 
 
-def _is_part_of(name: str, shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-    if len(shape) != len(whole) or (name.endswith("weight") and shape[2:] != whole[2:]):
+def _is_part_of(shape: tuple[int, ...], whole: tuple[int, ...], has_kernel: bool) -> bool:
+    if len(shape) != len(whole) or (has_kernel and shape[2:] != whole[2:]):
         return False
     return all(min(old, 1) <= new <= old for new, old in zip(shape, whole, strict=True))
 

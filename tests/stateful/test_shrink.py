@@ -150,7 +150,7 @@ def written_by_slices(m, x):
 
 
 STAYING = {
-    "group_norm in 'norm' works across": lambda: between(lambda m, x: m.norm(x), norm=nn.GroupNorm(2, 8)),
+    "group_norm in 'norm' works across": lambda: between(lambda m, x: m.norm(x), norm=nn.GroupNorm(1, 8)),
     "layer_norm in the model works across": lambda: between(lambda m, x: functional.layer_norm(x, x.shape[1:])),
     "softmax in the model works across": lambda: between(lambda m, x: x.softmax(1)),
     "mean in the model works across": lambda: between(lambda m, x: x - x.mean(1, keepdim=True)),

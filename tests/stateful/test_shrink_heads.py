@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from regrow.stateful import CompressionError, compress, load_shrunk, shrink
+from regrow.stateful import compress, load_shrunk, shrink
 from tests.unit_networks import Net, assert_same, mask_units, transformer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model.s Transformers config cannot describe")
@@ -51,10 +51,7 @@ def test_each_key_value_head_keeps_its_best_queries_and_the_best_of_them_remain(
 
 def test_compress_goes_on_to_one_query_head():
     model, _ = grouped(8, 4)
-    try:
-        small, _ = compress(model, torch.randn(4, 16, 3, 6).unbind(), multiply_adds=0.17, steps=0, progress=False)
-    except CompressionError as error:
-        small = error.model
+    small, _ = compress(model, torch.randn(4, 16, 3, 6).unbind(), multiply_adds=0.17, steps=0, progress=False)
     assert (small.q.out_features, small.k.out_features, small.n_rep) == (2, 2, 1)
 
 

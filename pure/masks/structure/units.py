@@ -65,6 +65,21 @@ class UnitGroup(NamedTuple):
         """Whether each part is the query heads of one key-value head."""
         return any(one.shared for one in self.slices)
 
+    def layers(self) -> int:
+        """The number of experts, each of which is a layer with a width of its own. Otherwise 1."""
+        return self.parts if self.kind == "neurons" and self.parts == self.slices[0].groups else 1
+
+
+def for_each_expert(group: UnitGroup, experts: int) -> UnitGroup:
+    """From a group whose units run through all stacked ``experts``, that in which each expert has its own."""
+
+    def repeated(one: Slices) -> Slices:
+        starts = range(0, experts * group.size, group.size)
+        units = tuple(-1 if unit < 0 else start + unit for start in starts for unit in one.units)
+        return one._replace(units=units, groups=experts)
+
+    return group._replace(size=experts * group.size, slices=tuple(map(repeated, group.slices)), parts=experts)
+
 
 def by_key_value_head(group: UnitGroup) -> UnitGroup:
     """The group of grouped queries in which one unit is a key-value head with all its query heads."""
@@ -240,6 +255,4 @@ def _step(group: UnitGroup, multiple_of: int) -> int:
     units = multiple_of // math.gcd(multiple_of, channels)
     if group.has_grouped_queries():
         return units
-    if group.part_multiple > 1:  # each part is a layer of its own
-        return group.parts * math.lcm(group.part_multiple, units)
-    return math.lcm(group.parts, units)
+    return math.lcm(group.parts * group.part_multiple, group.layers() * units)

@@ -1,15 +1,17 @@
 """Sort the units of a trace into groups."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from torch import Tensor
 
-from ....pure.masks.structure.units import Slices, UnitGroup, by_key_value_head
+from ....pure.masks.structure.units import Slices, UnitGroup, by_key_value_head, for_each_expert
 from .labels import Labels
 
 _WEIGHT_NAMES = ("weight", "weight.original", "weight.original1", "weight_v", "weight_orig")
+_ALIGNMENT = 8  # the rows of the matrices of grouped_mm take a multiple of 16 bytes
 _Key = tuple[str, int]  # a tensor's name, and one of its dimensions
 _Producer = tuple[str, int]  # a weight's name, and how many of its output channels one unit has
 
@@ -19,7 +21,7 @@ class Grouping:
 
     def __init__(self, trace: Labels, tensors: Mapping[str, Tensor]) -> None:
         self.groups: dict[str, UnitGroup] = {}  # by name, in the order of use
-        self.fallbacks: dict[str, UnitGroup] = {}  # for some groups, one with larger units that asks less of the code
+        self.fallbacks: dict[str, UnitGroup] = {}  # for some groups, one with larger units, which asks less of the code
         self.staying = {name: why for name, why in trace.fixed.items() if name.endswith(_WEIGHT_NAMES)}
         self._trace = trace
         self._tensors = tensors
@@ -72,11 +74,20 @@ class Grouping:
         name = weights[0].removesuffix(".weight")
         if name in self.groups:
             name += f" ({len(self.groups)})"
-        kind = "channels" if self._tensors[weights[0]].dim() > 2 else "neurons"
+        kind = "channels" if self._tensors[weights[0]].dim() > 2 and weights[0] not in self._trace.stacks else "neurons"
         group = UnitGroup(name, "heads" if units[0] in self._heads else kind, len(units), slices, len(parts))
-        self.groups[name] = group
+        names = {one.name for one in slices}
+        if not names.isdisjoint(self._trace.aligned):
+            group = group._replace(part_multiple=math.gcd(len(parts[0]), _ALIGNMENT))
+            if group.part_multiple == len(parts[0]):
+                self.staying |= dict.fromkeys(weights, f"grouped_mm needs a multiple of {_ALIGNMENT} of them")
+                return
+        experts = {len(self._tensors[one]) if one in self._trace.stacks else 0 for one in names}
         if group.has_grouped_queries():
             self.fallbacks[name] = by_key_value_head(group)
+        elif len(experts) == len(parts) == 1 and max(experts) > 1 and group.kind == "neurons":
+            self.fallbacks[name], group = group, for_each_expert(group, max(experts))
+        self.groups[name] = group
 
     def _is_read(self, unit: int) -> bool:
         return any("inputs" in self._trace.axes[key].roles for key in self._axes_of[unit])

@@ -26,7 +26,7 @@ class Axis:
 
 
 class Weight(NamedTuple):
-    """A tensor that is the parameter ``name``, perhaps cast or ``transposed``."""
+    """A tensor that is the parameter ``name``, perhaps cast or ``transposed``, or some of its experts."""
 
     name: str
     transposed: bool = False
@@ -56,6 +56,8 @@ class Labels:
         self.cuts: list[Cut] = []
         self.grids: list[tuple[Tensor, str]] = []  # labels that vary along several dimensions, and why they may stay
         self.tables: dict[str, Tensor] = {}  # the labels of each embedding's tokens
+        self.stacks: set[str] = set()  # the parameters whose first dimension numbers experts
+        self.aligned: set[str] = set()  # those of them that grouped_mm may multiply by
         self.used: set[str] = set()  # the names of the tensors that some operator has read
         self.seen: dict[nn.Module, list[Tensor]] = defaultdict(list)  # the labels that each module's own code has met
         self._single_keys: dict[str, Tensor | None] = {}  # by place, attention's labels while it has had only one key
@@ -93,6 +95,27 @@ class Labels:
         """Note a new tensor with one value throughout. If it has a matrix for each head, its size follows the heads."""
         if tensor.dim() == 4 and tensor.shape[1] in stored(self.module, HEAD_COUNTS).values():
             self.write(tensor, self.ties.new(tensor.shape[1]).reshape(1, -1, 1, 1))
+
+    def note_stack(self, name: str) -> None:
+        """Note that ``name`` holds experts, all of which stay."""
+        if name not in self.stacks:
+            self.stacks.add(name)
+            self.ties.pin(self.axis(name, 0), f"{self.here} picks among them")
+
+    def rank(self, name: str) -> int:
+        """The number of dimensions of a parameter."""
+        return len(self._shapes[name])
+
+    def is_matrix(self, tensor: Tensor) -> bool:
+        """Whether ``tensor`` is a parameter of two long dimensions, as it is stored."""
+        weight = self.weights.get(tensor)
+        return weight is not None and not weight.transposed and self.rank(weight.name) == 2 and tensor not in self.of
+
+    def stacked_bias(self, tensor: Tensor, ndim: int) -> Tensor:
+        """The labels of a parameter that has a vector for each expert, for a result of ``ndim`` dimensions."""
+        name = self.weights[tensor].name
+        self.note_stack(name)
+        return self.axis(name, self.rank(name) - 1)[(None,) * (ndim - 1)]
 
     def finish(self) -> None:
         """Make the ties and pins that depend on all operators having been followed.
@@ -146,6 +169,9 @@ class Labels:
     def read(self, tensor: Tensor) -> Tensor | None:
         """The labels of an argument that is no layer's weight."""
         if tensor in self.weights and tensor not in self.of:
+            name, transposed = self.weights[tensor]
+            if not transposed and self.rank(name) == tensor.dim() == 3 and tensor.shape[1] == 1:
+                return self.stacked_bias(tensor, 3)
             self.pin([tensor], f"{self.here} uses the weight itself")
         return self.of.get(tensor)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ....pure.torch_private import tree_leaves, tree_map
+from ..transformers.layers import is_from_transformers
 from .labels import Cut, Labels, Weight
 from .ties import Operand, compact
 
@@ -25,7 +26,7 @@ _MOVES = re.compile(
 # These work along the dimensions that their second argument names. Without one, along all.
 _ALONG = re.compile(
     r"mean|sum|prod|amax|amin|max|min|argmax|argmin|var|std|var_mean|std_mean|logsumexp|any|all"
-    r"|_?log_softmax|cumsum|cumprod|flip|select|unbind|index_select"
+    r"|_?log_softmax|cumsum|cumprod|flip"
 )
 _SPATIAL = re.compile(r"(?:\w*_pool|_?upsample_\w+?|(?:reflection|replication)_pad)(\d)d(?:_aa|_with_indices)?")
 _TWO_LAST = (-2, -1)
@@ -61,13 +62,23 @@ def _layer(
     trace.write(result, trace.combined(operands))
 
 
-def _dense(trace: Labels, x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor, output_dim: int) -> bool:
-    """Follow a product with a matrix, whose outputs lie along ``output_dim``, if that matrix is a parameter."""
-    if weight not in trace.weights or weight.dim() != 2:
+def _dense(
+    trace: Labels, x: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor, output_dim: int, dim: int = -1
+) -> bool:
+    """Follow a product with a matrix, whose outputs lie along ``output_dim``, if that matrix is a parameter.
+
+    It may also be a stack of matrices, or be taken from one. ``dim`` is that of the channels of ``x``.
+    """
+    if weight not in trace.weights or trace.rank(name := trace.weights[weight].name) > 3:
         return False
-    name, transposed = trace.weights[weight]
-    dim = 1 - output_dim if transposed else output_dim
-    _layer(trace, x, trace.axis(name, 1 - dim, "inputs"), trace.axis(name, dim, "outputs"), bias, result, -1)
+    first = trace.rank(name) - 2
+    if first:
+        trace.note_stack(name)
+        if "grouped_mm" in trace.operator or is_from_transformers(trace.module):  # that may use it on other inputs
+            trace.aligned.add(name)
+    outputs = 1 - output_dim if trace.weights[weight].transposed else output_dim
+    axes = trace.axis(name, first + 1 - outputs, "inputs"), trace.axis(name, first + outputs, "outputs")
+    _layer(trace, x, *axes, bias, result, dim)
     return True
 
 
@@ -90,6 +101,8 @@ def _matmul(trace: Labels, call: Call) -> bool:
         return True
     if min(first.dim(), second.dim()) < 2:
         return False
+    if first.dim() == 3 and _dense(trace, second, first, None, call.result, 0, -2):
+        return True
     if first in trace.of and second in trace.of:
         return _attend(trace, [first, second], None, call.result)
     rows = Operand(trace.mixed(first, [-1]), (*first.shape[:-1], 1))
@@ -98,8 +111,30 @@ def _matmul(trace: Labels, call: Call) -> bool:
     return True
 
 
-def _baddbmm(trace: Labels, call: Call) -> None:
-    _attend(trace, call.args[1:3], call.args[0], call.result)
+def _baddbmm(trace: Labels, call: Call) -> bool:
+    return _addmm(trace, call) or _attend(trace, call.args[1:3], call.args[0], call.result)
+
+
+def _grouped_mm(trace: Labels, call: Call) -> bool:
+    return _dense(trace, call.args[0], call.args[1], None, call.result, 1)
+
+
+def _pick(trace: Labels, call: Call) -> bool:
+    """Experts that are picked from a stack of weights, or of biases, are followed as if they were all one."""
+    x, where = call.args[0], call.argument(1, "dim", 0)
+    picks_rows = where in (0, -x.dim()) if type(where) is int else len(where) == 1 and where[0] is not None
+    if x not in trace.weights or x in trace.of or not picks_rows or (x.dim() != 3 and not trace.is_matrix(x)):
+        if trace.operator != "index":
+            _along(trace, call)
+        return trace.operator != "index"
+    trace.pin(tree_leaves(call.args[1:]), f"{trace.here} takes them as indices")
+    trace.note_stack(trace.weights[x].name)
+    for result in tree_leaves(call.result):
+        if x.dim() == 3 and x.shape[1] > 1:
+            trace.weights[result] = trace.weights[x]
+        else:
+            trace.write(result, trace.stacked_bias(x, result.dim()))
+    return True
 
 
 def _attention(trace: Labels, call: Call) -> None:
@@ -152,7 +187,7 @@ def _convolution(trace: Labels, call: Call) -> None:
 
 
 def _embedding(trace: Labels, call: Call) -> bool:
-    if (weight := trace.weights.get(call.args[0])) is None or weight.transposed:
+    if (weight := trace.weights.get(call.args[0])) is None or weight.transposed or trace.rank(weight.name) > 2:
         return False
     trace.pin(call.args[1:2], f"{trace.here} takes them as indices")
     trace.tables[weight.name] = trace.axis(weight.name, 0)
@@ -168,10 +203,15 @@ def _channelwise(trace: Labels, call: Call) -> None:
     trace.write(call.result, trace.combined(operands))
 
 
+def _group_norm(trace: Labels, call: Call) -> None:
+    """The channels of one of the norm's groups go together."""
+    _channelwise(trace, call)
+    if (labels := trace.of.get(call.result)) is not None and labels.numel() > 1:
+        trace.ties.tie_along(labels.reshape(call.args[1], -1), [1], f"{trace.here} works across them")
+
+
 def _norm(trace: Labels, call: Call) -> None:
-    x = call.args[0]
-    dims = range(1, x.dim()) if trace.operator == "group_norm" else range(-len(call.args[1]), 0)
-    labels = trace.mixed(x, dims)
+    labels = trace.mixed(call.args[0], range(-len(call.args[1]), 0))
     trace.pin(call.args[1:], f"{trace.here} works across them")
     trace.write(call.result, labels)
 
@@ -192,9 +232,12 @@ def _pointwise(trace: Labels, call: Call) -> None:
 def _move(trace: Labels, call: Call) -> bool:
     """The labels move as the entries do."""
     x = call.args[0]
-    if isinstance(x, Tensor) and x in trace.weights and x.dim() == 2 and _swaps(trace.operator, call.args[1:]):
+    if isinstance(x, Tensor) and x in trace.weights and _swaps(trace.operator, call.args[1:], x.dim()):
         trace.weights[call.result] = Weight(trace.weights[x].name, not trace.weights[x].transposed)
-        trace.write(call.result, trace.of[x].t() if x in trace.of else None)
+        trace.write(call.result, trace.of[x].mT if x in trace.of else None)
+        return True
+    if trace.operator == "unsqueeze" and trace.is_matrix(x) and call.args[1] in (1, -2):
+        trace.write(call.result, trace.stacked_bias(x, 3))
         return True
     if isinstance(x, Tensor) and trace.read(x) is None:
         return True
@@ -234,10 +277,16 @@ def _glu(trace: Labels, call: Call) -> None:
 
 
 def _slice(trace: Labels, call: Call) -> None:
-    if call.result.shape == call.shape:
-        trace.write(call.result, trace.read(call.args[0]))
-    else:
-        _cut(trace, call, call.argument(1, "dim", 0))
+    """Every second index, as of interleaved gates and values, stays so if they go in pairs."""
+    x, dim = call.args[0], call.argument(1, "dim", 0) % call.result.dim()
+    step = call.argument(4, "step", 1) if trace.operator == "slice" else 1
+    if call.result.shape[dim] * step != x.shape[dim]:
+        return _cut(trace, call, dim)
+    labels = trace.read(x)
+    if labels is not None and step > 1 and labels.shape[dim] > 1:
+        runs = labels.unflatten(dim, (-1, step))
+        labels = trace.ties.tie_along(runs, [dim + 1], f"{trace.here} works across them").squeeze(dim + 1)
+    return trace.write(call.result, labels)
 
 
 def _cut(trace: Labels, call: Call, dim: int) -> None:
@@ -277,11 +326,13 @@ def _along(trace: Labels, call: Call) -> None:
             trace.write(result, labels if result.dim() == x.dim() else labels.squeeze(tuple(dims)))
 
 
-def _swaps(operator: str, args: Sequence[Any]) -> bool:
-    """Whether an operator with these further arguments transposes a matrix."""
+def _swaps(operator: str, args: Sequence[Any], ndim: int) -> bool:
+    """Whether an operator with these further arguments transposes a matrix, or each of a stack."""
+    if ndim > 3:
+        return False
     if operator == "permute":
-        return args[0][0] % 2 == 1
-    return operator == "t" or (operator == "transpose" and args[0] % 2 != args[1] % 2)
+        return [dim % ndim for dim in args[0]] == [*range(ndim - 2), ndim - 1, ndim - 2]
+    return operator == "t" or (operator == "transpose" and {dim % ndim - ndim for dim in args} == set(_TWO_LAST))
 
 
 Rule: TypeAlias = Callable[[Labels, Call], bool | None]
@@ -290,12 +341,15 @@ _RULES: list[tuple[str | re.Pattern[str], Rule]] = [
     ("addmm", _addmm),
     ("matmul|mm|bmm", _matmul),
     ("baddbmm", _baddbmm),
+    ("_grouped_mm|grouped_mm_fallback", _grouped_mm),
+    ("select|index|index_select|unbind", _pick),
     ("scaled_dot_product_attention", _attention),
     ("_?(safe_)?softmax", _softmax),
     ("_?convolution", _convolution),
     ("embedding", _embedding),
     ("batch_norm|instance_norm|prelu", _channelwise),
-    ("layer_norm|rms_norm|group_norm", _norm),
+    ("group_norm", _group_norm),
+    ("layer_norm|rms_norm", _norm),
     ("cat", _cat),
     ("(unsafe_)?(split|split_with_sizes|chunk)", _split),
     ("glu", _glu),
@@ -314,7 +368,7 @@ _RULES: list[tuple[str | re.Pattern[str], Rule]] = [
 def rule_for(func: Any) -> Rule | None:
     """The rule of an operator, or of its in-place form. A rule returns ``False`` for a call that it cannot follow."""
     name = func.overloadpacket.__name__.rstrip("_")
-    if func.namespace != "aten":
+    if func.namespace not in ("aten", "transformers"):
         return None
     pointwise = _pointwise if torch.Tag.pointwise in func.tags else None
     return next((rule for names, rule in _RULES if re.fullmatch(names, name)), pointwise)

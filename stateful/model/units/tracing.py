@@ -6,7 +6,7 @@ An operator without a rule pins the units that reach it, so whatever is not unde
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from ....pure.checks import a_type
 from ....pure.torch_private import TorchDispatchMode, tree_leaves
-from ..names import clean_modules
+from ..names import clean_modules, join
 from ..roles import is_transposed, role_in
 from .labels import Labels
-from .resizing import is_learned, own_tensors
+from .outputs import widened
+from .resizing import is_learned, is_read, own_tensors
 from .rules import Call, rule_for
 from .scopes import module_paths
+from .stored_sizes import ends_of_size, stored_sizes
 from .trial import StandIn
 
 _FIXED_MODULES = (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
@@ -49,6 +51,9 @@ class _Tracer(TorchDispatchMode):
         trace.operator = func.overloadpacket.__name__.rstrip("_")
         tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
         is_reached = any(one in trace.of or one in trace.weights for one in tensors)
+        results = [one for one in tree_leaves(call.result) if isinstance(one, Tensor)]
+        if results and not any(one.numel() for one in results):  # as for an expert that gets no token
+            is_reached = False
         if is_reached and not _READS_NO_VALUES.fullmatch(trace.operator) and not self._follows(call):
             trace.pin(tensors, f"{trace.here} cannot be followed")
         if _FILLS.fullmatch(trace.operator):
@@ -86,6 +91,7 @@ def traced(stand_in: StandIn) -> Labels:
                 outputs = stand_in.run(model, example, as_in_training)
             trace.pin(outputs.values(), "they are outputs of the model")
     _pin_partners_of_unreached(trace, model, stand_in.tensors)
+    _tie_stored_sizes(trace, stand_in)
     trace.finish()
     return trace
 
@@ -112,6 +118,22 @@ def _following(model: nn.Module, trace: Labels) -> Iterator[None]:
             stack.enter_context(module.register_forward_pre_hook(partial(enter, path), prepend=True, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(leave))
         yield
+
+
+def _tie_stored_sizes(trace: Labels, stand_in: StandIn) -> None:
+    """A size that no example reads escapes the trial. So all that it may describe loses the same units, or none."""
+    names = {tensor: name for name, tensor in stand_in.tensors.items()}
+    reads = cache(partial(is_read, stand_in.model, [example.map(widened) for example in stand_in.examples]))
+    for path, module in clean_modules(stand_in.model):
+        kind: type = type(module)
+        for key, size in ((key, size) for key, sizes in stored_sizes(module).items() for size in sizes if size > 1):
+            ends = [trace.axes.get((names[weight], dim)) for weight, dim in ends_of_size(module, size)]
+            described = [axis.labels for axis in ends if axis is not None]
+            described += [labels.flatten() for labels in trace.seen[module] if labels.numel() == size]
+            if described and not reads(kind, key):
+                tied = reduce(trace.ties.tie, described)
+                if not ends or any(axis is None for axis in ends):  # the layers' shapes will not show the new size
+                    trace.ties.pin(tied, f"{join(path, key)!r} may be their number, and the example does not read it")
 
 
 def _pin_partners_of_unreached(trace: Labels, model: nn.Module, tensors: Mapping[str, Tensor]) -> None:

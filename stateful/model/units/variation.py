@@ -81,10 +81,14 @@ def _other_values(tensor: Tensor, generator: torch.Generator) -> Iterator[Tensor
 class OtherTokens(TorchFunctionMode):
     """Looks up another token at each position. Only the lookup shows how many tokens the vocabulary has."""
 
+    _has_routed = False  # after a router's choice, an index numbers an expert and not a token
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.embedding:
             args = (_shifted(args[0], len(args[1])), *args[1:])
+        elif self._has_routed or func in (torch.topk, Tensor.topk):
+            self._has_routed = True
         elif func is nn.functional.one_hot and args:
             args = (_shifted(args[0], args[1] if len(args) > 1 else kwargs.get("num_classes", -1)), *args[1:])
         elif func is Tensor.__getitem__ and isinstance(args[0], nn.Parameter) and args[0].dim() > 1:
