@@ -58,3 +58,26 @@ def test_compress_removes_the_groups_that_repeat_others():
         tensor.data[:] = tensor.data.unflatten(0, (4, 3))[[0, 0, 1, 1]].flatten(0, 1)
     small, report = compress(model, torch.randn(64, 3, 8).split(16), multiply_adds=0.5, steps=0, progress=False)
     assert small[1].num_groups == 2 and report.agreement > 0.97
+
+
+def test_a_portable_result_keeps_the_channels_of_a_norm_whose_groups_the_config_cannot_change():
+    import transformers
+
+    class Config(transformers.PretrainedConfig):
+        model_type = "normalized"
+        width: int = 32
+        inner: int = 64
+
+    class Model(transformers.PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            first = nn.Linear(4, config.width), nn.GroupNorm(4, config.width)
+            self.layers = nn.Sequential(*first, nn.Linear(config.width, config.inner), nn.Linear(config.inner, 3))
+
+        def forward(self, x):
+            return self.layers(x)
+
+    torch.manual_seed(0)
+    model, batches = Model(Config(width=32, inner=64)), torch.randn(512, 4).split(128)
+    small, report = compress(model, batches, multiply_adds=0.6, steps=0, portable=True, progress=False)
+    assert report.is_portable and (small.config.width, small.config.inner) == (32, 32)

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from regrow.pure.masks.structure.units import allowed_counts
 from regrow.stateful import compress, load_shrunk, shrink
+from regrow.stateful.model.units.finding import find_units
 from tests.unit_networks import Net, assert_same, mask_units, transformer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model.s Transformers config cannot describe")
@@ -47,6 +49,14 @@ def test_each_key_value_head_keeps_its_best_queries_and_the_best_of_them_remain(
     mask_units(model, x, sparsity=sparsity)
     assert model.q.weight[::2].any(1).nonzero().flatten().tolist() == expected
     assert model.v.bias[::2].bool().tolist() == [sparsity == 0.25, True]
+
+
+@pytest.mark.parametrize(("queries", "keys", "counts"), [(9, 3, [9, 6, 4, 3, 2, 1]), (8, 4, [8, 6, 4, 2, 1])])
+def test_every_allowed_count_shrinks(queries, keys, counts):
+    (group,), _ = find_units(*grouped(queries, keys), lambda group: None)
+    assert allowed_counts(group, 1) == counts
+    for count in counts[1:]:
+        assert head_counts(*grouped(queries, keys), sparsity=1 - count / queries)[0] == count
 
 
 def test_compress_goes_on_to_one_query_head():

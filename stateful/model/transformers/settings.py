@@ -93,9 +93,9 @@ def same_constants(before: nn.Module, after: nn.Module) -> bool:
     """Whether the factors and switches that modules derive from the config, such as attention's scale, are the same."""
     modules = dict(before.named_modules())
     return all(
-        vars(modules[path]).get(key) == value
+        _constants(modules[path]).get(key) == value
         for path, module in after.named_modules()
-        for key, value in vars(module).items()
+        for key, value in _constants(module).items()
         if path in modules and type(value) in (float, bool) and "drop" not in f"{path}.{key}"
     )
 
@@ -114,6 +114,12 @@ def adopt(model: nn.Module, before: nn.Module, after: nn.Module) -> None:
             if id(config) not in done and _is_config(old) and _is_config(new):
                 done.add(id(config))
                 _apply(config, _differences(old, new))
+
+
+def _constants(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, nn.GroupNorm):
+        return vars(module) | {"group_size": module.num_channels / module.num_groups}
+    return vars(module)
 
 
 def _is_config(value: object) -> bool:
