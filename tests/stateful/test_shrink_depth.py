@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from regrow.stateful.model.units.finding import find_units
 from tests.unit_networks import Net, mask_units
 
 FAULTS = {
@@ -50,3 +51,11 @@ def test_a_fault_outside_of_the_module_that_holds_a_group_is_found():
     inner = stack([FAULTS["raises"], lambda m, x: x], [])
     model = Net(lambda m, x: m.inner(x) * len(m.inner[1].a.bias), inner=inner)
     assert list(mask_units(model, torch.randn(2, 4)).report().units) == ["inner.0.c", "inner.1.c"]
+
+
+def test_the_reason_does_not_depend_on_which_other_groups_are_tried():
+    model, x = stack([lambda m, x: x.reshape(len(x), 8)] * 4, []), torch.randn(2, 4)
+    _, all_reasons = find_units(model, x, lambda group: None)
+    for name in ("1.a", "2.a", "3.a"):
+        _, reasons = find_units(model, x, lambda group, name=name: None if group.name == name else "left out")
+        assert reasons[f"{name}.weight"] == all_reasons[f"{name}.weight"]

@@ -4,6 +4,7 @@ Tracing sees tensors, but not sizes that are written into the code, as in ``x.vi
 """
 
 import contextlib
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -147,7 +148,11 @@ class StandIn:
         return None
 
     def _some_units(self, group: UnitGroup) -> Tensor:
-        """Flag between a half and three quarters, so that groups which must stay equal seldom do so by chance."""
+        """Flag between a half and three quarters, so that groups which must stay equal seldom do so by chance.
+
+        The draw depends on the group alone, so its trial ends the same whichever others are tried.
+        """
+        self._generator.manual_seed(zlib.crc32(group.name.encode()))
         step = group.part_multiple
         each = step * self._some(group.size // group.parts // step)
         parts = self._some(group.parts) if group.has_grouped_queries() else group.parts
