@@ -17,6 +17,7 @@ from regrow.stateful import prune
 from regrow.stateful.host.replicas import Replicas
 from regrow.stateful.model.catalog import Catalog
 from regrow.stateful.pruning import calibration, replay, sums
+from regrow.stateful.pruning.batches import read_batches
 from regrow.stateful.pruning.weight_store import WeightStore
 from tests.helpers import assert_same
 
@@ -300,7 +301,9 @@ def test_the_statistics_of_a_convolution_give_the_size_of_its_outputs(make, size
 def statistics_of(model, batches):
     found, infos = {}, [info for info in Catalog.of(model).infos.values() if info.by_default]
     note = lambda info, statistics: found.update({info.name: statistics})  # noqa: E731
-    calibrated = calibration.Calibration(model, batches, infos, [], WeightStore(model), Replicas(False))
+    calibrated = calibration.Calibration(
+        model, read_batches(model, batches), infos, [], WeightStore(model), Replicas(False)
+    )
     calibrated.run(dict.fromkeys(infos, SOLVERS["admm"]), note, None)
     return found
 
