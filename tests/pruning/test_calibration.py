@@ -336,7 +336,7 @@ def test_only_one_blocks_statistics_and_a_few_activations_are_held():
 
     def solver(weight, statistics, *arguments):
         saved = [leaf for one in gc.get_objects() if type(one) is replay.SavedCall for leaf in one._leaves]
-        matrices = [one for one in gc.get_objects() if type(one) is sums.InputSums and one._sums]
+        matrices = [one for one in gc.get_objects() if type(one) is sums.InputSums and one.totals]
         held.append((len(matrices), sum(any(leaf.stride()) for leaf in saved)))
         return pure.prune_wanda(weight, statistics, *arguments)
 
