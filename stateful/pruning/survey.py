@@ -110,7 +110,10 @@ def _check_replay(replay: Replay, batches: list[Batch], first_trace: _Trace) -> 
             break
     if _is_repeatable(replay, traces):
         return
-    if not _agree(_trace(replay, first)[0], first_trace):
+    again = _trace(replay, first)[0]
+    if not _agree(again, first_trace):  # a first call may round otherwise, which a deep model in 16 bits amplifies
+        if _is_repeatable(replay, [(first, again), *traces[1:]]):
+            return
         raise ValueError(
             "The model computes other values when it gets the same batch again, so it cannot be calibrated: it "
             "keeps a state outside its modules' attributes, or has a random generator of its own. Reset that at "

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 from collections import Counter
 
 import pytest
@@ -329,6 +330,16 @@ def test_a_block_runs_as_often_at_any_depth(between):
         return max(calls.values())
 
     assert most_calls(2) == most_calls(10) == 2 * 4 + 3 * 2
+
+
+def test_a_model_whose_very_first_call_differs_is_calibrated():
+    calls, batches = itertools.count(), rows(2)
+    model = nn.Sequential(Block(), Block()).double()
+    expected = copy.deepcopy(model)
+    model[0].register_forward_hook(lambda block, inputs, output: output * (1 if next(calls) else 1.1))
+    prune(model, 0.5, batches)
+    prune(expected, 0.5, batches)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 def test_only_one_blocks_statistics_and_a_few_activations_are_held():
