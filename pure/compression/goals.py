@@ -41,7 +41,7 @@ def paths_to_try(
         plans = narrowing(settings, work, list(blocks)[:count])
         paths.append([plan._replace(cost=plan.cost + cost) for plan in plans])
     paths = [path + [later[-1] for later in paths[index + 1 :]] for index, path in enumerate(paths)]
-    reached = [path[_first_within(path, estimate.of, goal)] for path in paths]
+    reached = [by_estimate(path, estimate, goal) for path in paths]
     best = min(range(len(paths)), key=lambda index: reached[index].cost)
     if best and reached[0].cost < _DOUBTFUL_RATIO * reached[best].cost:
         return [paths[0], paths[best]]
@@ -49,7 +49,7 @@ def paths_to_try(
 
 
 def by_estimate(path: Sequence[Plan], estimate: Estimate, goal: float) -> Plan:
-    return path[_first_within(path, estimate.of, goal)]
+    return path[_first_within(path, estimate, goal)]
 
 
 def by_measuring(path: Sequence[Plan], estimate: Estimate, goal: float, measure: Callable[[Plan], float]) -> Plan:
@@ -57,7 +57,7 @@ def by_measuring(path: Sequence[Plan], estimate: Estimate, goal: float, measure:
     found: dict[int, float] = {}
     first, last, error = 0, len(path) - 1, 1.0
     while first <= last and len(found) < _MOST_TRIES:
-        index = first + _first_within(path[first : last + 1], estimate.of, goal / error)
+        index = first + _first_within(path[first : last + 1], estimate, goal / error)
         found[index] = measure(path[index])
         if abs(found[index] / goal - 1) <= _TOLERANCE:
             break
@@ -73,5 +73,5 @@ def by_measuring(path: Sequence[Plan], estimate: Estimate, goal: float, measure:
     return path[min(found, key=miss)]
 
 
-def _first_within(path: Sequence[Plan], left: Callable[[Plan], float], goal: float) -> int:
-    return next((index for index, plan in enumerate(path) if left(plan) <= goal + 1e-12), len(path) - 1)
+def _first_within(path: Sequence[Plan], estimate: Estimate, goal: float) -> int:
+    return next((index for index, plan in enumerate(path) if estimate.of(plan) <= goal + 1e-12), len(path) - 1)

@@ -76,6 +76,10 @@ class Inputs:
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
 
+    def entries(self) -> int:
+        """How many numbers its tensors hold."""
+        return sum(map(Tensor.numel, self.tensors()))
+
     def padding(self, model: nn.Module) -> Padding | None:
         """Which positions are padding, or ``None`` if no mask among the arguments marks any."""
         padding = Padding(unwrapped(model), self.args, self.kwargs)

@@ -104,7 +104,7 @@ def _joined(parts: list[Batch]) -> Batch:
 
 
 def _entries(part: Batch) -> int:
-    return sum(map(Tensor.numel, part.inputs.tensors()))
+    return part.inputs.entries()
 
 
 def small_example(model: nn.Module, batch: Inputs) -> Inputs:

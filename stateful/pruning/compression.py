@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...pure.checks import check_flag, check_integer, check_is_module
 from ...pure.compression import sharing
@@ -135,7 +135,7 @@ class _Batches(NamedTuple):
         calibration = [batch for index, batch in enumerate(batches) if index not in held_out]
         if first is not given:
             calibration = calibration[: schedule.CALIBRATED_OF_A_LOADER]
-        by_size = sorted(batches, key=lambda batch: sum(map(Tensor.numel, batch.tensors())))
+        by_size = sorted(batches, key=Inputs.entries)
         typical = by_size[len(batches) // 2].to(device_of(model))
         return cls(batches, calibration, [batches[index] for index in held_out], typical)
 
@@ -202,7 +202,7 @@ class _Compressor:
             units[group.name] = group.kind, group.size, 0 if is_gone else plan.counts.get(group.name, group.size)
         return Compression(
             parameters=(_size(self._model), _size(result.model)),
-            multiply_adds=(_work(self._model, batch), _work(result.model, batch)),
+            multiply_adds=(_total(self._planner.work), _total(multiply_adds_of(result.model, batch))),
             seconds=(before, after),
             agreement=agreement.value,
             chance=agreement.chance,
@@ -265,5 +265,5 @@ def _size(model: nn.Module) -> int:
     return sum(param.numel() for param in model.parameters())
 
 
-def _work(model: nn.Module, batch: Inputs) -> int:
-    return round(sum(multiply_adds_of(model, batch).values()))
+def _total(work: sharing.Work) -> int:
+    return round(sum(work.values()))
