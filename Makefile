@@ -9,13 +9,17 @@ unexport PYTHONDONTWRITEBYTECODE
 LINK_PACKAGE = tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && mkdir "$$tmp/regrow" && \
 	ln -s "$(CURDIR)/stateful/top_level/__init__.py" "$(CURDIR)/pure" "$(CURDIR)/stateful" "$$tmp/regrow"
 
-.PHONY: train test test-quick test-bounds test-torch test-device lint docs reinstall
+.PHONY: train test test-slow test-quick test-bounds test-torch test-device lint docs reinstall
 
 train: $(VENV)/.train
 	$(BIN)/regrow train $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+# The tests that compile, start other processes, or try many combinations.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # A first answer: the main behaviour, without the tests that compile, start processes or search at length.
 QUICK := tests/pure/test_masks.py tests/pure/test_solvers.py tests/pruning/test_prune.py \
@@ -28,12 +32,12 @@ test-quick: $(VENV)/.dev
 
 # The properties of the compiled kernels, with every index checked, those of vector loads and stores too.
 test-bounds: $(VENV)/.dev
-	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 property_tests/test_kernels.py property_tests/test_compiled_step.py $(ARGS)
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest -n 2 $(patsubst %,property_tests/test_%.py,kernels frozen_kernels compiled_step) $(ARGS)
 
-# The tests against another torch, in an environment of its own: make test-torch TORCH=2.11.0
+# All tests against another torch, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:
 	$(MAKE) $(VENV)-$(TORCH)/.dev VENV=$(VENV)-$(TORCH)
-	$(VENV)-$(TORCH)/bin/pytest -n 2 $(ARGS)
+	$(VENV)-$(TORCH)/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 # The tests and the benchmark for an accelerator, with the torch that is installed already: $(PYTHON)'s, or else that of
 # $(VENV). Nothing is added to that environment.

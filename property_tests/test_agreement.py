@@ -19,6 +19,7 @@ def weights_of(model):
     return {name: param.detach().clone() for name, param in model.named_parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "name"), combinations(ALGORITHMS, OURS, one_in=3))
 @settings(max_examples=settings().max_examples // 10)
 @given(data=st.data(), pattern=st.sampled_from(list(PATTERNS)), packed=st.booleans())

@@ -34,6 +34,7 @@ class Case(NamedTuple):
     options: dict
     wanted: list[bool]  # gradients: of x, of the weights, of the bias
     seed: int
+    rounds_gradient: bool = False  # the output's, to bfloat16
 
     def dense(self, x, weight, bias):
         if weight.dim() == 4:
@@ -89,6 +90,7 @@ def results(case, function, weight, place=torch.Tensor.detach):
     leaves = [None if one is None else place(one).requires_grad_(wanted) for one, wanted in pairs]
     out = function(*leaves)
     up = torch.randn(out.shape, generator=torch.Generator().manual_seed(case.seed)).to(case.x.dtype)
+    up = up.bfloat16() if case.rounds_gradient else up
     out.backward(place(stored(up, ["first", "last", "strided"][case.seed % 3])).to(out.dtype))
     return [out.detach(), *(None if one is None else one.grad for one in leaves)]
 
@@ -124,6 +126,17 @@ def test_compiled_portable_and_dense_agree(case, cut_small):
                 torch.testing.assert_close(actual, exact.to(case.x.dtype), atol=tolerance, rtol=0)
 
 
+@given(cases(), st.sampled_from(["compiled", "portable"]))
+def test_in_bfloat16_only_the_output_and_the_inputs_gradient_are_rounded(case, kernels):
+    case = case._replace(weight=case.weight.float(), bias=None if case.bias is None else case.bias.float())
+    x = case.x.bfloat16()
+    x[:1, :1] = [torch.nan, torch.inf, 3.3e38, 1.0][case.seed % 4]
+    halved = sparse_results(case._replace(x=x), kernels)
+    expected = sparse_results(case._replace(x=x.float(), rounds_gradient=True), kernels)
+    expected[:2] = [None if one is None else one.bfloat16() for one in expected[:2]]
+    torch.testing.assert_close(halved, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @given(cases(), st.integers(2, 5), st.booleans())
 def test_results_do_not_depend_on_the_number_of_threads(case, threads, cut_small):
     alone, together = (sparse_results(case, threads=count, cut_small=cut_small) for count in (1, threads))
@@ -154,6 +167,9 @@ class Guards:
     def copy(self, tensor):
         return self.like(tensor).copy_(tensor).detach()
 
+    def are_untouched(self):
+        return all(np.array_equal(side, before, equal_nan=True) for side, before in self.sides)
+
     def around(self, make):
         return lambda *arguments: self.like(make(*arguments))
 
@@ -170,7 +186,7 @@ def test_kernels_read_and_write_nothing_beside_their_memory(case, cut_small):
         stack.enter_context(mock.patch.object(layers, "empty_output", guards.around(layers.empty_output)))
         actual = sparse_results(case, cut_small=cut_small, place=guards.copy)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    assert all(np.array_equal(side, before, equal_nan=True) for side, before in guards.sides)
+    assert guards.are_untouched()
 
 
 @given(cases(), st.sampled_from([math.nan, math.inf]))

@@ -122,6 +122,7 @@ def can_resume_elsewhere(setup):
 
 
 # One in as many as there are patterns: any two of an algorithm, an optimizer and a pattern still meet.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "name", "pattern"), combinations(ALGORITHMS, OPTIMIZERS, PATTERNS, one_in=len(PATTERNS))
 )

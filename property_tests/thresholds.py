@@ -12,7 +12,7 @@ CHOICES = {
     "TILE": [None, 64, 512, 4096],
     "SMALL": [None, 0, 100],
     "_GATHER_BELOW_DENSITY": [None, 1.0],
-    "_TILE": [None, 16, 100],
+    "_TILE": [None, 56, 300],
     "_BATCH_TILE": [None, 4],
     "_LONG_ROW": [None, 16],
     "_BLOCK": [None, 64],

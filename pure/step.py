@@ -44,7 +44,7 @@ STATE_DIMS = {"step": None, "updates": 0, "seed": 0, "masks": 0, "optimizer": 0}
 """The ``in_dims`` and ``out_dims`` to give ``torch.func.vmap`` for the state of :func:`~regrow.pure.sparse_update`.
 
 They batch all of the state but the step counter. With one counter for all networks, the work of a mask update is done
-only at update steps; with a batched counter it is done at every step. See :doc:`/guides/sweeps`.
+only at update steps; with a batched counter it is done at every step. See :doc:`/guides/functional`.
 
 Example:
     >>> from regrow.pure import SGD, STATE_DIMS, Recipe, sparse_init

@@ -23,6 +23,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 grouped_mm = torch._grouped_mm
 """What ``functional.grouped_mm`` calls, and thus what a ``TorchFunctionMode`` sees of it."""
 
+request_amx = torch.cpu._init_amx
+"""Ask the operating system to let this process use AMX, and return whether it may."""
+
 HANDLES_GRAD_SCALING = "_step_supports_amp_scaling"
 """An optimizer with this attribute true is stepped by ``GradScaler`` even after an overflow, and skips by itself."""
 
@@ -30,6 +33,16 @@ HANDLES_GRAD_SCALING = "_step_supports_amp_scaling"
 def is_transformed(tensor: Tensor) -> bool:
     """Whether a ``torch.func`` transform or forward-mode autograd is following ``tensor``."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or is_forward_mode()
+
+
+def is_unobserved(tensor: Tensor) -> bool:
+    """Whether no subclass, mode, tracer or transform follows what is done with ``tensor``. It calls no Python."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def is_forward_mode() -> bool:

@@ -4,6 +4,7 @@ from ..pure.public import publish
 from .files.compact import load_compact, save_compact
 from .files.migrations import provide_old_modules
 from .layers.convolution import SparseConv2d
+from .layers.frozen import FrozenLayer
 from .layers.linear import SparseLinear
 from .layers.replacing import to_dense_layers
 from .layers.saving import dense_state_dict
@@ -33,8 +34,11 @@ from .optimizers.classes import (
 from .optimizers.factory import make_optimizer
 from .optimizers.scheduler import HyperParameterScheduler
 from .pruning.compression import compress
+from .pruning.compression_curve import CompressionCurve, compression_curve
 from .pruning.compression_report import Compression, CompressionError
 from .pruning.conversion import Conversion, to_sparse_layers
+from .pruning.freezing import freeze
+from .pruning.frozen_loading import load_frozen
 from .pruning.one_shot import prune
 from .pruning.recovery import Recovery, recover
 from .pruning.sensitivity import sensitivity
@@ -59,8 +63,10 @@ __all__ = [
     "Adamax",
     "ChurnMeter",
     "Compression",
+    "CompressionCurve",
     "CompressionError",
     "Conversion",
+    "FrozenLayer",
     "HyperParameterScheduler",
     "Lamb",
     "Lion",
@@ -84,10 +90,13 @@ __all__ = [
     "Static",
     "adopt_pruned",
     "compress",
+    "compression_curve",
     "dense_state_dict",
+    "freeze",
     "from_functional_state",
     "load_adapter",
     "load_compact",
+    "load_frozen",
     "load_shrunk",
     "make_hyperparam_schedule",
     "make_optimizer",

@@ -30,7 +30,7 @@ def time_by_work(monkeypatch):
             batch.evaluate(model)
         return 1e-9 * (counter.get_total_flops() + 100 * len(list(model.modules())))
 
-    def seconds_of(models, batches):
-        return [sum(seconds(model, batch) for batch in batches) for model in models]
+    def seconds_of(model, small, batch):
+        return seconds(model, batch), seconds(small, batch)
 
     monkeypatch.setattr("regrow.stateful.pruning.timing.seconds_of", seconds_of)

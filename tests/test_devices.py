@@ -12,6 +12,7 @@ from regrow.stateful import Adam, Static
 from tests.helpers import assert_same, build, loss_at, mlp, snapshot, train
 
 
+@pytest.mark.slow
 def test_on_the_simulated_device():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/device"]
     environment = {**os.environ, "REGROW_TEST_DEVICE": "simulated"}

@@ -16,6 +16,8 @@ from packaging.requirements import Requirement
 
 import regrow
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -127,7 +129,14 @@ def assert_has_names_version_and_types(home, mypy_folder):
     assert_has_types(python, mypy_folder)
 
 
-THREE_PATHS = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL))
+THREE_PATHS = """
+import regrow, torch
+model, x = torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.ReLU(), torch.nn.Linear(256, 4)), torch.randn(512, 8)
+small, _ = regrow.compress(model, x.split(128), multiply_adds=0.5)
+optimizer = regrow.sparsify(model, torch.optim.AdamW(model.parameters()), regrow.prune(model, 0.5, [x]))
+model(x).square().mean().backward()
+optimizer.step()
+"""
 WITHOUT_EXTRAS = """
 import contextlib, importlib.util, sys
 import regrow.stateful.cli as cli
@@ -142,7 +151,7 @@ print(*sys.modules["regrow"].__path__)
 """
 
 
-def test_from_a_wheel_with_torch_alone_the_readme_runs_and_each_command_names_its_extra(wheel, mypy_folder, tmp_path):
+def test_from_a_wheel_with_torch_alone_three_paths_run_and_each_command_names_its_extra(wheel, mypy_folder, tmp_path):
     packages = install(wheel, [], tmp_path / "environment")
     out = run(tmp_path / "environment" / "bin" / "python", "-c", THREE_PATHS + WITHOUT_EXTRAS, cwd=tmp_path)
     assert re.findall(r"its '(\w+)' extra", out) == ["train", "train", "train", "transformers"]

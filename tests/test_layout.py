@@ -38,6 +38,7 @@ ENTRY_POINTS = ["stateful.training.__main__", "stateful.top_level"]
 TORCH_PRIVATE = ("regrow.pure.torch_private", "regrow.stateful.host.torch_private")
 NOT_PRIVATE = {"_asdict", "_fields", "_replace"}  # of a NamedTuple
 NOT_PRIVATE |= {"_hf_hook", "_get_dtype_plan", "_keys_to_ignore_on_save"}  # of Accelerate and Transformers
+NOT_PRIVATE |= {"_getvalue"}  # of the interface for extending Numba
 
 
 def level(module):
@@ -279,6 +280,7 @@ def test_the_everyday_names_are_the_same_at_run_time_for_type_checkers_and_in_th
         _ = regrow.sparsfy
 
 
+@pytest.mark.slow
 def test_training_with_the_library_needs_only_torch_and_the_core_loads_no_shell():
     script = """
 import sys

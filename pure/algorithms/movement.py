@@ -32,7 +32,7 @@ A weight's score is the sum of ``-grad * weight`` over all steps. Pruned weights
 
 Warning:
     Leave ``update`` out, so that the masks are updated at every step. With an update only every 10 steps, training
-    failed in the benchmark of :doc:`/guides/choosing-a-method`.
+    failed in the benchmark of :doc:`/results`.
 
 Example:
     >>> from regrow.pure import MOVEMENT, SGD, Recipe, sparse_init, sparse_update

@@ -1,6 +1,7 @@
 """Find the plans that meet a goal. A goal is the share of the time, or of the multiply-adds, that may be left."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,6 +10,9 @@ from .sharing import Plan, Width, Work, narrowing
 
 _TOLERANCE = 0.03  # of a measured time
 _MOST_TRIES = 6
+_TIMING_ERROR = 0.01  # the standard error of a ratio of times, at which timing stops
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
+_MOST_SECONDS = 10.0
 _DOUBTFUL_RATIO = 3  # of two plans' estimated costs. Below it, measuring decides between them.
 
 
@@ -29,18 +33,20 @@ class Estimate(NamedTuple):
         return max(1 - self.per_work * (1 - plan.work) - self.per_block * len(plan.blocks), 1e-9)
 
 
-def paths_to_try(
-    settings: Sequence[Sequence[Width]], work: Work, blocks: Mapping[str, float], estimate: Estimate, goal: float
-) -> list[list[Plan]]:
-    """Lists of ever smaller plans: at the depth that is estimated to meet the goal best, and perhaps at the full depth.
+def paths_by_depth(settings: Sequence[Sequence[Width]], work: Work, blocks: Mapping[str, float]) -> list[list[Plan]]:
+    """For each number of removed blocks, from none on, a list of ever smaller plans that ends with the smallest of all.
 
-    ``blocks`` has the cost of each, cheapest first. Every list ends with the smallest plan there is.
+    ``blocks`` has the cost of each, cheapest first.
     """
     paths = []
     for count, cost in enumerate(accumulate(blocks.values(), initial=0.0)):
         plans = narrowing(settings, work, list(blocks)[:count])
         paths.append([plan._replace(cost=plan.cost + cost) for plan in plans])
-    paths = [path + [later[-1] for later in paths[index + 1 :]] for index, path in enumerate(paths)]
+    return [path + [later[-1] for later in paths[index + 1 :]] for index, path in enumerate(paths)]
+
+
+def paths_to_try(paths: Sequence[list[Plan]], estimate: Estimate, goal: float) -> list[list[Plan]]:
+    """Of :func:`paths_by_depth`, the one that is estimated to meet the goal best, and perhaps that at full depth."""
     reached = [by_estimate(path, estimate, goal) for path in paths]
     best = min(range(len(paths)), key=lambda index: reached[index].cost)
     if best and reached[0].cost < _DOUBTFUL_RATIO * reached[best].cost:
@@ -71,6 +77,22 @@ def by_measuring(path: Sequence[Plan], estimate: Estimate, goal: float, measure:
         return found[index] > goal * (1 + _TOLERANCE), abs(math.log(found[index] / goal))
 
     return path[min(found, key=miss)]
+
+
+def is_timed_enough(rounds: Sequence[tuple[float, float]]) -> bool:
+    """Whether ``rounds``, each with the seconds of two models, give their ratio precisely, or have taken too long."""
+    if len(rounds) >= 3 and sum(map(sum, rounds)) > _MOST_SECONDS:
+        return True
+    if len(rounds) < _FEWEST_ROUNDS:
+        return False
+    ratios = [math.log(after / before) for before, after in rounds[1:]]  # the first round warms up
+    return len(rounds) >= _MOST_ROUNDS or statistics.stdev(ratios) <= _TIMING_ERROR * len(ratios) ** 0.5
+
+
+def typical_seconds(rounds: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """The first model's median, and the second's by the median ratio, which a drift in the machine's speed leaves."""
+    first = statistics.median(before for before, _ in rounds)
+    return first, first * statistics.median(after / before for before, after in rounds)
 
 
 def _first_within(path: Sequence[Plan], estimate: Estimate, goal: float) -> int:

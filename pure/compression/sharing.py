@@ -37,14 +37,18 @@ class Width(NamedTuple):
     cost: float
 
 
-def candidate_counts(group: UnitGroup, multiple_of: int | None) -> list[int]:
-    """The counts to choose among, from all units down. By default they are multiples that vector units handle well."""
+def candidate_counts(group: UnitGroup, multiple_of: int | None, with_fractions: bool = False) -> list[int]:
+    """The counts to choose among, from all units down. By default they are multiples that vector units handle well.
+
+    ``with_fractions`` adds the simple fractions of the group, for a config that has its width as a whole ratio.
+    """
     if multiple_of is None:
         channels = min(len(one.units) - one.units.count(-1) for one in group.weights()) // group.layers()
         multiple_of = min(_FAST_MULTIPLE, 2 ** max(channels.bit_length() - 4, 0))  # at most an eighth of them
     counts = allowed_counts(group, multiple_of)
     every = math.ceil(len(counts) / _MOST_COUNTS)
-    return [counts[0], *reversed(counts[:0:-every])]
+    fractions = [count for count in counts if with_fractions and 12 * count % group.size == 0]
+    return sorted({counts[0], *counts[:0:-every], *fractions}, reverse=True)
 
 
 def kept_by(counts: Counts, groups: Sequence[UnitGroup], costs: Mapping[str, Tensor]) -> Flags:
@@ -64,6 +68,15 @@ def width_of(counts: Counts, groups: Sequence[UnitGroup], costs: Mapping[str, Te
         for name, dims in kept_indices(own, kept).items()
     }
     return Width(counts, removed, sum(float(costs[name][~kept[name]].sum()) for name in counts if name in costs))
+
+
+def evened(costs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The units' costs, scaled so that it costs the same for every group to lose its cheaper half.
+
+    Costs are estimated on the samples that the refit has seen, and as if the errors of a sequence's tokens were
+    independent. That ranks a group's units well. But in a ViT it rates the last layers a hundred times too cheap.
+    """
+    return {name: own / own.sort().values[: math.ceil(len(own) / 2)].sum() for name, own in costs.items()}
 
 
 def is_within(name: str, blocks: Sequence[str]) -> bool:

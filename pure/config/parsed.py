@@ -1,7 +1,7 @@
 """A config's settings in the one form that the drivers read."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -22,7 +22,6 @@ from .names import as_algorithm, as_pattern
 InitMethod: TypeAlias = str | Mapping[str, Tensor] | Callable[[Tensor, float], Tensor]
 Updates: TypeAlias = Tensor | bool | Callable[[Tensor], Tensor | bool]
 
-_UNSTRUCTURED = Unstructured()
 _INIT_METHODS = ("random", "topk", "checkerboard", "from_zeros")
 
 
@@ -43,7 +42,7 @@ class ParsedConfig:
     init_method: InitMethod | None = None
     distribution: Distribution = "uniform"
     max_sparsity: float | None = None
-    pattern: Pattern = _UNSTRUCTURED
+    pattern: Pattern = field(kw_only=True)  # torch 2.11 cannot compile a default that is an object
     units: Units | None = None
     example: Any = None
     multiple_of: int | None = None
@@ -103,12 +102,12 @@ class ParsedConfig:
         if sparsities and reads_weights(self.distribution):
             budget = "a distribution function" if callable(self.distribution) else f"a {self.distribution} budget"
             return f"{budget} changes the count of its weights"
-        if self.pattern != _UNSTRUCTURED:
+        if self.pattern != Unstructured():
             return "a sparse layer cannot follow a pattern when it regrows"
         return None
 
 
-GROUP_KEYS = tuple(field.name for field in fields(ParsedConfig))
+GROUP_KEYS = tuple(one.name for one in fields(ParsedConfig))
 
 
 def parse(given: Mapping[str, Any]) -> ParsedConfig:
@@ -123,6 +122,7 @@ def parse(given: Mapping[str, Any]) -> ParsedConfig:
             settings[key] = read(settings[key])
     if isinstance(settings.get("pattern"), Units):
         settings["units"] = settings.pop("pattern")
+    settings.setdefault("pattern", Unstructured())
     config = ParsedConfig(**settings)
     if config.algorithm is not None and config.score is not None:
         reads_grad = config.algorithm.reads_grad or may_read_grad(config.score)
@@ -247,7 +247,7 @@ def _with_unit_settings(config: ParsedConfig, units: Units) -> ParsedConfig:
     for key in ("rescale", "scale_lr"):
         if getattr(config, key):
             raise ValueError(f"{key} is set, but the pattern 'units' leaves smaller dense layers: leave {key} out.")
-    if config.pattern != _UNSTRUCTURED:
+    if config.pattern != Unstructured():
         raise ValueError(
             f"pattern is {config.pattern}, but the group prunes units: call sparsify again to change that."
         )

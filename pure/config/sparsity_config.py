@@ -30,7 +30,7 @@ class SparsityConfig:
 
     :func:`~regrow.stateful.sparsify`, :func:`~regrow.stateful.prune`, :func:`~regrow.stateful.to_sparse_layers` and
     :class:`~regrow.pure.Recipe` take it. They also take a dict of the same settings, or a number for the sparsity.
-    :doc:`/reference/sparsity` describes each setting in full. Vary a config with ``dataclasses.replace``.
+    :doc:`/reference/sparsity` says more of them. Vary a config with ``dataclasses.replace``.
 
     Attributes:
         sparsity: The share of the weights to prune: a number or a :doc:`schedule </reference/schedules>`. An N:M

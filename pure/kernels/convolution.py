@@ -40,19 +40,28 @@ def sparse_conv2d(
         tensor([[[40., 51.]]])
     """
     height, width = window_axes(kernel_size, stride, padding, dilation)
-    if x.dim() not in (3, 4) or 0 in x.shape[-3:]:
-        raise ValueError(f"x has shape {tuple(x.shape)}, but must be (channels, height, width), or a batch of those.")
     inputs = layout.column_starts.numel() - 1
-    if x.shape[-3] * height.kernel * width.kernel != inputs:
-        raise ValueError(
-            f"x has {x.shape[-3]} channels and the kernel is {height.kernel} by {width.kernel}, but the layout has "
-            f"{inputs} inputs."
-        )
-    if height.output_size(x.shape[-2]) < 1 or width.output_size(x.shape[-1]) < 1:
-        raise ValueError(f"x has shape {tuple(x.shape)}, which with its padding is smaller than the kernel.")
+    taps = height.kernel * width.kernel
+    if inputs % taps:
+        raise ValueError(f"The kernel is {height.kernel} by {width.kernel}, but the layout has {inputs} inputs.")
+    check_images(x, inputs // taps, (height, width))
     if x.dim() == 3:
         return sparse_product(x[None], values, bias, layout, False, [*height, *width])[0]
     return sparse_product(x, values, bias, layout, False, [*height, *width])
+
+
+def check_images(x: Tensor, channels: int, axes: tuple[Axis, Axis]) -> None:
+    """Raise a ``ValueError`` unless a convolution with these input ``channels`` takes ``x``."""
+    height, width = axes
+    if x.dim() not in (3, 4) or 0 in x.shape[-3:]:
+        raise ValueError(f"x has shape {tuple(x.shape)}, but must be (channels, height, width), or a batch of those.")
+    if x.shape[-3] != channels:
+        raise ValueError(
+            f"x has {x.shape[-3]} channels, but the weight has {channels} for a kernel of {height.kernel} by "
+            f"{width.kernel}."
+        )
+    if height.output_size(x.shape[-2]) < 1 or width.output_size(x.shape[-1]) < 1:
+        raise ValueError(f"x has shape {tuple(x.shape)}, which with its padding is smaller than the kernel.")
 
 
 def window_axes(kernel_size: Pair, stride: Pair, padding: Pair | str, dilation: Pair) -> tuple[Axis, Axis]:

@@ -16,8 +16,9 @@ def sparse_linear(
     and runs under ``torch.compile`` but not ``vmap``. :class:`~regrow.stateful.SparseLinear` is the module.
 
     Args:
-        x: The input, ``(..., inputs)``, in float32 or float64 on the CPU.
-        values: The kept weights, in the order of the positions that made ``layout``, and in the dtype of ``x``.
+        x: The input, ``(..., inputs)``, on the CPU, in float32, float64 or bfloat16. The result has its dtype.
+        values: The kept weights, in the order of the positions that made ``layout``, in the dtype of ``x``. For
+            bfloat16 they are float32, as the sums are.
         layout: Where the kept weights lie, from :func:`~regrow.pure.sparse_layout`.
         bias: One value for each output, if any.
         transposed: Compute ``x @ weight + bias``, for a weight that is stored as ``(inputs, outputs)``.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import is_dispatch_mode_active, is_forward_mode, is_transformed
+from ..torch_private import is_forward_mode, is_unobserved
 from . import portable
-from .choice import PLAIN_TYPES, uses_compiled
+from .choice import uses_compiled
 from .layout import SparseLayout, check_layout
 from .results import Wanted, count_outputs, empty_gradients, empty_output
 from .window import Window
@@ -22,16 +22,23 @@ def is_supported(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype in (torch.float32, torch.float64)
 
 
+def dtype_under_autocast(values: Tensor) -> torch.dtype:
+    """That of a sparse layer's input and output. Its weights and sums keep their own, and it has no float16."""
+    is_halved = values.dtype == torch.float32 and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return torch.bfloat16 if is_halved else values.dtype
+
+
 def sparse_product(
     x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: list[int] | None
 ) -> Tensor:
     """Check what all layers have in common, and run the operator on a batch ``x``."""
     if values.shape != layout.columns.shape:
         raise ValueError(f"values has shape {tuple(values.shape)}, but the layout keeps {len(layout.columns)} weights.")
-    if x.dtype != values.dtype or not is_supported(values) or not x.is_cpu:
+    has_a_kernel = x.dtype == values.dtype or (x.dtype, values.dtype) == (torch.bfloat16, torch.float32)
+    if not has_a_kernel or not is_supported(values) or not x.is_cpu:
         raise ValueError(
             f"The sparse kernel takes float32 or float64 on the CPU, but x is {x.dtype} on {x.device} and the weights "
-            f"are {values.dtype} on {values.device}."
+            f"are {values.dtype} on {values.device}. With float32 weights, x may also be bfloat16."
         )
     if bias is not None:
         outputs = count_outputs(layout, transposed)
@@ -53,9 +60,7 @@ def sparse_product(
 
 def _needs_operator(*tensors: Tensor) -> bool:
     """Whether a compiler, tracer or transform must see an operator. Calling one costs more than a small product."""
-    if torch.compiler.is_compiling() or is_dispatch_mode_active() or torch.jit.is_tracing():
-        return True
-    return not PLAIN_TYPES.issuperset(map(type, tensors)) or any(map(is_transformed, tensors))
+    return torch.compiler.is_compiling() or not all(map(is_unobserved, tensors))
 
 
 def _kernels(tensors: Sequence[Tensor]) -> tuple[ModuleType, SparseLayout]:

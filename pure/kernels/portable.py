@@ -20,6 +20,8 @@ def forward(
     x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Window
 ) -> Tensor:
     """The product of the batch ``x``."""
+    if x.dtype != values.dtype:
+        return forward(x.to(values.dtype), values, bias, layout, transposed, window).to(x.dtype)
     matrix = _matrix(values.detach(), layout, transposed)
     x = x.detach()
     if bias is not None:
@@ -39,6 +41,10 @@ def backward(
     grad: Tensor, x: Tensor, values: Tensor, layout: SparseLayout, transposed: bool, window: Window, wanted: Wanted
 ) -> list[Tensor]:
     """The gradients of ``x``, of ``values`` and of the bias."""
+    if x.dtype != values.dtype:
+        wide = grad.to(values.dtype), x.to(values.dtype)
+        grad_x, *others = backward(*wide, values, layout, transposed, window, wanted)
+        return [grad_x.to(x.dtype), *others]
     grad, x, values = grad.detach(), x.detach(), values.detach()
     if not is_in_range(layout.row_starts, layout.columns, len(layout.column_starts) - 1):
         raise ValueError(CORRUPT)  # of the operations here, the sampled product alone does not check its indices
@@ -69,6 +75,7 @@ def dense_product(
     outputs, inputs = len(layout.row_starts) - 1, len(layout.column_starts) - 1
     positions = layout_positions(layout.row_starts, layout.columns, inputs)
     weight = values.new_zeros(outputs * inputs).scatter(0, positions, values).view(outputs, inputs)
+    weight, bias = weight.to(x.dtype), bias if bias is None else bias.to(x.dtype)
     if window is None:
         return functional.linear(x, weight.T if transposed else weight, bias)
     kernel, stride, dilation, (top, left), (bottom, right) = zip(*axes_of(window), strict=True)

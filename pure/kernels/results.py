@@ -30,8 +30,8 @@ def empty_output(x: Tensor, layout: Sequence[Tensor], transposed: bool = False, 
 
 def empty_gradients(grad: Tensor, x: Tensor, values: Tensor, wanted: Wanted) -> list[Tensor]:
     """Memory for the gradients of ``x``, of ``values`` and of the bias."""
-    shapes = (x.shape, values.shape, grad.shape[1:2])
-    return [_empty(x, shape if needed else (0,)) for shape, needed in zip(shapes, wanted, strict=True)]
+    forms = ((x, x.shape), (values, values.shape), (values, grad.shape[1:2]))
+    return [_empty(like, shape if needed else (0,)) for (like, shape), needed in zip(forms, wanted, strict=True)]
 
 
 def _empty(x: Tensor, shape: Sequence[int]) -> Tensor:

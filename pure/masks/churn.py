@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..scalars import as_float
+from .candidates import count_kept
 from .positions import is_kept
 
 
@@ -23,7 +24,8 @@ def mask_churn(before: Tensor, after: Tensor) -> Tensor:
             f"before and after must be bool masks of one shape, but are {before.dtype} of {tuple(before.shape)} and "
             f"{after.dtype} of {tuple(after.shape)}."
         )
-    return as_float(torch.count_nonzero(after & ~before)) / as_float(torch.count_nonzero(after)).clamp(min=1)
+    grown, kept = count_kept((after & ~before).flatten()), count_kept(after.flatten())
+    return as_float(grown) / as_float(kept).clamp(min=1)
 
 
 def kept_churn(before: Tensor, after: Tensor) -> Tensor:

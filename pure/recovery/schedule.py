@@ -1,6 +1,7 @@
 """The learning rates of recovery, the order of its batches, and when and on which of them it is measured."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -48,6 +49,17 @@ def held_out_among(batches: int, steps: int) -> list[int]:
     """Which of all the given batches a recovery holds out, if it takes only those that it needs."""
     taken = evenly_spaced(batches_needed(steps), batches)
     return [taken[index] for index in held_out_indices(len(taken))]
+
+
+def shared_out(sizes: Sequence[int], batches: int) -> list[list[int]]:
+    """The indices of ``sizes`` in at most so many ``batches`` of like size. As many items as batches stay in order."""
+    shares: list[list[int]] = [[] for _ in range(min(batches, len(sizes)))]
+    totals = [0] * len(shares)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        smallest = totals.index(min(totals))
+        shares[smallest].append(index)
+        totals[smallest] += max(sizes[index], 1)
+    return sorted(shares)
 
 
 def training_order(batches: int, steps: int) -> list[int]:

@@ -13,13 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
+from ..host.figures import STYLE, percent, titled_figure, use_log_scale
 from .comparison import Comparison, Group, format_result, mean_and_spread
 from .messages import counted
-from .picture import STYLE, percent, titled_figure, use_log_scale
 
 MAX_GROUPS = 40
 _COLORS = [color.replace("tab:gray", "black") for color in TABLEAU_COLORS]  # gray is for the groups without a color
-_MAX_LEGEND = 36  # the characters of a label that fit into the legend
 _TICK_STEPS = [1, 2, 5, 10]
 
 
@@ -33,32 +32,29 @@ def draw_comparison(comparison: Comparison) -> Figure:
     colors = {group.number: color for group, color in zip(colored, _COLORS, strict=False)}
     with matplotlib.rc_context(STYLE):
         labels = [_drawable(comparison.label(group)) for group in shown]
-        is_short = max(map(len, labels)) <= _MAX_LEGEND
-        legend = {g.number: label if is_short else f"group {g.number}" for g, label in zip(shown, labels, strict=True)}
         lines = max(label.count("\n") for label in labels) + 1
-        heights = [3.7, 0.9 + len(shown) * (0.12 + 0.14 * lines)]
-        figure = titled_figure(_title(comparison), (12, sum(heights) + 0.4))
-        top, bottom = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
-        curves = top.subplots(1, len(metrics), squeeze=False)[0]
-        finals = bottom.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+        heights = [3.1, 0.4 + len(shown) * (0.12 + 0.14 * lines)]  # of the panels, in inches
+        figure = titled_figure(_title(comparison, ranked[0]), (12, sum(heights) + 1.5))
+        curves, finals = figure.subplots(2, len(metrics), squeeze=False, height_ratios=heights)
         for metric, upper, lower in zip(metrics, curves, finals, strict=True):
             _draw_curves(upper, metric, colored, colors)
             _draw_finals(lower, metric, shown, colors)
             best = "" if len(colored) == len(ranked) else f" of the best {len(colored)} groups"
-            upper.set_title(comparison.title(metric).capitalize() + best)
+            upper.set_title(f"{comparison.title(metric).capitalize()}{best}: mean and deviation over seeds")
             lower.set_title(f"Final {comparison.title(metric)}, with a dot for each seed")
-        names = [legend[group.number] for group in colored]
-        top.legend(curves[0].lines, names, loc="outside lower center", ncols=4 if is_short else len(_COLORS))
-        finals[0].set_yticks(range(len(shown)), labels, parse_math=False, usetex=False)
-        finals[0].set_ylim(len(shown) - 0.5, -0.5)
+        finals[0].set_yticklabels(labels, parse_math=False, usetex=False)
+        for group, label in zip(shown, finals[0].get_yticklabels(), strict=True):  # these serve as the legend
+            label.set_color(colors.get(group.number, "0.45"))
         return figure
 
 
-def _title(comparison: Comparison) -> str:
+def _title(comparison: Comparison, best: Group) -> str:
     runs = sum(len(group.runs) for group in comparison.groups)
-    groups = len(comparison.groups)
+    groups, metric = len(comparison.groups), comparison.metrics[0]
+    finding = f"Group {best.number} has the best mean" if groups > 1 else "The"
+    result = f"{comparison.title(metric)}: {format_result(metric, best.finals(metric))}"
     cut = f", of which the best {MAX_GROUPS} are shown" if groups > MAX_GROUPS else ""
-    return f"{counted(runs, 'run')} in {counted(groups, 'group')}{cut}: mean and standard deviation over seeds"
+    return f"{finding} {result} ({counted(runs, 'run')} in {counted(groups, 'group')}{cut})"
 
 
 def _drawable(label: str) -> str:
@@ -101,5 +97,7 @@ def _draw_finals(axes: Axes, metric: str, groups: Sequence[Group], colors: dict[
     if metric == "val_accuracy":
         axes.xaxis.set_major_formatter(percent)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=_TICK_STEPS))
+    axes.set_yticks(range(len(groups)), [""] * len(groups))
+    axes.set_ylim(len(groups) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.grid(alpha=0.25)

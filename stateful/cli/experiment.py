@@ -87,7 +87,7 @@ def build_experiment(config: Config, checkpoint: Path | None = None) -> Experime
     example = inputs if any(map(_has_units, sparsity)) else None
     conversion = None
     if config["sparse_layers"]:
-        conversion = str(to_sparse_layers(model, sparsity, example=inputs))
+        conversion = str(to_sparse_layers(model, sparsity, example=inputs, autocast=precision.dtype))
         if saved_layers is not None:
             keep_saved_layers(model, saved_layers)
             conversion = None

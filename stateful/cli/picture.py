@@ -14,37 +14,13 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from ...pure.masks.positions import is_kept
+from ..host.figures import STYLE, percent, titled_figure, use_log_scale
 
 Rows = Sequence[Mapping[str, Any]]
 
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _KEPT, _GROWN, _PRUNED = "#16324f", "#f07f13", "#f3f5f7"
 _MAX_PIXELS = 1024
-STYLE: Any = {
-    "text.parse_math": False,  # a layer's name may hold dollar signs
-    "text.usetex": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 11,
-    "legend.frameon": False,
-    "font.size": 9,
-}
-
-
-def titled_figure(title: str, size: tuple[float, float]) -> Figure:
-    figure = Figure(figsize=size, dpi=130, layout="constrained")
-    figure.suptitle(title, fontsize=13, fontweight="bold", x=0.01, ha="left")
-    return figure
-
-
-def use_log_scale(axes: Axes) -> None:
-    axes.set_yscale("log")
-    axes.yaxis.set_major_formatter("{x:g}")  # the default is math text, which is off
-
-
-def percent(share: float, _position: object) -> str:
-    return f"{100 * share:g}%"
 
 
 def draw_summary(rows: Rows, masks: tuple[str, Tensor, Tensor] | None, title: str, held_out: str) -> Figure:

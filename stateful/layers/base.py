@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...pure.kernels.layout import SparseLayout, check_layout, layout_positions, sparse_layout
-from ...pure.kernels.operators import is_supported
+from ...pure.kernels.operators import dtype_under_autocast, is_supported
 from ...pure.masks.compressed import GradientRows, scatter_flat
 from ...pure.masks.positions import as_dense_mask, is_kept, padded
 from ...pure.torch_private import buffers_by_name
@@ -117,15 +117,18 @@ class SparseLayer(nn.Module, ABC):
                 f"{type(self).__name__} runs in float32 or float64 on the CPU, not {values.dtype} on {values.device}: "
                 "call to_dense_layers(model) before moving the model."
             )
-        if x.dtype != values.dtype and torch.is_autocast_enabled("cpu"):
-            x = x.to(values.dtype)
+        if torch.is_autocast_enabled("cpu"):
+            x = x.to(dtype_under_autocast(values))
         if self.copy_watch is not None:
             self._check_before_use()
         layout = self._layout()
         if self.gradient_record is None:
             return self._product(x, values, layout)
-        rows_of = partial(self._gradient_rows, x.detach())
+        rows_of = partial(self._gradient_rows_in, values.dtype, x.detach())
         return self.gradient_record.watch(values, lambda used: self._product(x, used, layout).clone(), rows_of)
+
+    def _gradient_rows_in(self, dtype: torch.dtype, x: Tensor, grad: Tensor) -> GradientRows:
+        return self._gradient_rows(x.to(dtype), grad.to(dtype))
 
     def _check_indices(self) -> None:
         """Check unpickled indices at their first use. ``__setstate__`` is too soon for torch's old file format."""
@@ -191,7 +194,7 @@ class SparseLayer(nn.Module, ABC):
         self._check_before_use()
         state_dict = super().state_dict(*args, **kwargs)
         prefix = kwargs.get("prefix", "")
-        if _is_inside_save_pretrained():
+        if is_inside_save_pretrained():
             del state_dict[f"{prefix}values"]
             state_dict[f"{prefix}weight"] = plain_weight(self)
             if self.values.all():  # otherwise the zeros do not show the positions, which a resumed run needs
@@ -272,7 +275,7 @@ def plain_weight(layer: SparseLayer) -> Tensor:
     return scatter_flat(layer.values.detach(), layer.positions(), layer.weight_shape).detach()
 
 
-def _is_inside_save_pretrained() -> bool:
+def is_inside_save_pretrained() -> bool:
     """Whether Transformers, or a library like it, is asking for the ``state_dict``.
 
     Only the call stack tells. ``save_pretrained`` has no hook, and cannot be wrapped at the conversion, since it may

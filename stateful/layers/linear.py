@@ -20,7 +20,8 @@ class SparseLinear(SparseLayer):
     """A linear layer that stores and computes only its kept weights.
 
     The parameter ``values`` holds the kept weights in row order, and there is no dense weight or gradient. It runs in
-    float32 or float64 on the CPU. :func:`~regrow.stateful.to_sparse_layers` makes such layers from those of a model;
+    float32 or float64 on the CPU, and under autocast takes and gives bfloat16.
+    :func:`~regrow.stateful.to_sparse_layers` makes such layers from those of a model;
     see :doc:`/guides/speed-and-memory`.
 
     Args:

@@ -39,8 +39,8 @@ READS_NO_VALUES = _ASKS_FOR_DEVICE | {
 _SETS_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SETS_REQUIRES_GRAD = (Tensor.requires_grad.__set__, Tensor.requires_grad_)  # type: ignore[attr-defined]
 _REFUSAL = (
-    "A sparse layer's weight and mask are read-only copies. Change or freeze the layer's parameter 'values', or call "
-    "to_dense_layers(model) first. For a tensor of your own, take weight.clone()."
+    "A sparse or frozen layer's weight and mask are read-only copies. Change a sparse layer's parameter 'values', or "
+    "call to_dense_layers(model) first. For a tensor of your own, take weight.clone()."
 )
 
 
@@ -109,7 +109,7 @@ def dense_weight(values: Tensor, row_starts: Tensor, columns: Tensor, shape: tor
 class _LazyWeight(ReadOnly):
     """A read-only tensor that has no storage yet. It is swapped for the built one."""
 
-    kept: Tensor  # a copy of the kept weights, on the device that the dense weight will have
+    like: Tensor  # on the device that the dense weight will have
     build: Callable[[], Tensor]  # returns the dense weight, the same tensor each time
 
     def data_to_use(self) -> Tensor:
@@ -130,7 +130,7 @@ class _LazyWeight(ReadOnly):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ASKS_FOR_DEVICE:
-            return func(args[0].kept)
+            return func(args[0].like)
         if func in READS_NO_VALUES:
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
@@ -140,10 +140,17 @@ class _LazyWeight(ReadOnly):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For the few functions, such as ``torch.as_tensor``, that do not ask ``__torch_function__``."""
         if func is torch.ops.prim.device.default:
-            return args[0].kept.device
+            return args[0].like.device
         if checks_data_assignment(func):  # which comes here only in inference mode
             return False
         return _call_with(cls.data_to_use, func, args, kwargs)
+
+
+def lazy_weight(shape: torch.Size, like: Tensor, build: Callable[[], Tensor]) -> Tensor:
+    """A read-only tensor with the dtype and device of ``like``. ``build`` is called when its values are first used."""
+    lazy = tensor_without_data(_LazyWeight, shape, like.dtype)
+    lazy.like, lazy.build = like, cache(build)
+    return lazy
 
 
 def _call_with(replace: Callable[[_LazyWeight], Tensor], func: Any, args: Any, kwargs: Any) -> Any:
@@ -158,10 +165,8 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, positions: Callable[[], Tensor], shape: torch.Size) -> Tensor:
         ctx.positions = positions
-        lazy = tensor_without_data(_LazyWeight, shape, values.dtype)
-        lazy.kept = kept = values.clone()
-        lazy.build = cache(lambda: scatter_flat(kept, positions(), shape).detach())
-        return lazy
+        kept = values.clone()
+        return lazy_weight(shape, kept, lambda: scatter_flat(kept, positions(), shape).detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
+import torch
 from torch import nn
 
 from ...pure import Axes
@@ -82,6 +84,15 @@ def sparse_class(module: nn.Module | None) -> type[SparseLayer] | None:
     if type(module) is nn.Linear or is_conv1d(module, exactly=True):
         return SparseLinear
     return SparseConv2d if type(module) is nn.Conv2d else None
+
+
+def can_be_frozen(module: Any) -> bool:
+    """Whether ``module`` computes what a frozen layer does, from parameters of its own."""
+    if type(module) is not nn.Conv1d and sparse_class(module) is None:
+        return False
+    is_plain = type(module.weight) is nn.Parameter and type(module.bias) in (nn.Parameter, type(None))
+    has_floats = is_plain and module.weight.is_floating_point() and module.weight.layout == torch.strided
+    return has_floats and getattr(module, "groups", 1) == 1 and "forward" not in vars(module)
 
 
 class DeclaredRoles:

@@ -76,12 +76,16 @@ def without_padding(model: nn.Module, inputs: Inputs, run: Callable[[Batch], obj
 
 
 def regrouped_without_padding(model: nn.Module, given: list[Inputs], run: Callable[[Batch], object]) -> list[Batch]:
-    """The parts of all batches. Those of one length are joined, up to a batch's size, since a few rows run slowly."""
-    divided = [without_padding(model, inputs, run) for inputs in given]
-    most = max((sum(map(_entries, parts)) for parts in divided), default=0)
+    """The parts of all batches, joined by :func:`joined_by_length`."""
+    return joined_by_length(model, [(inputs, without_padding(model, inputs, run)) for inputs in given])
+
+
+def joined_by_length(model: nn.Module, divided: list[tuple[Inputs, list[Batch]]]) -> list[Batch]:
+    """Of batches with their parts, join the parts of one length, up to a batch's size, since a few rows run slowly."""
+    most = max((sum(map(_entries, parts)) for _, parts in divided), default=0)
     groups: list[list[Batch]] = []
     filling: dict[str, list[Batch]] = {}  # the last group of each form
-    for inputs, parts in zip(given, divided, strict=True):
+    for inputs, parts in divided:
         padding = inputs.padding(model)
         if padding is None or len(parts) == 1 or not padding.has_only_rows():
             groups += [[part] for part in parts]

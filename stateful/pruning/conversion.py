@@ -66,7 +66,12 @@ def _why_no_kernel(info: ParameterInfo) -> str | None:
 
 
 def _why_masked(
-    weight: SparseWeight, mask: Tensor | None, config: ParsedConfig, usage: Usage | None, force: bool
+    weight: SparseWeight,
+    mask: Tensor | None,
+    config: ParsedConfig,
+    usage: Usage | None,
+    force: bool,
+    dtype: torch.dtype,
 ) -> str | None:
     if weight.info.layer is not None:
         return None
@@ -83,7 +88,8 @@ def _why_masked(
     uses = [Use(*(_batched(shape, len(weight.shape) - 1) for shape in call)) for call in usage.shapes]
     assert mask is not None
     kept = count_true(mask)
-    if force or is_faster_than_dense(weight.shape.numel(), kept, uses):
+    in_bfloat16 = dtype == torch.bfloat16 and weight.info.param.dtype == torch.float32
+    if force or is_faster_than_dense(weight.shape.numel(), kept, uses, in_bfloat16):
         return None
     return f"dense is faster for {kept:,} of {weight.shape.numel():,} weights"
 
@@ -109,11 +115,12 @@ def to_sparse_layers(
     example: Any = None,
     batch_size: int = 128,
     force: bool = False,
+    autocast: torch.dtype | None = None,
 ) -> Conversion:
     """Prune ``model``, and convert each layer to one that computes only its kept weights, where that is faster.
 
     Masks alone do not speed up the forward and backward passes; :class:`~regrow.stateful.SparseLinear` and
-    :class:`~regrow.stateful.SparseConv2d` do, in float32 and float64 on the CPU. To train the model, call this before
+    :class:`~regrow.stateful.SparseConv2d` do, on the CPU. To train the model, call this before
     you make the optimizer, and give :func:`~regrow.stateful.sparsify` the same config.
     :doc:`/guides/speed-and-memory` says which layers convert, and the returned :class:`~regrow.stateful.Conversion`
     what became of each. A config that does not fit raises a ``ValueError``, and leaves the model unchanged.
@@ -127,6 +134,8 @@ def to_sparse_layers(
             see the size of each layer's input. Without it only ``nn.Linear`` layers convert.
         batch_size: Without an example, how many rows a layer is taken to see at a time.
         force: Whether to convert even where the dense layer is estimated to be faster.
+        autocast: The dtype of the ``torch.autocast`` that the model will run under. By default that of the present
+            one, if any. The speed of dense layers in ``torch.bfloat16`` depends on the processor.
 
     Example:
         >>> from regrow.stateful import sparsify, to_sparse_layers
@@ -140,6 +149,10 @@ def to_sparse_layers(
     """
     batch_size = check_integer("batch_size", batch_size, 1)
     force = check_flag("force", force)
+    if autocast not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"autocast is {autocast!r}, but must be a dtype such as torch.bfloat16, or None.")
+    if autocast is None:
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
     configs = as_configs({"init_method": "from_zeros"} if config is None else config)
     refuse_method(configs, "to_sparse_layers")
     refuse_adapted(model, "to_sparse_layers")
@@ -157,7 +170,7 @@ def to_sparse_layers(
     for group in groups:
         for weight in group.weights:
             usage = usages.get(weight.info)
-            reasons[weight.name] = _why_masked(weight, masks.get(weight), group.config, usage, force)
+            reasons[weight.name] = _why_masked(weight, masks.get(weight), group.config, usage, force, autocast)
     by_rank = [reasons] if example is None else replicas.gather(reasons)  # each rank may have another example
     masked = {name: reason for own in by_rank for name, reason in own.items() if reason}
 

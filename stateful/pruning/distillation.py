@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ...pure.compression.agreement import Agreement, OutputSums, agreement_of, output_sums
 from ...pure.recovery.loss import at_least_float32, output_error, relative_error, target_size
+from ...pure.recovery.schedule import shared_out
 from ..model.inputs import Inputs
 from ..model.outputs import Output, main_outputs
-from .batches import WHAT_A_BATCH_IS, Batch, without_padding
+from .batches import WHAT_A_BATCH_IS, Batch, joined_by_length, without_padding
 from .model_state import ModelState
 
 T = TypeVar("T")
@@ -28,6 +29,12 @@ class Distillation:
 
     def parts_of(self, inputs: Inputs) -> Parts:
         return without_padding(self._model, inputs, lambda part: self._undone_after(partial(self._compare, part)))
+
+    def regrouped(self, batches: list[tuple[Inputs, Parts]]) -> list[Parts]:
+        """The same rows in as many batches, each of few lengths. A call for each length of a padded batch is slow."""
+        parts = joined_by_length(self._model, batches)
+        shares = shared_out([part.inputs.entries() for part in parts], len(batches))
+        return [[parts[index] for index in share] for share in shares]
 
     def measure(self, batches: list[Parts]) -> tuple[Tensor, Tensor]:
         """The error and the target's size of each output, summed over ``batches``."""

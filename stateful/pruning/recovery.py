@@ -60,7 +60,7 @@ def recover(
     The loss is the KL divergence for outputs that are named ``logits``, and else the relative squared error. Every
     entry of a parameter that is zero stays zero. Some batches are held out, and the model ends with the weights that
     did best on them, which may be those that it came with. If the call fails or is interrupted, the model is as it was.
-    See :doc:`/guides/recovery`.
+    See :doc:`/guides/pruning`.
 
     Args:
         model: The model to train. Frozen parameters and all buffers stay as they are. It runs in evaluation mode, and
@@ -170,16 +170,17 @@ class _Training:
         """The batches to train on, and those that are held out."""
         needed = schedule.batches_needed(self._steps)
         inputs = read_batches(model, first_of_a_loader(given, needed), "batches")
-        batches = [self._distillation.parts_of(inputs[index]) for index in schedule.evenly_spaced(needed, len(inputs))]
-        batches = [parts for parts in batches if parts]
+        taken = [inputs[index] for index in schedule.evenly_spaced(needed, len(inputs))]
+        batches = [(batch, parts) for batch in taken if (parts := self._distillation.parts_of(batch))]
         if len(batches) < 2:
             raise ValueError(
                 f"recover needs at least 2 batches, to train on one and hold one out, but has {len(batches)} with more "
                 "than padding. A single tensor or dict is one batch: divide it, as with inputs.split(32)."
             )
         held_out = schedule.held_out_indices(len(batches))
-        training = [parts for index, parts in enumerate(batches) if index not in held_out]
-        return training, [batches[index] for index in held_out]
+        training = [batch for index, batch in enumerate(batches) if index not in held_out]
+        regrouped = self._distillation.regrouped
+        return regrouped(training), regrouped([batches[index] for index in held_out])
 
     def _check_ranks_agree(self, params: dict[str, Tensor]) -> None:
         advice = "Set process_group to the ranks that share a model, or to False."

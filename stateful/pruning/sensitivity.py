@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...pure import Units
-from ...pure.checks import a_type, check_is_module, check_number
+from ...pure.checks import check_is_module, check_number
 from ...pure.config import ParsedConfig, SparsityConfig, parsed_of
 from ...pure.config.names import as_pattern
 from ...pure.config.sparsity_config import Filter
-from ..host.modes import evaluating
-from ..host.random_state import preserved
 from ..host.replicas import Replicas
 from ..inplace.tensors import is_sharded, mask_
 from ..inplace.writes import commit
@@ -24,6 +21,7 @@ from ..model.transformers.language_models import catalog_for_pruning
 from ..sparsity.group import NEEDS_A_MODEL, Group
 from ..sparsity.selection import make_groups, select_by_configs
 from ..sparsity.weights import SparseWeight
+from .evaluation import check_evaluate, evaluated
 from .sensitivity_table import Sensitivity
 
 _SPARSITIES = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -42,7 +40,7 @@ def sensitivity(
 
     For each layer and each sparsity, this prunes that layer alone by magnitude, calls ``evaluate``, and restores the
     layer, also after an error or Ctrl-C. It returns a :class:`~regrow.stateful.Sensitivity`, a table by which to give
-    fragile layers a lower sparsity than robust ones; see :doc:`/guides/sensitivity`, which cites the paper. Sparse
+    fragile layers a lower sparsity than robust ones; see :doc:`/guides/pruning`, which cites the paper. Sparse
     layers are refused.
 
     Args:
@@ -66,8 +64,7 @@ def sensitivity(
         (10.0, {'weight': (9.0, 7.0)})
     """
     check_is_module(model)
-    if not callable(evaluate):
-        raise TypeError(f"evaluate is {a_type(evaluate)}, but must be a function from the model to a number.")
+    check_evaluate(evaluate)
     pattern = as_pattern(pattern)
     if isinstance(pattern, Units):
         raise ValueError(NEEDS_A_MODEL)
@@ -98,17 +95,12 @@ def _checked_sparsities(given: Any) -> tuple[float, ...]:
 
 def _measure(model: nn.Module, evaluate: Callable[[nn.Module], Any], param: Tensor) -> float:
     try:
-        with evaluating(model), preserved(param.device):
-            value = evaluate(model)
+        return evaluated(model, evaluate)
     finally:
         if is_sharded(param):  # FSDP would otherwise use the weights that it has gathered once more
             for module in model.modules():
                 if hasattr(module, "reshard"):
                     module.reshard()  # type: ignore[operator]
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if not isinstance(number, Real):
-        raise TypeError(f"evaluate returned {value!r:.80}, but must return one number, such as a loss or an accuracy.")
-    return float(number)
 
 
 def _measure_pruned(

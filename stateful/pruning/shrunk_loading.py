@@ -21,7 +21,7 @@ from ..model.units.fit import check_layers_fit, working_example
 from ..model.units.resizing import own_tensors, resize
 from .shrinking import laid_out_like
 
-_SAME_MODEL = "Pass a model built like the one that was shrunk."
+_SAME_MODEL = "Pass a model built like the one that was saved."
 
 
 def load_shrunk(
@@ -46,11 +46,11 @@ def load_shrunk(
     """
     check_is_module(model)
     with torch.no_grad(), uncompiled():
-        _load(unwrapped(model), _read(model, state_dict), example)
+        _load(unwrapped(model), read_state(model, state_dict), example)
     return model
 
 
-def _read(model: nn.Module, source: object) -> Mapping[str, Any]:
+def read_state(model: nn.Module, source: object) -> Mapping[str, Any]:
     """What ``source`` holds, under the names of the model inside its wrappers."""
     path = None
     if isinstance(source, str | os.PathLike):

@@ -30,8 +30,9 @@ class Loop:
 class Callback:
     """The base class of all that extends a :class:`~regrow.stateful.training.Trainer`.
 
-    Override the hooks that you need; the others do nothing. They run on every rank. :doc:`/reference/trainer` lists
-    them in the order in which they are called. The trainer refuses any other method whose name starts with ``on_``.
+    Override the hooks that you need; the others do nothing. They run on every rank. Those of training are listed in
+    the order of their calls, and there is none for epochs. The trainer refuses any other method whose name starts with
+    ``on_``, and a ``state_dict`` without ``on_save_checkpoint``.
 
     Each hook gets the ``trainer`` that calls it. ``optimizer`` and ``model`` are the trainer's, with no wrapper for
     data-parallel training. ``train_dataloader`` and ``val_dataloader`` are those that ``fit`` was given.

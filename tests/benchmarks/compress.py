@@ -4,7 +4,8 @@
 
 TASK        DATA
 distilbert  a folder with SST-2's train.tsv and dev.tsv, each with lines text<TAB>label
-resnet, vit a folder with one JPEG of each ImageNet class, whose sorted names are in the order of the labels
+resnet, vit a folder with one JPEG of each ImageNet class, whose sorted names are in the order of the labels;
+            vit128 too
 smollm, t5  wiki.test.raw
 whisper     a folder with 32 WAV files of up to 30 s at 16 kHz, each beside a .txt of its words: see compress_speech
 
@@ -17,7 +18,7 @@ magnitude            prune with the pattern "units" and the method "magnitude", 
 magnitude+recover    that, after as many steps of recover as compress takes, on the same batches
 peer                 Torch-Pruning, without fine-tuning
 peer-inner           the same, but the residual stream keeps its width
-onnx                 the dense model and the results of compress in ONNX Runtime, in float32 and int8
+onnx                 the dense model and the results of compress: in ONNX Runtime, in float32 and int8, and frozen
 
 The speed-up is that of one forward pass over batches of the scored data, timed in turn with the dense model.
 """
@@ -35,6 +36,7 @@ import transformers as tf
 import regrow
 from tests.benchmarks import timing
 from tests.benchmarks.compress_onnx import exported
+from tests.benchmarks.compress_picture import draw
 from tests.benchmarks.compress_rivals import by_magnitude, by_peer, multiply_adds
 from tests.benchmarks.compress_tasks import TASKS
 
@@ -47,7 +49,7 @@ DEFAULTS = {
     "distilbert": ([2, 4], 0, ["compress", *PEERS, "onnx"]),
     "resnet": ([0.67, 0.52], 0, ["compress", *PEERS]),
     "smollm": ([0.67], 0, ["compress", "compress+recover", *PEERS]),
-    **dict.fromkeys(("vit", "whisper", "t5"), ([1.5], None, ["compress", *MAGNITUDE])),
+    **dict.fromkeys(("vit", "vit128", "whisper", "t5"), ([1.5], None, ["compress", *MAGNITUDE])),
 }
 
 
@@ -79,6 +81,7 @@ class Comparison:
         self.total = multiply_adds(task.dense, task.example)
         self.head = multiply_adds(task.dense, task.example, ["lm_head"]) / self.total if options.task == "smollm" else 0
         self.results = {}  # for each goal: the model of compress, its score and its report
+        self.peers = {}  # for each goal and peer: its model and its score
         timing.head("Goal", "Contender", "Multiply-adds", "Speed-up", "Score", "Seconds")
         self.dense_score = task.score(task.dense)
         timing.row("-", "dense", "1.000", "1.00×", self.dense_score, "-")
@@ -127,9 +130,8 @@ class Comparison:
 
     def peer(self, label, contender, share):
         try:
-            self.row(
-                label, contender, *clocked(by_peer, self.task.dense, self.task.example, share, contender != "peer")
-            )
+            model, seconds = clocked(by_peer, self.task.dense, self.task.example, share, contender != "peer")
+            self.peers[label, contender] = model, self.row(label, contender, model, seconds)
         except Exception as error:
             timing.row(label, contender, "-", "-", described(error), "-")
 
@@ -146,16 +148,21 @@ class Comparison:
         for contender in sorted(contenders.intersection(PEERS)):
             self.peer(label, contender, share)
 
-    def in_onnx(self):
+    def in_each_runtime(self):
+        """Time every model in one run, and draw the picture if one is asked for."""
         task, rows = self.task, {}
         for label, (model, score, *_) in {"dense": (task.dense, self.dense_score), **self.results}.items():
-            rows[model] = label, "torch", "float32", score
-            for dtype, session in exported(model, task.batches[0]).items():
-                rows[session] = label, "ONNX Runtime", dtype, task.score(session)
+            rows[model] = label, "torch", score
+            forms = {f"ONNX Runtime, {dtype}": one for dtype, one in exported(model, task.batches[0]).items()}
+            for runtime, form in (forms | {"frozen": regrow.freeze(model, task.batches[0])}).items():
+                rows[form] = label, runtime, task.score(form)
+        rows |= {model: (label, peer, score) for (label, peer), (model, score) in self.peers.items()}
         ratios = speedups(task, list(rows), self.options.rounds)
-        timing.head("Model", "Runtime", "Type", "Score", "Speed-up over dense float32 in torch")
+        timing.head("Goal", "Form", "Score", "Speed-up over dense float32 in torch")
         for model, cells in rows.items():
             timing.row(*cells, ratios[model])
+        if self.options.picture:
+            draw([(*cells, ratios[model]) for model, cells in rows.items()], self.options.picture)
 
 
 def described(error):
@@ -171,7 +178,8 @@ def read_options(argv):
     parser.add_argument("--steps", type=int, help="of the recovery in compress")
     parser.add_argument("--portable", action="store_true")
     parser.add_argument("--validation", action="store_true", help="score on neither the calibration nor the test data")
-    parser.add_argument("--rounds", type=int, default=5, help="of timing; with 0, nothing is timed")
+    parser.add_argument("--rounds", type=int, default=15, help="of timing; with 0, nothing is timed")
+    parser.add_argument("--picture", type=Path, help="for distilbert: where to draw accuracy against speed")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args(argv)
     goals, steps, contenders = DEFAULTS[options.task]
@@ -200,7 +208,7 @@ def main(argv=None):
     for label, (_, _, report) in comparison.results.items():
         print(f"\nThe report for {label}:\n{report}", flush=True)
     if "onnx" in options.contenders:
-        comparison.in_onnx()
+        comparison.in_each_runtime()
 
 
 if __name__ == "__main__":

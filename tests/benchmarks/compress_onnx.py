@@ -7,19 +7,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
-import onnxruntime
 import torch
 from onnxruntime import quantization
+
+from tests.benchmarks.timing import onnx_session
 
 INPUTS = ("input_ids", "attention_mask")
 
 
 def as_model(path):
     """The file as a function that is called like a model of Transformers."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or idle threads slow the next contender
-    session = onnxruntime.InferenceSession(path, options)
+    session = onnx_session(path, torch.get_num_threads())
 
     def call(**batch):
         logits = session.run(None, {name: batch[name].numpy() for name in INPUTS})[0]

@@ -15,11 +15,12 @@ from regrow import SparsityWarning, prune, shrink
 PEER_SECONDS = 60
 TOLERANCE = 0.004
 
-# For each type of model, its head, and the layers whose outputs are the residual stream.
+# For each type of model, the layers that keep their outputs, and those whose outputs are the residual stream.
+# Torch-Pruning raises on SmolLM2's attention, whose 192 channels of keys do not divide by its 9 heads.
 PEER_LAYERS = {
     "distilbert": (["*classifier"], ["*.out_lin", "*.lin2"]),
     "resnet": (["classifier"], ["resnet.embedder", "*.shortcut", "*.layer.2"]),
-    "llama": (["lm_head"], ["*.o_proj", "*.down_proj"]),
+    "llama": (["lm_head", "*.[qkv]_proj"], ["*.o_proj", "*.down_proj"]),
 }
 MLP_LAYERS = ["*.ffn.lin?", "*.mlp.*_proj", "*.fc?", "*.DenseReluDense.w?"]
 
@@ -72,13 +73,10 @@ def cpu_limit(seconds):
 
 
 def peer_at(dense, example, ratio, inner):
-    """Torch-Pruning with the settings of its README for a ResNet, and of its examples for BERT and for Llama."""
+    """Torch-Pruning with the settings of its README for a ResNet, and of its example for BERT."""
     model, config = copy.deepcopy(dense), dense.config
     head, stream = PEER_LAYERS[config.model_type]
-    heads = dict.fromkeys(
-        layers(model, ["*.[qkv]_lin", "*.q_proj"]).values(), getattr(config, "num_attention_heads", 0)
-    )
-    heads |= dict.fromkeys(layers(model, ["*.[kv]_proj"]).values(), getattr(config, "num_key_value_heads", 0))
+    heads = dict.fromkeys(layers(model, ["*.[qkv]_lin"]).values(), getattr(config, "num_attention_heads", 0))
     pruner = torch_pruning.pruner.BasePruner(
         model,
         example,
@@ -94,8 +92,6 @@ def peer_at(dense, example, ratio, inner):
         out_channel_groups={},  # its default is one dict for all pruners, which they write to
     )
     pruner.step()
-    for attention in layers(model, ["*.self_attn"]).values():
-        attention.num_key_value_groups = attention.q_proj.out_features // attention.k_proj.out_features
     return model
 
 

@@ -125,18 +125,21 @@ def resnet(folder, validation=False):
     return picture_task(dense, paths, calibration, scored, picture_batches)
 
 
-def vit(folder, validation=False):
-    """The pictures have 128 pixels a side, which take a third of the work of the 224 that the model was trained on."""
-
+def vit(folder, validation=False, side=224, pictures=128):
     def batches_from(paths):
-        batches = picture_batches(paths, 4, side=128, mean=0.5, deviation=0.5)
+        batches = picture_batches(paths, 4, side=side, mean=0.5, deviation=0.5)
         return [{**batch, "interpolate_pos_encoding": True} for batch in batches]
 
     dense = tf.AutoModelForImageClassification.from_pretrained(VIT)
     paths = sorted(folder.glob("*.JPEG"))
-    calibration, others = divided(range(0, len(paths), 2), 320)
+    calibration, others = divided(range(0, len(paths), 2), pictures)
     scored = spread(others, 48) if validation else spread(range(1, len(paths), 2), 100)
     return picture_task(dense, paths, calibration, scored, batches_from)
+
+
+def vit128(folder, validation=False):
+    """The same model on pictures of 128 pixels a side, for which it was not trained."""
+    return vit(folder, validation, 128, 320)
 
 
 def halves(path):
@@ -250,4 +253,4 @@ def t5(path, validation=False):
     return Task(dense, [batch for batch, _ in batches_from(calibration)], score, timed)
 
 
-TASKS = {task.__name__: task for task in (distilbert, resnet, smollm, vit, whisper, t5)}
+TASKS = {task.__name__: task for task in (distilbert, resnet, smollm, vit, vit128, whisper, t5)}

@@ -9,15 +9,25 @@ from pathlib import Path
 import torch
 
 
-def medians(contenders, rounds=9):
-    """The median seconds of each function, timed in turn so that all meet the same machine. One round warms up."""
-    times = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, function in contenders.items():
-            start = time.perf_counter()
+def medians(contenders, rounds=9, warm=False):
+    """The median seconds of each function, timed in turn so that all meet the same machine. One round warms up.
+
+    With ``warm``, each is called once more just before, so that it finds the caches and its threads as it left them.
+    """
+    times = [once(contenders, warm) for _ in range(rounds + 1)]
+    return {name: statistics.median(one[name] for one in times[1:]) for name in contenders}
+
+
+def once(contenders, warm=False):
+    """The seconds of one call of each function."""
+    seconds = {}
+    for name, function in contenders.items():
+        if warm:
             function()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+        start = time.perf_counter()
+        function()
+        seconds[name] = time.perf_counter() - start
+    return seconds
 
 
 def start(threads=1):
@@ -27,6 +37,16 @@ def start(threads=1):
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.processor()
     print(f"{processor}, torch {torch.__version__}, {threads} thread{'s' * (threads > 1)}")
+
+
+def onnx_session(path, threads):
+    """Its idle threads spin only during a run, so that they take no core from the next contender."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options)
 
 
 def head(*columns):

@@ -24,6 +24,7 @@ FAMILIES = {
     "gemma2": ("Gemma2ForCausalLM", {**GROUPED, "num_hidden_layers": 4, "head_dim": 4}),
     "mixtral": ("MixtralForCausalLM", {**GROUPED, "num_local_experts": 2}),
     "vit": ("ViTForImageClassification", {**SIZES, "image_size": 8, "patch_size": 4}),
+    "dinov2": ("Dinov2Model", {**SIZES, "hidden_size": 48, "mlp_ratio": 3, "image_size": 8, "patch_size": 4}),
     "swin": (
         "SwinModel",
         {"image_size": 8, "patch_size": 1, "embed_dim": 8, "depths": [4], "num_heads": [2], "window_size": 2},

@@ -17,6 +17,8 @@ from regrow.pure.compression.sharing import Plan
 from regrow.stateful import CompressionError
 from regrow.stateful.model.inputs import Inputs
 from regrow.stateful.pruning.timing import seconds_of
+from regrow.stateful.pruning.units import UnitCalibration
+from tests.pruning import families
 from tests.unit_networks import Net, assert_same, make
 
 pytestmark = pytest.mark.usefixtures("time_by_work")
@@ -77,12 +79,12 @@ def test_multiply_adds_are_met_and_the_report_is_true(share):
 
 @pytest.mark.parametrize("speedup", [1.5, 4])
 def test_a_speedup_is_met_as_measured_although_time_does_not_follow_the_work(speedup, monkeypatch):
-    def seconds(models, batches):
-        return [10 + multiply_adds(model, torch.ones(1, 4)) ** 0.5 for model in models]
+    def seconds(model, small, batch):
+        return [10 + multiply_adds(one, torch.ones(1, 4)) ** 0.5 for one in (model, small)]
 
     monkeypatch.setattr("regrow.stateful.pruning.timing.seconds_of", seconds)
     small, report = compress(mlp(), rows(), speedup=speedup, multiple_of=1, **QUICK)
-    before, after = seconds([mlp(), small], None)
+    before, after = seconds(mlp(), small, None)
     assert report.speedup == before / after == pytest.approx(speedup, rel=0.04)
 
 
@@ -91,13 +93,34 @@ def test_the_search_ends_on_the_fast_side_of_a_gap():
     assert goals.by_measuring(path, goals.Estimate(0.5), 0.5, lambda plan: plan.work).work == 0.3
 
 
+def test_timing_goes_on_while_the_ratio_is_uncertain_but_not_for_long():
+    drifting = [(0.01 * speed, 0.005 * speed) for speed in (9, 1, 2, 3, 1)]
+    assert goals.is_timed_enough(drifting) and not goals.is_timed_enough(drifting[:4])
+    assert goals.typical_seconds(drifting) == (0.02, 0.01)
+    noisy = [(0.01, 0.004), (0.01, 0.006)] * 10
+    assert not goals.is_timed_enough(noisy) and goals.is_timed_enough(noisy * 10)
+    assert goals.is_timed_enough([(3, 1), (3, 2), (3, 1)]) and not goals.is_timed_enough([(30, 10)] * 2)
+
+
+def test_a_group_that_is_rated_far_too_cheap_is_not_ruined(monkeypatch):
+    rank = UnitCalibration.rank
+
+    def misjudge(self, progress):
+        costs = rank(self, progress)
+        costs.of_units["2"] *= 1e-9
+        return costs
+
+    monkeypatch.setattr(UnitCalibration, "rank", misjudge)
+    _, report = compress(mlp(), rows(), multiply_adds=0.1, multiple_of=1, **QUICK)
+    assert report.units["2"][2] > 20 and report.agreement > 0.99  # by those costs it keeps 9 neurons, for 0.979
+
+
 def test_timing_leaves_the_models_as_they_were(monkeypatch):
-    monkeypatch.setattr("regrow.stateful.pruning.timing._LEAST_SECONDS", 0)
     ticks = itertools.count()
     monkeypatch.setattr("regrow.stateful.pruning.timing.time.perf_counter", lambda: next(ticks))
     slow = Net(lambda m, x: (m.calls.append(next(ticks)), x.add_(1)), calls=[], norm=nn.BatchNorm1d(2))
     x = torch.zeros(2, 2)
-    assert seconds_of([slow, nn.Identity()], [Inputs((x,))] * 2) == [4, 2]
+    assert seconds_of(slow, nn.Identity(), Inputs((x,))) == (2, 1)
     assert slow.training and slow.calls == [] and not x.any()
 
 
@@ -138,6 +161,15 @@ def test_a_language_model_loads_again(portable, tmp_path):
     small.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path) if portable else load_shrunk(make("llama")[0], tmp_path)
     assert_same(small, loaded, x)
+
+
+def test_a_width_that_the_config_has_as_a_ratio_is_narrowed_too(tmp_path):
+    model, example = families.family("dinov2", num_hidden_layers=1)
+    batches = [{"pixel_values": pictures} for pictures in torch.randn(3, 64, 3, 8, 8)]
+    small, report = compress(model, batches, multiply_adds=0.7, portable=True, multiple_of=2, **QUICK)
+    assert report.is_portable and small.config.mlp_ratio in (1, 2)
+    small.save_pretrained(tmp_path)
+    families.assert_same(small, type(model).from_pretrained(tmp_path), example)
 
 
 def test_recovery_helps_a_frozen_model_too_and_an_endless_loader_is_read_in_part():

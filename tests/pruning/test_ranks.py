@@ -1,5 +1,6 @@
 """``prune`` on several ranks."""
 
+import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -59,6 +60,7 @@ def on_each_rank():
     return {**results, "branches": dict(model.state_dict())}
 
 
+@pytest.mark.slow
 def test_ranks_end_with_one_model_or_fail_together():
     def pruned_on(batches):
         model = mlp()

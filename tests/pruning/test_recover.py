@@ -200,6 +200,35 @@ def test_padding_that_cannot_be_cut_out_counts_for_nothing(outputs):
     assert results[0] == results[1]
 
 
+class AnyLength(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 3)
+
+    def forward(self, x, attention_mask):
+        return self.layer(x)
+
+
+def test_padded_batches_exchange_rows_so_that_a_step_takes_few_calls_and_none_is_held_out():
+    teacher, inputs, mask = AnyLength(), torch.randn(10, 8, 8, 8), torch.ones(8, 8).tril()
+    model, trained_on = copy.deepcopy(teacher), []
+    model.layer.weight.data[:, :4] = 0
+    model.layer.register_forward_pre_hook(lambda _, args: trained_on.extend(args if torch.is_grad_enabled() else ()))
+    run(model, teacher, [(x, mask) for x in inputs], 8)
+    assert len(trained_on) <= 16  # not one call for each of the 8 lengths in each step
+    seen = torch.cat([x.flatten() for x in trained_on])
+    expected = inputs[[0, 1, 2, 3, 5, 6, 7, 8]][:, mask.bool()].flatten()
+    assert torch.equal(seen.sort().values, expected.sort().values)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "batches", "shares"),
+    [([3, 9, 0], 3, [[0], [1], [2]]), ([1, 5, 2, 2], 2, [[1], [2, 3, 0]]), ([4], 3, [[0]]), ([], 2, [])],
+)
+def test_parts_are_shared_out_evenly(sizes, batches, shares):
+    assert schedule.shared_out(sizes, batches) == shares
+
+
 def test_an_endless_iterator_is_read_as_far_as_needed():
     counter = itertools.count()
     run(*pair(), (torch.randn(4, 8) for _ in counter), 3)
@@ -283,6 +312,7 @@ def recover_on_a_rank():
     return alone, run(nn.parallel.DistributedDataParallel(model), teacher, batches), model.state_dict()
 
 
+@pytest.mark.slow
 def test_ranks_end_with_one_model():
     first, second = on_ranks(2, recover_on_a_rank)
     assert first[0] != second[0]

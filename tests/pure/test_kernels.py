@@ -90,7 +90,7 @@ def test_tensors_that_were_swapped_before_the_backward_pass_are_refused(kernels)
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((2, 4, 5, 5), {}, "4 channels and the kernel is 2 by 2, but the layout has 12 inputs"),
+        ((2, 4, 5, 5), {}, "4 channels, but the weight has 3 for a kernel of 2 by 2"),
         ((5, 5), {}, "must be \\(channels, height, width\\)"),
         ((2, 3, 1, 5), {}, "smaller than the kernel"),
         ((2, 3, 5, 5), {"stride": 0}, "stride is 0"),
@@ -236,11 +236,13 @@ def output_of(before="", after="", **environment):
     return done.stdout.split()
 
 
+@pytest.mark.slow
 def test_without_numba_or_with_portable_kernels_it_is_never_imported():
     assert output_of(after="print('numba' in sys.modules)", REGROW_KERNELS="portable") == ["100000", "False"]
     assert output_of(before="sys.modules.update(numba=None, numpy=None)") == ["100000"]
 
 
+@pytest.mark.slow
 def test_a_read_only_install_caches_in_the_home_folder_or_not_at_all(tmp_path):
     pytest.importorskip("numba")
     package = tmp_path / "site" / "regrow" / "pure"
@@ -257,6 +259,7 @@ def test_a_read_only_install_caches_in_the_home_folder_or_not_at_all(tmp_path):
     assert with_home(tmp_path / "file") == ["100000", "0"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads /proc")
 def test_kernels_run_on_torchs_threads_and_in_forked_workers():
     pytest.importorskip("numba")

@@ -37,6 +37,7 @@ def f64(value):
     return torch.tensor(value, dtype=torch.float64)
 
 
+@pytest.mark.slow
 def test_200_compiled_steps_compile_once_and_select_only_at_updates():
     torch._dynamo.reset()
     recipe = Recipe(ADAGRAD, RIGL, "erk")
@@ -57,7 +58,8 @@ def test_200_compiled_steps_compile_once_and_select_only_at_updates():
 
 
 @pytest.mark.parametrize(
-    ("distribution", "compiled"), [("uniform", False), ("erk", False), ("global", False), ("global", True)]
+    ("distribution", "compiled"),
+    [("uniform", False), ("erk", False), ("global", False), pytest.param("global", True, marks=pytest.mark.slow)],
 )
 def test_each_member_of_a_sweep_matches_its_own_run(distribution, compiled):
     torch._dynamo.reset()
@@ -85,6 +87,7 @@ def test_each_member_of_a_sweep_matches_its_own_run(distribution, compiled):
         assert_agree(tree_map(lambda leaf, member=member: leaf[member] if leaf.dim() else leaf, sweep), alone)
 
 
+@pytest.mark.slow
 def test_python_numbers_that_change_under_compile():
     torch._dynamo.reset()
     recipe = Recipe(pure.ADAM, pure.GMP)
@@ -222,6 +225,7 @@ def test_a_schedule_that_only_sparse_init_gets_is_refused():
         sparse_update(params, params, state, recipe)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot trace the frozen dataclasses of sparse_init")
 def test_a_recipe_made_inside_a_compiled_function_selects_the_same_weights():
     torch._dynamo.reset()
     params = {**PARAMS, "embedding.weight": torch.randn(4, 8)}

@@ -1,4 +1,4 @@
-"""What docs/guides/sweeps.md says of batch norm and dropout."""
+"""What docs/guides/functional.md says of batch norm and dropout."""
 
 import copy
 

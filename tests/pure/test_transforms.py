@@ -40,8 +40,11 @@ GRAPHS = [(OTHERS[start : start + 10], "inductor") for start in range(0, len(OTH
 GRAPHS += [([name], os.environ.get("REGROW_TEST_BACKEND", "aot_eager")) for name in STEPS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("names", "backend"), GRAPHS, ids=["-".join(names) for names, _ in GRAPHS])
 def test_compiles_once_and_agrees_alone_and_vmapped(names, backend):
+    if names == ["sparse_init"] and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot trace the frozen dataclasses of sparse_init")
     functions, rounds, expected = {}, [{}, {}, {}], [{}, {}, {}]
     for name in names:
         function, arguments, _ = members(name, [0, 1, 2])

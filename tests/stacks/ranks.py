@@ -37,7 +37,8 @@ def _set_gloo_workers(count):
     """
     gloo, construct = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
 
-    def with_workers(self, store, rank, size, timeout):
+    def with_workers(self, store, rank, size, timeout, enable_reconfigure=False):  # torch 2.14 passes the last
+        assert not enable_reconfigure
         options = gloo._Options()
         options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
         options._threads, options._timeout = count, timeout

@@ -55,6 +55,7 @@ def on_two_ranks(algorithm, folder):
     return broken_and_unbroken(algorithm, folder, rank())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_two_ranks(algorithm, tmp_path):
     first, second = on_ranks(2, on_two_ranks, algorithm, tmp_path)

@@ -83,6 +83,7 @@ def results(request, tmp_path_factory):
     return on_ranks(2, unbroken_and_resumed, request.param, tmp_path_factory.mktemp("checkpoints"))
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_process_and_resume_bit_for_bit(results):
     assert_same(*results)
     for name, (unbroken, resumed) in results[0].items():
@@ -98,6 +99,7 @@ def before_the_group():
     return outcome(model, optimizer)
 
 
+@pytest.mark.slow
 def test_ranks_that_meet_after_sparsify_take_the_first_ones_latent_weights():
     for result in on_ranks(2, before_the_group, joined=False):
         assert_like_one_process(result, "movement")

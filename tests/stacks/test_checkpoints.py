@@ -33,6 +33,8 @@ from tests.stacks.runs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 OPTIMIZERS = {"torch Adam": torch.optim.Adam, "stateless": partial(torch.optim.SGD, lr=0.1), "our Adam": stateful.Adam}
 MIDDLE = 4
 

@@ -14,6 +14,7 @@ def inputs(kind, rows):
     return torch.randn(rows, 3, 8, 8) if kind == "resnet" else torch.randint(2, 50, (rows, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("time_by_work")
 @pytest.mark.parametrize("portable", [True, False])
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ from tests.stacks.runs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 ORDERS = ("after the wrap", "before the wrap", "before the group")
 
 

@@ -34,6 +34,8 @@ from tests.stacks.runs import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def trained(config, make, options):
     model = shard(net())

@@ -202,6 +202,7 @@ def on_two_ranks(algorithm, folder):
     return broken_and_unbroken(lambda seed: module_of(config_of(algorithm), seed), folder, rank())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_two_ranks_resume_and_match_one_process(algorithm, tmp_path):
     first, second = on_ranks(2, on_two_ranks, algorithm, tmp_path)

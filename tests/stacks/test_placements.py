@@ -17,6 +17,8 @@ from regrow.stateful import sparsify
 from tests.helpers import assert_invariant, assert_same, mlp
 from tests.stacks.ranks import on_ranks, rank
 
+pytestmark = pytest.mark.slow
+
 RIGL = {"algorithm": "rigl", "sparsity": 0.6, "update": {"freq": 2}, "seed": 0}
 
 

@@ -23,6 +23,7 @@ def measured_and_trained():
     return values, outcome(model, optimizer)
 
 
+@pytest.mark.slow
 def test_ranks_match_one_process():
     expected_values, expected = measured(net()), alone(CONFIG)[1]
     for values, result in on_ranks(2, measured_and_trained):

@@ -13,7 +13,8 @@ from tests.stacks.runs import ALGORITHMS, FINAL_SPARSITY, assert_sparse, batch, 
 
 def test_every_recipe_is_run_by_some_test():
     sources = "".join(path.read_text(encoding="utf-8") for path in Path(__file__).parent.glob("test_*.py"))
-    assert [heading for heading in list(RECIPES)[1:] if f'recipe("{heading}"' not in sources] == []
+    with_code = [heading for heading, code in RECIPES.items() if code]
+    assert [heading for heading in with_code[1:] if f'recipe("{heading}"' not in sources] == []
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

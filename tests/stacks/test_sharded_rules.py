@@ -1,5 +1,6 @@
 """Rules with more state than moments, or that read across entries, step sharded weights as they do whole ones."""
 
+import pytest
 import torch
 
 from regrow import stateful
@@ -28,6 +29,7 @@ def sharded():
     return outcomes(stateful, shard)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_torchs_class_in_one_process():
     expected = outcomes(torch.optim, lambda model: model)
     for name, result in on_ranks(2, sharded)[0].items():

@@ -62,6 +62,7 @@ def on_two_ranks(algorithm, folder):
     return broken_and_unbroken(algorithm, folder, rank(), ddp_backend="gloo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_two_ranks_agree_and_resume(algorithm, tmp_path):
     first, second = on_ranks(2, on_two_ranks, algorithm, tmp_path)
@@ -122,6 +123,7 @@ torch.save(dict(model.state_dict()), sys.argv[2])
 """
 
 
+@pytest.mark.slow
 def test_save_pretrained_loads_without_regrow(tmp_path):
     run = start("gmp", tmp_path, save_strategy="no")
     run.trainer.train()

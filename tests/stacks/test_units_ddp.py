@@ -26,6 +26,7 @@ def shrunk_after_training():
     return shrink(replica, x).state_dict()
 
 
+@pytest.mark.slow
 def test_all_ranks_end_with_the_same_smaller_model():
     first, second = on_ranks(2, shrunk_after_training)
     torch.testing.assert_close(first, second, rtol=0, atol=0)

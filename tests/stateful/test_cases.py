@@ -52,6 +52,7 @@ def test_resume_in_the_middle_of_a_schedule(config, make, order):
     assert_same(saved, stopped(config, make))
 
 
+@pytest.mark.slow
 def test_resume_in_a_fresh_process(tmp_path):
     torch.save({name: stopped(config) for name, config in CONFIGS.items()}, tmp_path / "runs.pt")
     script = """

@@ -246,6 +246,7 @@ def test_an_interrupt_anywhere_leaves_the_groups_whole():
     torch.testing.assert_close(before - model[0].weight, 0.01 * 2**0.5 * model[0].weight.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Adam", "torch AdamW", "tensor lr"])
 def test_a_compiled_step_matches_eager_and_does_not_recompile(name):
     torch._dynamo.reset()
@@ -263,6 +264,7 @@ def test_a_compiled_step_matches_eager_and_does_not_recompile(name):
     torch.testing.assert_close(model.state_dict(), eager[0].state_dict())
 
 
+@pytest.mark.slow
 def test_the_functional_step_agrees_also_compiled_and_in_a_sweep():
     config = {"algorithm": "gmp", "sparsity": CONFIGS["gmp"]["sparsity"], "distribution": "global", "scale_lr": True}
     model, optimizer = build(config, partial(Adam, lr=0.01), dtype=torch.float64)

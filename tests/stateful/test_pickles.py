@@ -77,6 +77,7 @@ def test_it_still_checks_its_first_step():
         train(model, optimizer, 1)
 
 
+@pytest.mark.slow
 def test_it_opens_in_a_process_that_has_not_imported_regrow():
     script = """
 import io, sys, torch

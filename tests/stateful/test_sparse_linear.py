@@ -36,6 +36,41 @@ def test_forward_and_backward_match_dense(leading, density, dtype):
     close(torch.autograd.grad(sparse(x), [x, sparse.values, sparse.bias], up), (x_grad, weight_grad[mask], bias_grad))
 
 
+def test_under_autocast_it_gives_bfloat16_and_trains_float32_weights_as_the_masked_layer_does():
+    runs = [make(TRAINABLE["rigl"], sizes=(70, 50, 4)) for make in (converted, build)]
+    for model, optimizer in runs:
+        for step in range(3):  # the last updates the masks
+            optimizer.zero_grad()
+            with torch.autocast("cpu"):
+                out = model(inputs_at(step, model, rows=40))
+            out.float().square().mean().backward()
+            optimizer.step()
+        assert out.dtype == torch.bfloat16 and {param.grad.dtype for param in model.parameters()} == {torch.float32}
+    first = converted(TRAINABLE["rigl"], sizes=(70, 50, 4))[1].masks()["0.weight"]
+    sparse, masked = (optimizer.masks()["0.weight"] for _, optimizer in runs)
+    assert (sparse != masked).sum() < 0.1 * (sparse != first).sum()
+    with torch.autocast("cpu", torch.float16):
+        assert runs[0][0](torch.ones(70)).dtype == torch.float32
+    with torch.autocast("cpu"):
+        assert runs[0][0].double()(torch.ones(70)).dtype == torch.float64
+
+
+@pytest.mark.parametrize(("instructions", "count"), [({"avx512_bf16": False}, 2), ({"amx_bf16": True}, 0)])
+def test_the_choice_of_layers_knows_how_fast_dense_bfloat16_is(instructions, count, monkeypatch):
+    def converts(**settings):
+        model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+        config = {"sparsity": 0.1, "distribution": {"1.weight": 0.7}}
+        return len(to_sparse_layers(model, config, batch_size=4096, **settings).converted)
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)
+    assert (converts(), converts(autocast=torch.bfloat16)) == (1, count)
+    with torch.autocast("cpu"):
+        assert (converts(autocast=torch.float32), converts()) == (1, count)
+    with pytest.raises(ValueError, match="autocast is True"):
+        converts(autocast=True)
+
+
+@pytest.mark.slow
 def test_the_kernel_trains_under_compile():
     layout = pure.sparse_layout(torch.tensor([0, 5, 6, 11]), 3, 4)
     inputs = [torch.randn(2, 4, requires_grad=True), torch.randn(4, requires_grad=True)]

@@ -48,6 +48,7 @@ def about_to_update(storage, config=RIGL):
     return model, optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES)
 def test_an_interrupted_update_happened_or_did_not(storage):
     config = {**RIGL, "drop_fraction": [0.2, 0.5]}
@@ -70,6 +71,7 @@ def test_an_interrupted_update_happened_or_did_not(storage):
     assert seen == {0, 1}
 
 
+@pytest.mark.slow
 def test_an_interrupted_step_loses_no_weight_of_a_large_tensor():
     def ready():
         model, optimizer = start("masked", {"sparsity": 0.9, "seed": 0}, sizes=(300, 300))
@@ -82,6 +84,7 @@ def test_an_interrupted_step_loses_no_weight_of_a_large_tensor():
         assert torch.equal(model[0].weight != 0, optimizer.masks()["0.weight"])
 
 
+@pytest.mark.slow
 def test_an_interrupted_sparsify_prunes_every_layer_or_none():
     def prune(model):
         stateful.Static(model, 0.5, rescale=True, seed=0)

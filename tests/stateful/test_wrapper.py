@@ -284,6 +284,7 @@ def test_the_report():
     assert model.training
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_compiled_model_and_step_match_eager_and_do_not_recompile(kind):
     torch._dynamo.reset()

@@ -249,6 +249,7 @@ def train_on_this_rank():
     return train_on_a_share(rank, 2), (overflowing.model.state_dict(), overflowing.metrics)
 
 
+@pytest.mark.slow
 def test_two_ranks_accumulate_as_one_process_and_communicate_once_a_step():
     from tests.stacks.ranks import on_ranks
 

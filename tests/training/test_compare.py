@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 from matplotlib.image import imread
+from matplotlib.text import Text
 
 from regrow.stateful.cli.comparison import make_comparison
 from regrow.stateful.cli.comparison_picture import MAX_GROUPS, draw_comparison
@@ -181,3 +182,16 @@ def test_the_picture_has_the_mean_and_spread_of_the_best_groups():
     assert len(curves.lines) == 10 and list(curves.lines[-1].get_ydata()) == pytest.approx([0.4, 0.8])
     band = curves.collections[-1].get_paths()[0].vertices
     assert (band[:, 1].min(), band[:, 1].max()) == pytest.approx((0.35, 0.9))
+
+
+def test_the_picture_names_each_group_once_states_the_finding_and_aligns_its_panels():
+    runs = [write_run(f"{size}", size / 100, batch_size=size) for size in (20, 90)]
+    figure = draw_comparison(make_comparison(select_runs(runs)))
+    figure.draw_without_rendering()
+    texts = [text.get_text() for text in figure.findobj(Text) if text.get_visible()]
+    assert (texts.count("1: batch_size=20"), texts.count("2: batch_size=90")) == (1, 1)
+    assert figure.get_suptitle() == "Group 2 has the best mean test accuracy: 90.00% (2 runs in 2 groups)"
+    spans = [tuple(axes.get_position().intervalx) for axes in figure.axes]
+    assert spans[:2] == spans[2:]
+    colors = [label.get_color() for label in figure.axes[2].get_yticklabels()]
+    assert colors == [line.get_color() for line in figure.axes[0].lines]

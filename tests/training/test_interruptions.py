@@ -10,6 +10,7 @@ from .runs import assert_same_run, checkpoint, in_a_process, metrics, write_conf
 pytestmark = pytest.mark.usefixtures("no_picture")
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(regrow, project, monkeypatch):
     config = write_config(project)
     regrow("train", config, "--out", "unbroken")
@@ -33,6 +34,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(regrow, project, m
     assert_same_run("killed", "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", -signal.SIGTERM)])
 def test_ctrl_c_and_sigterm_leave_a_checkpoint_of_the_step_they_hit(regrow, project, monkeypatch, name, status):
     config = write_config(project)

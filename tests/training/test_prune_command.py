@@ -311,6 +311,7 @@ def test_the_work_of_another_run_is_not_taken(regrow, monkeypatch, change, optio
     assert sorted(path.name for path in Path().iterdir()) == ["model", "out", "text"]
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_rows_and_write_one_folder(regrow):
     options = ["--text", "text", "--sparsity", "0.5", "--method", "sparsegpt", "--test-rows", "1"]
     assert on_ranks(2, main, ["prune", "model", "out", *options]) == [0, 0]

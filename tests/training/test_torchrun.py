@@ -15,6 +15,8 @@ from tests.stacks.ranks import RanksFailed, on_ranks
 
 from .runs import GMP, RIGL, assert_equal, assert_same_run, checkpoint, metrics, weights, write_config
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ["--no-python", str(Path(sys.executable).with_name("regrow"))]
 
 

@@ -296,6 +296,7 @@ def test_a_bad_plan_is_refused(loader, options, message):
         make_trainer().fit(loader, **options)
 
 
+@pytest.mark.slow
 def test_the_trainer_needs_only_torch():
     script = """
 import sys

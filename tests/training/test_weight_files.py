@@ -140,6 +140,7 @@ def test_every_form_is_inspected_exported_and_loaded(regrow, form):
     assert_equal(model.state_dict(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["safetensors", "compact", "sharded", "sharded bin", "distributed", "state_dict"])
 def test_inspect_holds_about_one_tensor_at_a_time(regrow, monkeypatch, name):
     """Count the tensors that are alive, and on Linux the resident pages of the files, whenever one is counted."""
@@ -281,6 +282,7 @@ def save_from_this_rank(folder):
     dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_two_ranks_is_put_together(regrow, tmp_path):
     on_ranks(2, save_from_this_rank, tmp_path / "ranks")
     model = two_layers()

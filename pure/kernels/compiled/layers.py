@@ -34,22 +34,27 @@ def forward(
     x: Tensor, values: Tensor, bias: Tensor | None, layout: SparseLayout, transposed: bool, window: Window
 ) -> Tensor:
     """The product of the batch ``x``."""
+    has_few_rows = window is None and x.shape[0] <= few_rows.MOST_ROWS
+    if has_few_rows and x.dtype != values.dtype:
+        return forward(x.to(values.dtype), values, bias, layout, transposed, window).to(x.dtype)
     out = empty_output(x, layout, transposed, window)
     if out.numel() == 0:
         return out
     weights = array_of(values)
     empty = weights[:0]
     addends = empty if bias is None else array_of(bias)
-    if window is None and x.shape[0] <= few_rows.MOST_ROWS:
+    if has_few_rows:
         if not few_rows.multiply(array_of(out), array_of(x), *_rows(layout), weights, addends, transposed):
             raise ValueError(CORRUPT)
         return out
-    plan = _plan(False, x, out, len(weights), transposed, window)
+    plan = _plan(False, x, out, weights, transposed, window)
     if plan is None:
         return portable.forward(x, values, bias, layout, transposed, window)
     source, source_last = _images(x)
     target, target_last = _images(out)
-    _run(plan, Pass(source, target, empty, source_last, target_last, False, addends, empty, empty), weights, layout)
+    _run(
+        plan, Pass(source, target, source[:0], source_last, target_last, False, addends, empty, empty), weights, layout
+    )
     return out
 
 
@@ -58,14 +63,14 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of ``x``, of ``values`` and of the bias."""
     weights = array_of(values)
-    plan = _plan(True, x, grad, len(weights), transposed, window)
+    plan = _plan(True, x, grad, weights, transposed, window)
     if plan is None:
         return portable.backward(grad, x, values, layout, transposed, window, wanted)
     grad_x, grad_values, grad_bias = empty_gradients(grad, x, values, wanted)
     empty = weights[:0]
     source, source_last = _images(grad)
-    target, target_last = _images(grad_x) if grad_x.numel() else (empty, False)
-    inputs, inputs_last = _images(x) if grad_values.numel() else (empty, False)
+    target, target_last = _images(grad_x) if grad_x.numel() else (source[:0], False)
+    inputs, inputs_last = _images(x) if grad_values.numel() else (source[:0], False)
     sums = [array_of(tensor) if tensor.numel() else empty for tensor in (grad_values, grad_bias)]
     _run(plan, Pass(source, target, inputs, source_last, target_last, inputs_last, empty, *sums), weights, layout)
     return [grad_x, grad_values, grad_bias]
@@ -81,8 +86,8 @@ class _Plan(NamedTuple):
     target_tiles: int
 
 
-def _plan(backward: bool, x: Tensor, out: Tensor, kept: int, transposed: bool, window: Window) -> _Plan | None:
-    sizes = (x.shape, out.shape[1], kept, x.element_size())
+def _plan(backward: bool, x: Tensor, out: Tensor, weights: Any, transposed: bool, window: Window) -> _Plan | None:
+    sizes = (x.shape, out.shape[1], len(weights), weights.itemsize)
     return _make_plan(backward, *sizes, transposed, window and tuple(window), torch.get_num_threads())
 
 
@@ -139,7 +144,9 @@ def _rows(layout: SparseLayout) -> tuple[Any, Any]:
 
 
 def _images(tensor: Tensor) -> tuple[Any, bool]:
-    """A batch as a flat array, and whether its channels come last."""
+    """A batch as a flat array, and whether its channels come last. NumPy has no bfloat16, so that is int16."""
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().resolve_neg().view(torch.int16)
     if tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
         return array_of(tensor.permute(0, 2, 3, 1)).ravel(), True
     return array_of(tensor).ravel(), tensor.dim() == 2

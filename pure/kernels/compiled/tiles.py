@@ -1,4 +1,4 @@
-"""Copy images into a tile and out of it, in transposed squares."""
+"""Copy images into a tile and out of it, in transposed squares. Images in bfloat16 have tiles in float32."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,10 @@ import numpy as np
 
 from .jit import part
 from .tiling import Indices, Planes
-from .vectors import SIDE, copy_transposed
+from .vectors import SIDE, copy_entry, copy_transposed
 
 _LINE = 64  # bytes
-_SPARE = 16  # entries
+SPARE = 16  # entries
 
 
 class Placement(NamedTuple):
@@ -23,14 +23,14 @@ class Placement(NamedTuple):
 
 def tile_size(placement: Placement, channels: int) -> int:
     """How many entries ``channels`` take, with room to start at a cache line."""
-    return channels * placement.planes.phases * placement.planes.size + _SPARE
+    return channels * placement.planes.phases * placement.planes.size + SPARE
 
 
 @part
 def aligned(memory: Any) -> slice:
     """Where the tile lies in ``memory`` of :func:`tile_size`."""
     skipped = -np.int64(memory.ctypes.data) % _LINE // memory.itemsize
-    return slice(skipped, skipped + max(len(memory) - _SPARE, 0))
+    return slice(skipped, skipped + max(len(memory) - SPARE, 0))
 
 
 @part
@@ -70,27 +70,29 @@ def copy(
         for lane in range(0, in_squares, SIDE):
             for entry in range(0, len(inner), SIDE):
                 corner = min(entry, len(inner) - SIDE)  # the last square overlaps the one before
-                in_data = _evenly(at + lane * image_size + corner, image_size)
-                in_tile = _by_table(place + lane, inner, np.uint64(corner))
+                in_data = evenly(at + lane * image_size + corner, image_size)
+                in_tile = by_table(place + lane, inner, np.uint64(corner))
                 if into_tile:
                     copy_transposed(tile, in_tile, data, in_data)
                 else:
                     copy_transposed(data, in_data, tile, in_tile)
         for lane in range(in_squares, lanes if into_tile else present):
             for entry in range(len(inner)):
-                single, in_line = np.uint64(place + inner[entry] + lane), np.uint64(at + lane * image_size + entry)
-                if into_tile:
-                    tile[single] = data[in_line] if lane < present else 0
+                single, in_line = place + inner[entry] + lane, at + lane * image_size + entry
+                if not into_tile:
+                    copy_entry(data, in_line, tile, single)
+                elif lane < present:
+                    copy_entry(tile, single, data, in_line)
                 else:
-                    data[in_line] = tile[single]
+                    tile[np.uint64(single)] = 0
 
 
 @part
-def _evenly(at: int, step: int) -> tuple[int, ...]:
+def evenly(at: int, step: int) -> tuple[int, ...]:
     return at, at + step, at + 2 * step, at + 3 * step, at + 4 * step, at + 5 * step, at + 6 * step, at + 7 * step
 
 
 @part
-def _by_table(at: int, table: Indices, index: Any) -> tuple[Any, ...]:
+def by_table(at: int, table: Indices, index: Any) -> tuple[Any, ...]:
     row = table[index:]
     return at + row[0], at + row[1], at + row[2], at + row[3], at + row[4], at + row[5], at + row[6], at + row[7]

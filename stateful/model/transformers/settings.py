@@ -19,6 +19,7 @@ Changes: TypeAlias = dict[Setting, Any]
 
 DEPTH = re.compile(r"(\w+_)?(layers|blocks|depths?)|n(um)?_?(\w+_)?(layer|block)s?")
 _HEAD_COUNT = re.compile(r"(\w+_)?(num|n|attention)_(\w+_)?heads?")
+_RATIO = re.compile(r"(mlp|ffn?|expan\w+)_(ratio|factor)$")
 _DEFAULT_WIDTH = re.compile(r"inner|intermediate|ffn?_|_ff")
 
 
@@ -54,7 +55,11 @@ def width_changes(config: Any, sizes: Sequence[tuple[int, int]]) -> Iterator[Cha
     for path, settings in _configs(config):
         numbers = _numbers(settings)
         defaults = [(key,) for key, value in settings.items() if value is None and _DEFAULT_WIDTH.search(key)]
+        ratios = {key: value for key, value in settings.items() if _RATIO.search(key) and type(value) in (int, float)}
         for old, new in sizes:
+            for key, value in ratios.items():
+                ratio = value * new / old
+                yield {(*path, key): type(value)(ratio) if ratio.is_integer() else ratio}
             equal = [setting for setting, value in numbers.items() if value == old]
             yield from ({(*path, *setting): new} for setting in equal + defaults)
             if len(equal) > 1:

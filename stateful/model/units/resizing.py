@@ -43,18 +43,23 @@ def is_learned(name: str, tensor: Tensor) -> bool:
     return tensor.is_floating_point() and (isinstance(tensor, nn.Parameter) or is_statistic)
 
 
-def copy_with(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
-    """A copy of ``model`` in which ``tensors`` stand for their keys. All others are shared with ``model``."""
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in tensors_of(model).values()}
+def deep_copy(model: nn.Module, shared: Iterable[Tensor] = ()) -> nn.Module:
+    """A copy of ``model`` that has only the ``shared`` tensors in common with it."""
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     for module in model.modules():
         for one in vars(module).values():
             # deepcopy refuses a CSR tensor, and one that autograd follows, such as the weight under weight_norm.
             if isinstance(one, Tensor) and not (one.is_leaf and one.layout == torch.strided):
                 memo[id(one)] = one.detach().clone()
     try:
-        twin = copy.deepcopy(model, memo)
+        return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
-        raise ValueError(f"Units are found and removed in a copy of the model, but deepcopy fails: {error}") from error
+        raise ValueError(f"This needs a copy of the model, but deepcopy fails: {error}") from error
+
+
+def copy_with(model: nn.Module, tensors: Mapping[Tensor, Tensor]) -> nn.Module:
+    """A copy of ``model`` in which ``tensors`` stand for their keys. All others are shared with ``model``."""
+    twin = deep_copy(model, tensors_of(model).values())
     resize(twin, tensors)
     return twin
 
