@@ -8,6 +8,7 @@ from torch import nn
 
 from regrow import SparseLinear, SparsityWarning, freeze, prune, sparsify, to_sparse_layers
 from regrow.pure.kernels.frozen import forms
+from regrow.pure.kernels.frozen.definition import in_int8
 from regrow.stateful import FrozenLayer
 from tests.helpers import CONFIGS, mlp
 from tests.pruning.families import family
@@ -69,6 +70,18 @@ def test_narrow_layers_gain_nothing_and_float32_needs_more_zeros_for_many_rows(m
     worth = [forms.is_worth_packing(shape, torch.Size(shape).numel(), 1024, True) for shape in narrow + wide]
     assert worth == [False] * 4 + [True] * 4
     assert [forms.is_worth_packing((768, 768), 768 * 384, rows, False) for rows in (1, 128)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("has_avx512", "sparsity", "takes_few"), [(True, 0.5, True), (False, 0.5, False), (False, 0, True)]
+)
+def test_without_avx512_a_sparse_layer_leaves_the_kernel_for_few_rows_sooner(
+    has_avx512, sparsity, takes_few, monkeypatch
+):
+    """With AVX2, at 50% the two kernels are equally fast for about 30 rows, and without zeros for about 60."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": has_avx512})
+    weight = torch.randn(64, 64) * (torch.rand(64, 64) >= sparsity)
+    assert (forms.most_few_rows(in_int8(weight, None, torch.ones(64))) >= 48) == takes_few
 
 
 def test_masked_models_sparse_layers_and_bfloat16_are_taken():

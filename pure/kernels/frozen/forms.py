@@ -22,6 +22,8 @@ _SPARSEST = 256  # weights for each kept one. Beyond it, a bit for each takes mo
 def most_few_rows(packed: Packed) -> int:
     """Up to how many rows the kernel for few rows is the faster one. Its time does not fall with the density."""
     rows = 16 + 96 * min(packed.density, 0.5)
+    if len(packed.bits) and not torch.cpu.get_capabilities().get("avx512_f"):
+        rows *= 0.4  # expanding the weights takes longer, and serves two rows instead of four
     return round(rows if packed.values.dtype == torch.int8 else rows / 2)
 
 

@@ -14,8 +14,10 @@ from numba.extending import intrinsic
 from ...frozen.definition import BLOCK
 from ...frozen.packing import PANEL, WORD
 from ..jit import part
-from ..vectors import SIDE, address_of, call, filled, load, multiply_add, store
-from .words import as_floats, next_words
+from ..vectors import address_of, call, filled, load, multiply_add, store
+from .expansion import next_words
+from .registers import BYTE, INDEX
+from .words import PANEL_WIDTH, as_floats
 
 STEP = 16
 """A register of AMX has this many rows of this many words."""
@@ -24,8 +26,6 @@ ROWS = 2 * STEP
 CHUNK = 4 * ROWS
 """The rows that share one expansion of the weights. Their sums stay in the first-level cache."""
 
-_BYTE, _INDEX = ir.IntType(8), ir.IntType(64)
-_PANEL = (0,) * (PANEL // SIDE)
 _BLOCK_WORDS = BLOCK // WORD
 _SCRATCH = CHUNK * PANEL
 # Registers 0 to 3 hold sums, for two halves of the rows by two halves of a panel. Those halves are in the others.
@@ -36,14 +36,14 @@ _SHAPES = bytes([1] + [0] * 15 + [STEP * WORD, 0] * 8 + [0] * 16 + [STEP] * 8 + 
 
 
 def _emit(builder: Any, name: str, registers: list[int], *args: Any) -> None:
-    call(builder, f"llvm.x86.{name}", ir.VoidType(), *map(_BYTE, registers), *args)
+    call(builder, f"llvm.x86.{name}", ir.VoidType(), *map(BYTE, registers), *args)
 
 
 def _place(context: Any, builder: Any, kind: Any, array: Any, index: Any, stride: Any) -> tuple[Any, Any]:
     """The address of a register's contents, whose rows are ``stride`` words apart, and that stride in bytes."""
-    address_of(context, builder, kind, array, builder.add(index, builder.mul(stride, _INDEX(STEP - 1))), STEP)
+    address_of(context, builder, kind, array, builder.add(index, builder.mul(stride, INDEX(STEP - 1))), STEP)
     first = address_of(context, builder, kind, array, index, STEP)
-    return builder.bitcast(first, cgutils.voidptr_t), builder.mul(stride, _INDEX(WORD))
+    return builder.bitcast(first, cgutils.voidptr_t), builder.mul(stride, INDEX(WORD))
 
 
 @intrinsic
@@ -67,12 +67,12 @@ def _add_products(typing: Any, words: Any, index: Any, stride: Any, weights: Any
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for sums, (down, across) in enumerate(_HALVES_OF_SUMS):
             if not across:
-                first = builder.add(args[1], builder.mul(args[2], _INDEX(down * STEP)))
+                first = builder.add(args[1], builder.mul(args[2], INDEX(down * STEP)))
                 inputs = _place(context, builder, words, args[0], first, args[2])
                 _emit(builder, "tileloaddt164", [_INPUTS + down], *inputs)
             if not down:
-                first = builder.add(args[4], _INDEX(across * STEP))
-                panel = _place(context, builder, weights, args[3], first, _INDEX(PANEL))
+                first = builder.add(args[4], INDEX(across * STEP))
+                panel = _place(context, builder, weights, args[3], first, INDEX(PANEL))
                 _emit(builder, "tileloadd64", [_WEIGHTS + across], *panel)
             _emit(builder, "tdpbssd", [sums, _INPUTS + down, _WEIGHTS + across])
 
@@ -85,8 +85,8 @@ def _move_sums(typing: Any, target: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for sums, (down, across) in enumerate(_HALVES_OF_SUMS):
-            first = _INDEX((down * PANEL + across) * STEP)
-            _emit(builder, "tilestored64", [sums], *_place(context, builder, target, args[0], first, _INDEX(PANEL)))
+            first = INDEX((down * PANEL + across) * STEP)
+            _emit(builder, "tilestored64", [sums], *_place(context, builder, target, args[0], first, INDEX(PANEL)))
             _emit(builder, "tilezero", [sums])
 
     return types.none(target), generate
@@ -101,7 +101,7 @@ def _on_the_stack(typing: Any, like: Any) -> Any:
         room, array = cgutils.alloca_once(builder, args[0].type, _SCRATCH), context.make_array(kind)(context, builder)
         room.align = STEP * WORD
         context.populate_array(
-            array, data=room, shape=[_INDEX(_SCRATCH)], strides=[_INDEX(WORD)], itemsize=WORD, meminfo=None
+            array, data=room, shape=[INDEX(_SCRATCH)], strides=[INDEX(WORD)], itemsize=WORD, meminfo=None
         )
         return array._getvalue()
 
@@ -130,7 +130,7 @@ def multiply_matrices(
         first, position = chunk * CHUNK, starts[panel]
         height = min(CHUNK, len(out) - first)
         for row in range(height):
-            store(totals, row * PANEL, filled(np.float32(0), _PANEL))
+            store(totals, row * PANEL, filled(np.float32(0), PANEL_WIDTH))
         for block in range(scales.shape[1]):
             offset = block * _BLOCK_WORDS
             count = min(_BLOCK_WORDS, length - offset)
@@ -142,19 +142,19 @@ def multiply_matrices(
                     _add_products(inputs, (first + top) * stride + offset + word, stride, weights, word * PANEL)
                 _move_sums(sums)
                 for row in range(top, min(top + ROWS, height)):
-                    own = as_floats(load(sums, (row - top) * PANEL, _PANEL))
-                    scale = filled(scales[np.uint64(first + row), np.uint64(block)], _PANEL)
-                    store(totals, row * PANEL, multiply_add(own, scale, load(totals, row * PANEL, _PANEL)))
+                    own = as_floats(load(sums, (row - top) * PANEL, PANEL_WIDTH))
+                    scale = filled(scales[np.uint64(first + row), np.uint64(block)], PANEL_WIDTH)
+                    store(totals, row * PANEL, multiply_add(own, scale, load(totals, row * PANEL, PANEL_WIDTH)))
         _write_panel(out[first : first + height], totals, affine, panel * PANEL)
     _release_registers()
 
 
 @part
 def _write_panel(out: Any, totals: Any, affine: Any, column: int) -> None:
-    scale, bias, flat = load(affine[0], column, _PANEL), load(affine[1], column, _PANEL), out.reshape(-1)
+    scale, bias, flat = load(affine[0], column, PANEL_WIDTH), load(affine[1], column, PANEL_WIDTH), out.reshape(-1)
     height, width = out.shape
     for row in range(height):
-        result = multiply_add(load(totals, row * PANEL, _PANEL), scale, bias)
+        result = multiply_add(load(totals, row * PANEL, PANEL_WIDTH), scale, bias)
         if column + PANEL <= width:
             store(flat, row * width + column, result)
         else:

@@ -7,10 +7,9 @@ import numpy as np
 from ...frozen.definition import BLOCK
 from ...frozen.packing import PANEL
 from ..jit import part
-from ..vectors import SIDE, filled, load, multiply_add
-from .words import BIAS, add_dots, as_floats, biased, for_each_row, next_words, spread_rows, store_rows
-
-_PANEL = (0,) * (PANEL // SIDE)
+from ..vectors import filled, load, multiply_add
+from .expansion import next_words
+from .words import BIAS, PANEL_WIDTH, add_dots, as_floats, biased, for_each_row, spread_rows, store_rows
 
 
 @part
@@ -49,11 +48,11 @@ def multiply_panels(
     words_flat, scales_flat, offsets_flat = words.reshape(-1), scales.reshape(-1), offsets.reshape(-1)
     out_flat = out.reshape(-1)
     for panel in range(start, stop):
-        scale = for_each_row(load(affine[0], panel * PANEL, _PANEL), rows)
-        bias = for_each_row(load(affine[1], panel * PANEL, _PANEL), rows)
+        scale = for_each_row(load(affine[0], panel * PANEL, PANEL_WIDTH), rows)
+        bias = for_each_row(load(affine[1], panel * PANEL, PANEL_WIDTH), rows)
         for row in range(0, height, len(rows)):
             position = starts[panel]
-            total = for_each_row(filled(np.float32(0), _PANEL), rows)
+            total = for_each_row(filled(np.float32(0), PANEL_WIDTH), rows)
             for block in range(blocks):
                 sums = spread_rows(offsets_flat, row * blocks + block, blocks, rows)
                 for word in range(block * per_block, min((block + 1) * per_block, length)):
