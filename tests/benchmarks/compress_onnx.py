@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnxruntime import quantization
 
-from tests.benchmarks.timing import onnx_session
+from tests.benchmarks.timing import onnx_int8_options, onnx_session
 
 INPUTS = ("input_ids", "attention_mask")
 
@@ -37,7 +37,7 @@ def exported(model, batch):
         graph = torch.onnx.export(model, kwargs=inputs, dynamic_shapes=shapes, verbose=False).model_proto
         onnx.save(graph, paths["float32"])
         del graph.graph.value_info[:]  # the quantizer transposes weights, and then trips over their recorded shapes
-        quantization.quantize_dynamic(graph, paths["int8"], per_channel=True)
+        quantization.quantize_dynamic(graph, paths["int8"], per_channel=True, **onnx_int8_options())
         logging.disable(logging.NOTSET)
         models = {name: as_model(path) for name, path in paths.items()}
     torch.testing.assert_close(models["float32"](**inputs).logits, model(**inputs).logits, rtol=1e-3, atol=1e-3)

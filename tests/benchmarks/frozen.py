@@ -52,11 +52,12 @@ def peers(model, x, is_static):
         graph = torch.onnx.export(model, (x,), input_names=["x"], dynamic_shapes=shapes, verbose=False).model_proto
         del graph.graph.value_info[:]  # the quantizer transposes weights, and then trips over their recorded shapes
         onnx.save(graph, paths[0])
+        options = timing.onnx_int8_options()
         if is_static:
             reader, unsigned = OneInput({"x": x.contiguous().numpy()}), quantization.QuantType.QUInt8
-            quantization.quantize_static(*paths, reader, per_channel=True, activation_type=unsigned)
+            quantization.quantize_static(*paths, reader, per_channel=True, activation_type=unsigned, **options)
         else:
-            quantization.quantize_dynamic(*paths, weight_type=quantization.QuantType.QInt8)
+            quantization.quantize_dynamic(*paths, weight_type=quantization.QuantType.QInt8, **options)
         return {count: partial(run, timing.onnx_session(paths[1], count)) for count in THREADS}
 
 

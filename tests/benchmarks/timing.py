@@ -49,6 +49,12 @@ def onnx_session(path, threads):
     return onnxruntime.InferenceSession(path, options)
 
 
+def onnx_int8_options():
+    """On x86 without VNNI, ONNX Runtime's sums saturate and its results are wrong, unless weights have only 7 bits."""
+    present = torch.cpu.get_capabilities()
+    return {"reduce_range": bool(present.get("avx2")) and not (present["avx512_vnni"] or present["avx_vnni"])}
+
+
 def head(*columns):
     print()
     row(*columns)
