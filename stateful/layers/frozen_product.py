@@ -11,9 +11,8 @@ from torch.nn import functional
 
 from ...pure.kernels.convolution import check_images, window_axes
 from ...pure.kernels.frozen.definition import frozen_product
-from ...pure.kernels.frozen.forms import most_few_rows
 from ...pure.kernels.frozen.packing import Packed
-from ...pure.kernels.frozen.product import prepared
+from ...pure.kernels.frozen.product import few_rows_limit, prepared
 from ...pure.kernels.window import Window
 from ...pure.torch_private import is_forward_mode, is_unobserved, suggest_memory_format
 
@@ -27,9 +26,9 @@ class FrozenProduct:
         self.packed, self.channels_last = packed, channels_last
         self._inputs = packed.shape[1]
         self._window: Window = None
-        self._most_few_rows = 0
+        self._most_few_rows: float = 0
         if len(packed.shape) == 2:
-            self._most_few_rows = most_few_rows(packed)
+            self._most_few_rows = few_rows_limit(packed)
             return
         settings: Any = layer
         self._is_1d = len(settings.kernel_size) == 1

@@ -8,7 +8,7 @@ from torch import nn
 
 from regrow import SparseLinear, SparsityWarning, freeze, prune, sparsify, to_sparse_layers
 from regrow.pure.kernels.frozen import forms
-from regrow.pure.kernels.frozen.definition import in_int8
+from regrow.pure.kernels.frozen.definition import in_float32, in_int8
 from regrow.stateful import FrozenLayer
 from tests.helpers import CONFIGS, mlp
 from tests.pruning.families import family
@@ -75,13 +75,17 @@ def test_narrow_layers_gain_nothing_and_float32_needs_more_zeros_for_many_rows(m
 @pytest.mark.parametrize(
     ("has_avx512", "sparsity", "takes_few"), [(True, 0.5, True), (False, 0.5, False), (False, 0, True)]
 )
-def test_without_avx512_a_sparse_layer_leaves_the_kernel_for_few_rows_sooner(
-    has_avx512, sparsity, takes_few, monkeypatch
-):
+def test_without_avx512_a_sparse_layer_leaves_the_kernel_for_few_rows_sooner(has_avx512, sparsity, takes_few):
     """With AVX2, at 50% the two kernels are equally fast for about 30 rows, and without zeros for about 60."""
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": has_avx512})
     weight = torch.randn(64, 64) * (torch.rand(64, 64) >= sparsity)
-    assert (forms.most_few_rows(in_int8(weight, None, torch.ones(64))) >= 48) == takes_few
+    assert (forms.most_few_rows(in_int8(weight, None, torch.ones(64)), has_avx512, has_amx=False) >= 48) == takes_few
+
+
+@pytest.mark.parametrize(("sparsity", "is_int8", "in_amx"), [(0.9, True, True), (0.97, True, False), (0, False, False)])
+def test_amx_takes_any_number_of_rows_in_int8_unless_few_weights_are_kept(sparsity, is_int8, in_amx):
+    weight = torch.randn(64, 64) * (torch.rand(64, 64) >= sparsity)
+    packed = in_int8(weight, None, torch.ones(64)) if is_int8 else in_float32(weight, None)
+    assert (forms.most_few_rows(packed, has_avx512=True, has_amx=True) >= 10**6) == in_amx
 
 
 def test_masked_models_sparse_layers_and_bfloat16_are_taken():

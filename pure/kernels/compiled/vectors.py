@@ -15,7 +15,7 @@ from numba.extending import intrinsic, models, register_model
 SIDE = 8
 """The length of the shortest vector, and the side of the squares that :func:`copy_transposed` takes."""
 LANE = ir.IntType(32)
-_SHORT = ir.IntType(16)
+SHORT = ir.IntType(16)
 
 
 class Vector(types.Type):
@@ -204,7 +204,7 @@ def add_four_dots(typing: Any, sums: Any, index: Any, vector: Any, others: Any) 
 
 def _widened(builder: Any, vector: Any) -> Any:
     """Floats from a vector of int16, which holds the bits of bfloat16 values. Floats stay as they are."""
-    if vector.type.element != _SHORT:
+    if vector.type.element != SHORT:
         return vector
     count = vector.type.count
     bits = builder.zext(vector, ir.VectorType(LANE, count))
@@ -213,7 +213,7 @@ def _widened(builder: Any, vector: Any) -> Any:
 
 def _store_rounded(builder: Any, floats: Any, address: Any) -> None:
     """Where the memory is of int16, write the nearest bfloat16, or the even one of two."""
-    if address.type.pointee.element == _SHORT:
+    if address.type.pointee.element == SHORT:
         count = floats.type.count
         bits = builder.bitcast(floats, ir.VectorType(LANE, count))
         one, sixteen, below_half, nan = (bits.type([number] * count) for number in (1, 16, 0x7FFF, 0x7FC0))

@@ -17,12 +17,15 @@ MOST_ERROR = 0.005  # as a share of the outputs' variance. For a language model 
 _FEWEST_PRODUCTS = 1 << 16  # in a call. For fewer, torch is done before a kernel has started.
 _ACTIVATION = 28  # products that take as long as one input or output in int8
 _SPARSEST = 256  # weights for each kept one. Beyond it, a bit for each takes more memory than a sparse layer.
+_SPARSEST_IN_AMX = 0.06  # a density. Below it, skipping the zeros is faster for many rows.
 
 
-def most_few_rows(packed: Packed) -> int:
+def most_few_rows(packed: Packed, has_avx512: bool, has_amx: bool) -> float:
     """Up to how many rows the kernel for few rows is the faster one. Its time does not fall with the density."""
+    if has_amx and packed.values.dtype == torch.int8 and packed.density >= _SPARSEST_IN_AMX:
+        return math.inf
     rows = 16 + 96 * min(packed.density, 0.5)
-    if len(packed.bits) and not torch.cpu.get_capabilities().get("avx512_f"):
+    if len(packed.bits) and not has_avx512:
         rows *= 0.4  # expanding the weights takes longer, and serves two rows instead of four
     return round(rows if packed.values.dtype == torch.int8 else rows / 2)
 

@@ -9,7 +9,16 @@ from torch import Tensor
 from ..choice import uses_compiled
 from ..window import Window
 from .definition import frozen_product
+from .forms import most_few_rows
 from .packing import Packed
+
+
+def few_rows_limit(packed: Packed) -> float:
+    """:func:`~.forms.most_few_rows`, with the instructions that the kernels are compiled for."""
+    if not uses_compiled():
+        return 0
+    processor = importlib.import_module("..compiled.frozen.processor", __package__)
+    return most_few_rows(packed, processor.HAS_AVX512, processor.HAS_AMX)
 
 
 def prepared(packed: Packed, window: Window, for_few_rows: bool) -> Callable[[Tensor], Tensor]:

@@ -9,9 +9,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...frozen.packing import PANEL, WORD
-from ..vectors import LANE, Vector, address_of, call, fetch_ahead, shuffle
+from ..vectors import LANE, SHORT, Vector, address_of, call, fetch_ahead, shuffle
 from .processor import HAS_AVX2, HAS_AVX512, HAS_VBMI2
-from .registers import BYTE, INDEX, SHORT, by_register, joined, viewed_as
+from .registers import BYTE, INDEX, by_register, joined, viewed_as
 
 _AHEAD = 8192  # bytes of weights. The processor's own prefetching stops at the end of each page.
 _MISSING = 0x80  # as an index, it makes pshufb write a zero

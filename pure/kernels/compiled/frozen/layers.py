@@ -34,7 +34,6 @@ _SOME_ROWS = (0,) * (4 if HAS_AVX512 else 2)  # whose sums fill half the registe
 _HALF_TILE = (0,) * (64 // SIDE)
 _TILE = _HALF_TILE * (2 if HAS_AVX512 else 1)  # eight registers
 _WORK_A_THREAD = 1 << 12  # vector instructions; less does not pay for waking a thread
-_SPARSEST_IN_AMX = 0.06  # a density. Below it, skipping the zeros is faster for many rows.
 _NO_WINDOW = (1, 1, 1, 0, 0) * 2
 
 
@@ -48,8 +47,6 @@ def for_few_rows(packed: Packed) -> Callable[[Tensor], Tensor]:
 
 
 def for_many_rows(packed: Packed, window: Window) -> Callable[[Tensor], Tensor]:
-    if HAS_AMX and window is None and packed.values.dtype == torch.int8 and packed.density >= _SPARSEST_IN_AMX:
-        return for_few_rows(packed)
     stream, in_pairs = stream_of(packed)
     entry = np.int8(0) if stream.weights.dtype == np.int32 else np.float32(0)
     rounds, input_scales = packed.values.dtype == torch.int8, packed.input_scales.numpy()

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from ..vectors import shuffle
 
-BYTE, SHORT, INDEX = ir.IntType(8), ir.IntType(16), ir.IntType(64)
+BYTE, INDEX = ir.IntType(8), ir.IntType(64)
 
 
 def viewed_as(builder: Any, vector: Any, entry: Any) -> Any:

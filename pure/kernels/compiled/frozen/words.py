@@ -11,9 +11,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from ...frozen.packing import PANEL, WORD
-from ..vectors import LANE, SIDE, Vector, address_of, call, fused, shuffle, splat
+from ..vectors import LANE, SHORT, SIDE, Vector, address_of, call, fused, shuffle, splat
 from .processor import HAS_AVX2, HAS_VNNI
-from .registers import BYTE, INDEX, SHORT, by_register, joined, pieces_of, viewed_as
+from .registers import BYTE, INDEX, by_register, joined, pieces_of, viewed_as
 
 BIAS = 128 if HAS_VNNI else 0
 """What :func:`biased` adds to each int8 value, since VNNI takes one of its factors unsigned."""
