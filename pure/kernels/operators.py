@@ -22,10 +22,9 @@ def is_supported(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype in (torch.float32, torch.float64)
 
 
-def dtype_under_autocast(values: Tensor) -> torch.dtype:
+def dtype_under_autocast(of_weights: torch.dtype, autocast: torch.dtype) -> torch.dtype:
     """That of a sparse layer's input and output. Its weights and sums keep their own, and it has no float16."""
-    is_halved = values.dtype == torch.float32 and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    return torch.bfloat16 if is_halved else values.dtype
+    return torch.bfloat16 if (of_weights, autocast) == (torch.float32, torch.bfloat16) else of_weights
 
 
 def sparse_product(

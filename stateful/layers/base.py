@@ -118,7 +118,7 @@ class SparseLayer(nn.Module, ABC):
                 "call to_dense_layers(model) before moving the model."
             )
         if torch.is_autocast_enabled("cpu"):
-            x = x.to(dtype_under_autocast(values))
+            x = x.to(dtype_under_autocast(values.dtype, torch.get_autocast_dtype("cpu")))
         if self.copy_watch is not None:
             self._check_before_use()
         layout = self._layout()

@@ -11,7 +11,7 @@ from ...pure.checks import a_type, check_flag, check_integer
 from ...pure.config import ConfigLike, ParsedConfig, as_configs, parsed_of, shared_setting
 from ...pure.config.spellings import refuse_method
 from ...pure.kernels.cost import Use, is_faster_than_dense
-from ...pure.kernels.operators import is_supported
+from ...pure.kernels.operators import dtype_under_autocast, is_supported
 from ...pure.masks.selection.kernel import count_true
 from ..host.random_state import as_seed
 from ..host.replicas import Replicas
@@ -71,7 +71,7 @@ def _why_masked(
     config: ParsedConfig,
     usage: Usage | None,
     force: bool,
-    dtype: torch.dtype,
+    autocast: torch.dtype,
 ) -> str | None:
     if weight.info.layer is not None:
         return None
@@ -88,7 +88,7 @@ def _why_masked(
     uses = [Use(*(_batched(shape, len(weight.shape) - 1) for shape in call)) for call in usage.shapes]
     assert mask is not None
     kept = count_true(mask)
-    in_bfloat16 = dtype == torch.bfloat16 and weight.info.param.dtype == torch.float32
+    in_bfloat16 = dtype_under_autocast(weight.info.param.dtype, autocast) == torch.bfloat16
     if force or is_faster_than_dense(weight.shape.numel(), kept, uses, in_bfloat16):
         return None
     return f"dense is faster for {kept:,} of {weight.shape.numel():,} weights"
