@@ -49,7 +49,8 @@ def load_frozen(
     if not prefixes:  # as after a freeze in which no layer gained
         warn("The state_dict has no frozen layer, so the model is no faster. Is it that of the result of freeze?")
     stored = {prefix: from_entries(state, prefix) for prefix in prefixes}
-    layers = {prefix: _layer_at(inner, prefix) for prefix in prefixes}
+    modules = dict(inner.named_modules(remove_duplicate=False))
+    layers = {prefix: _layer_at(modules, prefix) for prefix in prefixes}
     # load_shrunk checks and sets all sizes. A tied weight whose other name is stored takes its values from there.
     own = inner.state_dict(keep_vars=True)
     loaded = {own[name] for name in state if isinstance(own.get(name), Tensor)}
@@ -64,9 +65,9 @@ def load_frozen(
     return model.eval().requires_grad_(False)
 
 
-def _layer_at(model: nn.Module, prefix: str) -> nn.Module:
+def _layer_at(modules: Mapping[str, nn.Module], prefix: str) -> nn.Module:
     path = prefix.removesuffix(".")
-    layer = dict(model.named_modules(remove_duplicate=False)).get(path)
+    layer = modules.get(path)
     if layer is None or not can_be_frozen(layer):
         found = "no such module" if layer is None else f"{a_type(layer)} there"
         raise ValueError(
