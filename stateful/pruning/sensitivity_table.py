@@ -69,15 +69,16 @@ class Sensitivity:
         """
         require("Sensitivity.plot", "matplotlib")
         import matplotlib
-        from matplotlib.figure import Figure
+
+        from ..host.figures import STYLE, titled_figure
 
         head, *rows = self._cells()
         shades = _shades(list(self._harms().values()))
         longest_name = max(map(len, self.values))
-        width = max(1 + 0.085 * longest_name + 0.8 * len(self.sparsities), 4.5)  # in inches
+        width = max(1 + 0.085 * longest_name + 0.8 * len(self.sparsities), 5.5)  # in inches
         height = 1.1 + 0.25 * len(rows)
-        with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
-            figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
+        with matplotlib.rc_context(STYLE):
+            figure = titled_figure(f"One layer pruned at a time (unpruned: {self.baseline:.5g})", (width, height))
             axes = figure.subplots()
             axes.imshow(shades, cmap="Oranges", vmin=0, vmax=1, aspect="auto")
             for y, row in enumerate(rows):
@@ -87,7 +88,6 @@ class Sensitivity:
             axes.set_yticks(range(len(rows)), list(self.values), parse_math=False, usetex=False)
             axes.tick_params(length=0, labeltop=True, labelbottom=False)
             axes.spines[:].set_visible(False)
-            figure.suptitle(f"One layer pruned at a time (unpruned: {self.baseline:.5g})", fontsize=11)
             if path is not None:
                 figure.savefig(path)
         return figure
