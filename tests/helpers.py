@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from regrow.stateful import Adam, sparsify
+from regrow.stateful.model.transformers.language_models import start_of_a_text
 
 RAMP = {"type": "polynomial", "init": 0.1, "final": 0.8, "stop": 10}
 CONFIGS = {
@@ -114,3 +115,12 @@ def count_selections(function, *arguments):
     with torch.profiler.profile() as profile:
         result = function(*arguments)
     return result, sum(event.name == "regrow::keep_best" for event in profile.events())
+
+
+def token_rows(tokenizer, text, context):
+    """Cut ``text`` into as many whole rows of ``context`` tokens as it gives, each of which starts as a text does."""
+    start = start_of_a_text(tokenizer, text.strip()[:100], context)
+    length = context - len(start)
+    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
+    rows = tokens[: len(tokens) // length * length].view(-1, length)
+    return torch.cat([rows.new_tensor(start).expand(len(rows), -1), rows], 1)

@@ -17,7 +17,8 @@ from PIL import Image, ImageOps
 from torch import nn
 from torch.nn import functional
 
-from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
+from regrow.stateful.model.transformers.language_models import batches_of, perplexity
+from tests.helpers import token_rows
 
 ENCODER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "microsoft/resnet-50"

@@ -14,8 +14,9 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from regrow.stateful import prune
-from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
+from regrow.stateful.model.transformers.language_models import batches_of, perplexity
 from tests.benchmarks import timing
+from tests.helpers import token_rows
 
 METHODS = ["magnitude", "wanda", "sparsegpt", "admm", "guided"]
 SETTINGS = {"50%": {"sparsity": 0.5}, "70%": {"sparsity": 0.7}, "2:4": {"pattern": "2:4"}}

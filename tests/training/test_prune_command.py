@@ -20,9 +20,9 @@ from regrow.stateful import prune
 from regrow.stateful.cli import main
 from regrow.stateful.cli.saved_work import SavedWork
 from regrow.stateful.model.transformers import pretrained
-from regrow.stateful.model.transformers.language_models import batches_of, perplexity, token_rows
+from regrow.stateful.model.transformers.language_models import batches_of, perplexity
 from tests.benchmarks import fine_tuning, one_shot
-from tests.helpers import assert_same
+from tests.helpers import assert_same, token_rows
 from tests.stacks.gpt2 import MATRICES, tiny_gpt2
 from tests.stacks.ranks import on_ranks
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from regrow.stateful.cli.text_file import read_passages
 from regrow.stateful.cli.text_rows import choose_rows
-from regrow.stateful.model.transformers.language_models import token_rows
+from tests.helpers import token_rows
 
 COUNT = 50_000
 BOS, EOS, USER, UNKNOWN = range(COUNT, COUNT + 4)

@@ -35,15 +35,6 @@ def language_model_heads(model: nn.Module, catalog: Catalog) -> list[ParameterIn
     return [info for info in infos if info.is_output and info.axes.sizes(info.shape)[2] in vocabularies]
 
 
-def token_rows(tokenizer: Any, text: str, context: int) -> Tensor:
-    """Cut ``text`` into as many whole rows of ``context`` tokens as it gives, each of which starts as a text does."""
-    start = start_of_a_text(tokenizer, text.strip()[:100], context)
-    length = context - len(start)
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
-    rows = tokens[: len(tokens) // length * length].view(-1, length)
-    return torch.cat([rows.new_tensor(start).expand(len(rows), -1), rows], 1)
-
-
 def start_of_a_text(tokenizer: Any, sample: str, context: int) -> list[int]:
     """The special tokens, such as BOS, that the tokenizer puts before a text. They must leave room in a row."""
     whole = tokenizer(sample, add_special_tokens=True, verbose=False)["input_ids"]
