@@ -55,7 +55,9 @@ def cases(draw):
     outputs, window, for_few_rows = draw(st.sampled_from([1, 7, 8, 31, 32, 33, 70, 300])), None, False
     if draw(st.integers(0, 2)):
         inputs, for_few_rows = draw(st.sampled_from([1, 3, 4, 17, 64, 255, 256, 257, 700])), draw(st.booleans())
-        rows = draw(st.sampled_from([1, 2, 3, 4, 9, 65, 250] if for_few_rows else [1, 9, 64, 65, 128, 129, 250]))
+        rows = draw(
+            st.sampled_from([1, 2, 3, 4, 9, 65, 250] if for_few_rows else [1, 9, 32, 33, 64, 65, 128, 129, 250])
+        )
         shape, x_shape = (outputs, inputs), (rows, inputs)
     else:
         axes = [

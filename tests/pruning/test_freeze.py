@@ -73,12 +73,12 @@ def test_narrow_layers_gain_nothing_and_float32_needs_more_zeros_for_many_rows(m
 
 
 @pytest.mark.parametrize(
-    ("has_avx512", "sparsity", "takes_few"), [(True, 0.5, True), (False, 0.5, False), (False, 0, True)]
+    ("has_avx512", "sparsity", "takes_few"), [(True, 0.8, True), (False, 0.8, False), (False, 0.5, True)]
 )
 def test_without_avx512_a_sparse_layer_leaves_the_kernel_for_few_rows_sooner(has_avx512, sparsity, takes_few):
-    """With AVX2, at 50% the two kernels are equally fast for about 30 rows, and without zeros for about 60."""
+    """With AVX2, at 80% the two kernels are equally fast for about 20 rows, and at 50% for about 60."""
     weight = torch.randn(64, 64) * (torch.rand(64, 64) >= sparsity)
-    assert (forms.most_few_rows(in_int8(weight, None, torch.ones(64)), has_avx512, has_amx=False) >= 48) == takes_few
+    assert (forms.most_few_rows(in_int8(weight, None, torch.ones(64)), has_avx512, has_amx=False) >= 30) == takes_few
 
 
 @pytest.mark.parametrize(("sparsity", "is_int8", "in_amx"), [(0.9, True, True), (0.97, True, False), (0, False, False)])

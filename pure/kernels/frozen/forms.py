@@ -24,9 +24,7 @@ def most_few_rows(packed: Packed, has_avx512: bool, has_amx: bool) -> float:
     """Up to how many rows the kernel for few rows is the faster one. Its time does not fall with the density."""
     if has_amx and packed.values.dtype == torch.int8 and packed.density >= _SPARSEST_IN_AMX:
         return math.inf
-    rows = 16 + 96 * min(packed.density, 0.5)
-    if len(packed.bits) and not has_avx512:
-        rows *= 0.4  # expanding the weights takes longer, and serves two rows instead of four
+    rows = (16 if has_avx512 else 4) + 96 * min(packed.density, 0.5)  # without it, the other kernel's tiles are smaller
     return round(rows if packed.values.dtype == torch.int8 else rows / 2)
 
 

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ...frozen.definition import BLOCK
-from ...frozen.packing import WORD, Packed, affine_of, panel_counts
+from ...frozen.packing import PANEL, WORD, Packed, affine_of, panel_counts
 from ...window import Axis, Window, axes_of
 from ..jit import allocating_kernel
 from ..threads import in_parallel
@@ -24,15 +24,15 @@ from ..tiles import SPARE
 from ..vectors import SIDE
 from .inputs import round_images, round_rows
 from .matrices import CHUNK, ROWS, STEP, multiply_matrices
-from .panels import multiply_panels, undo_bias
+from .panels import expand_and_multiply_panels, multiply_panels, undo_bias
 from .processor import HAS_AMX, HAS_AVX512
 from .streams import BLOCK_WORDS, Stream, stream_of
 from .tiles import PART, Scratch, Source, multiply_share
 
 _ONE_ROW = (0,)
 _SOME_ROWS = (0,) * (4 if HAS_AVX512 else 2)  # whose sums fill half the registers
-_HALF_TILE = (0,) * (64 // SIDE)
-_TILE = _HALF_TILE * (2 if HAS_AVX512 else 1)  # eight registers
+_TILE_ROWS = 128 if HAS_AVX512 else 64  # whose sums fill eight registers
+_TILE, _HALF_TILE = (0,) * (_TILE_ROWS // SIDE), (0,) * (_TILE_ROWS // 2 // SIDE)
 _WORK_A_THREAD = 1 << 12  # vector instructions; less does not pay for waking a thread
 _NO_WINDOW = (1, 1, 1, 0, 0) * 2
 
@@ -43,7 +43,7 @@ def for_few_rows(packed: Packed) -> Callable[[Tensor], Tensor]:
     starts, affine = (counts.cumsum(0) - counts).numpy(), affine_of(packed, outputs).numpy()
     word = np.int32(0) if values.dtype == np.int8 else np.float32(0)
     weight = packed.shape[0], columns, values, bits, starts, affine, packed.input_scales.numpy(), word, _WORK_A_THREAD
-    return partial(_on_few_rows, weight, HAS_AMX and values.dtype == np.int8)
+    return partial(_on_few_rows, weight, HAS_AMX and values.dtype == np.int8, bits is None)
 
 
 def for_many_rows(packed: Packed, window: Window) -> Callable[[Tensor], Tensor]:
@@ -56,13 +56,14 @@ def for_many_rows(packed: Packed, window: Window) -> Callable[[Tensor], Tensor]:
     return partial(_on_images, packed.shape[0], weight, tuple(window), axes_of(window))
 
 
-def _on_few_rows(weight: tuple[Any, ...], has_amx: bool, x: Tensor) -> Tensor:
+def _on_few_rows(weight: tuple[Any, ...], has_amx: bool, is_dense: bool, x: Tensor) -> Tensor:
     x, leading = _plain(x), x.shape[:-1]
     out, rows = x.new_empty(*leading, weight[0]), leading.numel()
     if has_amx and rows > len(_SOME_ROWS):
         _rows_in_amx(out.data_ptr(), x.data_ptr(), rows, *weight)
     else:
-        _few_rows(out.data_ptr(), x.data_ptr(), rows, _ONE_ROW if rows == 1 else _SOME_ROWS, *weight)
+        threads = None if is_dense or rows <= len(_SOME_ROWS) else torch.get_num_threads()
+        _few_rows(out.data_ptr(), x.data_ptr(), rows, _ONE_ROW if rows == 1 else _SOME_ROWS, threads, *weight)
     return out
 
 
@@ -98,7 +99,7 @@ def _plain(x: Tensor, memory_format: torch.memory_format = torch.contiguous_form
 
 def _width(rows: int) -> tuple[int, ...]:
     """Half a tile takes two thirds of the time of a whole one."""
-    return _HALF_TILE if 2 * -(-rows // 64) < 3 * -(-rows // 128) else _TILE
+    return _HALF_TILE if 2 * -(-2 * rows // _TILE_ROWS) < 3 * -(-rows // _TILE_ROWS) else _TILE
 
 
 @intrinsic
@@ -115,6 +116,7 @@ def _few_rows(
     x_address: int,
     rows: int,
     at_once: Any,
+    threads: int | None,
     outputs: int,
     columns: int,
     values: Any,
@@ -125,7 +127,10 @@ def _few_rows(
     word: Any,
     work_a_thread: int,
 ) -> None:
-    """``at_once`` has an item for each row that is taken together. ``word`` is any value of a word's type."""
+    """``at_once`` has an item for each row that is taken together. ``word`` is any value of a word's type.
+
+    With a number of ``threads``, all rows share one expansion of the weights, for which each thread needs memory.
+    """
     x = numba.carray(_floats_at(x_address), (rows, len(input_scales)))
     out = numba.carray(_floats_at(out_address), (rows, outputs))
     height, blocks, rounds = -(-rows // len(at_once)) * len(at_once), -(-columns // BLOCK), values.itemsize == 1
@@ -138,8 +143,13 @@ def _few_rows(
     padded = np.empty((height, affine.shape[1]), np.float32)
     grain = 1 + work_a_thread // (2 * words.size)
     per_block = BLOCK * values.itemsize // WORD
-    arguments = padded, words, scales, offsets, per_block, values, bits, starts, affine, at_once
-    in_parallel(multiply_panels, len(starts), grain, arguments)
+    inputs, weight = (padded, words, scales, offsets, per_block), (values, bits, starts, affine, at_once)
+    if threads is None:
+        in_parallel(multiply_panels, len(starts), grain, inputs + weight)
+    else:
+        shares = max(min(threads, len(starts) // grain), 1)
+        expanded = np.empty((shares, words.shape[1] * PANEL + SPARE), words.dtype)
+        in_parallel(expand_and_multiply_panels, shares, 1, (expanded, np.zeros_like(starts), inputs, *weight))
     for row in range(rows):
         for output in range(np.uint64(outputs)):
             out[row, output] = padded[row, output]

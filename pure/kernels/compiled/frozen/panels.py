@@ -7,7 +7,8 @@ import numpy as np
 from ...frozen.definition import BLOCK
 from ...frozen.packing import PANEL
 from ..jit import part
-from ..vectors import filled, load, multiply_add
+from ..tiles import aligned
+from ..vectors import filled, load, multiply_add, store
 from .expansion import next_words
 from .words import BIAS, PANEL_WIDTH, add_dots, as_floats, biased, for_each_row, spread_rows, store_rows
 
@@ -63,3 +64,30 @@ def multiply_panels(
                     as_floats(sums), spread_rows(scales_flat, row * blocks + block, blocks, rows), total
                 )
             store_rows(out_flat, row * width + panel * PANEL, width, multiply_add(total, scale, bias))
+
+
+@part
+def expand_and_multiply_panels(
+    first_thread: int,
+    last_thread: int,
+    expanded: Any,
+    expanded_starts: Any,
+    inputs: tuple[Any, ...],
+    values: Any,
+    bits: Any,
+    starts: Any,
+    affine: Any,
+    rows: Any,
+) -> None:
+    """Expand each panel once, into the thread's row of ``expanded``, and multiply it by all rows as a dense one.
+
+    ``expanded_starts`` are all zero. ``inputs`` has the arguments of :func:`multiply_panels` before ``values``.
+    """
+    own, panels, threads = expanded[first_thread], len(starts), len(expanded)
+    own, length = own[aligned(own)], inputs[1].shape[1]
+    for panel in range(panels * first_thread // threads, panels * last_thread // threads):
+        position = starts[panel]
+        for word in range(length):
+            weights, position = next_words(values, position, bits, panel * length + word)
+            store(own, word * PANEL, weights)
+        multiply_panels(panel, panel + 1, *inputs, own.view(values.dtype), None, expanded_starts, affine, rows)
