@@ -30,7 +30,7 @@ from .model_state import ModelState
 
 
 def freeze(model: nn.Module, example: Any, *, dtype: torch.dtype = torch.int8) -> nn.Module:
-    """Return a copy of a model for inference on the CPU, in which zeros take neither time nor memory.
+    """Return a copy of a model for inference on the CPU, whose layers are packed without their zeros.
 
     Each linear layer and convolution, dense ones too, becomes a :class:`~regrow.stateful.FrozenLayer` where that is
     faster. The copy is compared with the model on ``example``, and a layer that int8 harms stays in float32. To be
